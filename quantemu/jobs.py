@@ -1,0 +1,245 @@
+"""What a kernel is asked to compute, with no word of operators or chips.
+
+An operator describes its arithmetic with these records. `quantemu._kernels` and its slow twin
+`quantemu.reference` both carry them out, through the same four functions:
+
+    matmul(job: MatmulJob, workspace=None) -> None
+    convert(job: ConvertJob) -> None
+    mx_quantize(job: MxJob) -> None
+    extremes(job: ExtremesJob) -> (highest, lowest)
+
+Shapes are written with P problems (batches or experts), m rows, n columns and G groups along k. An input array
+may be anything that broadcasts to its shape, with any strides or alignment, in native byte order. An output
+array has exactly its shape, any alignment, a dense last axis, and overlaps nothing. Its dtype only has to be of
+the right width; 4-bit codes are packed two to a byte, low nibble first, so the last axis is halved.
+`f32()` is one rounding to float32, ties to even.
+"""
+
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantemu.formats import DType
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+
+MX_BLOCK = 32  # products that the matrix unit sums at a time, and elements that share an E8M0 scale
+SCALE_BLOCK = 128  # BlockSum: elements along k, and columns, that share a scale
+OFFSET_GROUP = 256  # OffsetSum: elements along k that share a scale and an offset
+
+
+class Operand(NamedTuple):
+    """Where the codes of P matrices lie. A line is a row of the left matrix or a column of the right one.
+
+    With (outer, inner) = (line, k) if `k_is_inner`, else (k, line), a code's position in `data` is
+
+        starts[p] + outer * outer_stride + inner // block * block_stride + inner % block * inner_stride
+
+    in units of `bits`. `block` is 0 when the inner axis is not cut up; the last two terms are then
+    `inner * inner_stride`. This covers strided views, FRACTAL_NZ and 32-bit carriers alike.
+    """
+
+    data: Bytes  # one dense axis
+    dtype: DType
+    bits: int  # 4 or 8; a 4-bit dtype held in 8 bits uses the low nibble
+    starts: NDArray[np.int64]  # (P,)
+    k_is_inner: bool
+    outer_stride: int
+    inner_stride: int
+    block: int = 0
+    block_stride: int = 0
+
+
+class IntegerSum(NamedTuple):
+    """The exact sum over all of k, plus the bias, clamped once to int32. Steps see f32() of it."""
+
+    bias: Ints | None = None  # (P, 1, n)
+    shifts: Ints | None = None  # (n,); where not 0, the sum becomes clamp(sum >> shift, -32768, 32767)
+
+
+class CubeSum(NamedTuple):
+    """The floating-point matrix unit's sum over all of k, by the named accumulator."""
+
+    accumulator: str  # "truncating", "fp32" or "rounded"
+    start: Floats | None = None  # (P, 1, n); None is +0
+    a_scales: Bytes | None = None  # E8M0 codes, (P, m, ceil(k / 64), 2); both or neither
+    b_scales: Bytes | None = None  # (P, n, ceil(k / 64), 2)
+    b_exponent: int = 0  # every element of b is first multiplied by 2 ** b_exponent
+    # float16 or bfloat16, (k / 32, n). Each element of b first becomes e4m3(T(b * scale)), where T is this
+    # array's dtype and the cast to E4M3 gives NaN above 464.
+    weight_scales: NDArray[Any] | None = None
+
+
+class BlockSum(NamedTuple):
+    """t = start, then for each group of 128: t = f32(t + f32(v * f32(a_scale * b_scale))).
+
+    v is f32() of the group's exact sum for integers, and the accumulator's sum from +0 for floats.
+    A start of -0 makes t the first group's term unchanged.
+    """
+
+    accumulator: str
+    start: Floats  # (P, 1, n)
+    a_scales: Floats  # (P, m, G)
+    b_scales: Floats  # (P, G, ceil(n / 128))
+
+
+class SplitSum(NamedTuple):
+    """INT8 x INT4 by halves, hi = a >> 4 and lo = (a & 15) - 8. The result is f32(16 * H + L).
+
+    For each half, every group's exact sum is shifted as in IntegerSum, multiplied in float32 by its scale and
+    narrowed to float16 with NaN as +0. H and L are the float16 running sums of those, from the first group's.
+    """
+
+    group: int  # 256, or k for a single group
+    scales: Floats  # (G, n)
+    shifts: Ints | None  # (G, n)
+    saturate: bool  # whether the narrowing, not the running sum, turns infinity into 65504
+
+
+class OffsetSum(NamedTuple):
+    """t = +0, then for each group of 256: t = f32(t + f32(f32(f32(sum) - f32(sum of a * offset)) * scale))."""
+
+    scales: Floats  # (G, n)
+    offsets: Floats  # (G, n)
+
+
+Sum = IntegerSum | CubeSum | BlockSum | SplitSum | OffsetSum
+
+
+class Op(Enum):
+    MULTIPLY = 0
+    ADD = 1
+    DIVIDE = 2
+
+
+class Step(NamedTuple):
+    """One float32 rounding: t = f32(t op value), or t = f32(t op f32(value * factor))."""
+
+    name: str  # what the value is, for people who trace a result
+    op: Op
+    values: Floats  # (P, ceil(m / tile[0]), ceil(n / tile[1]))
+    factor: Floats | None = None  # (P, m, 1)
+    tile: tuple[int, int] = (1, 1)  # rows and columns that share a value; columns are 1 or a multiple of 64
+
+
+class Rounding(Enum):
+    NEAREST_EVEN = 0
+    NEAREST_AWAY = 1
+    DOWN = 2
+    UP = 3
+    TOWARD_ZERO = 4
+
+
+class Narrow(NamedTuple):
+    """Store as float32, float16 or bfloat16, ties to even. A NaN is stored as the positive quiet NaN."""
+
+    dtype: DType
+    nan_to_zero: bool = False
+    saturate: bool = False  # infinity becomes the largest finite value
+
+
+class Quantize(NamedTuple):
+    """Store as an integer or a small float. It saturates, NaN gives +0, and zeros keep their sign.
+
+    HiFloat8 takes NEAREST_AWAY only, and has no negative zero.
+    """
+
+    dtype: DType
+    rounding: Rounding = Rounding.NEAREST_EVEN
+
+
+class Requantize(NamedTuple):
+    """Store the byte of q = clamp(rint(t), -256, 255) + offset, clamped to int8 or uint8. NaN counts as 0."""
+
+    offsets: Ints  # (n,)
+    signed: Ints  # (n,); 0 or 1
+
+
+class KeepSum(NamedTuple):
+    """Store an IntegerSum as int32. There are no steps."""
+
+
+class ScaleRule(Enum):
+    FLOOR = 0  # max(E(amax) - emax, 0); a scale byte of 0 flushes the block to signed zeros
+    CEILING = 1  # E(amax * inverse_limit), plus 1 if that product is not a power of two; no flush
+    CARRY = 2  # max(((bfloat16 bits of amax + carry) >> 7) - emax, 0); flushes as FLOOR does
+
+
+class MxRule(NamedTuple):
+    """How a block gets its E8M0 scale byte b. Its codes are Quantize of the exact x * 2 ** (127 - b).
+
+    A block with a NaN or an infinity gets b = 255 and codes of 0.
+    """
+
+    rule: ScaleRule
+    inverse_limit: float = 0.0  # CEILING; a float32 value
+    subnormal_carry: bool = True  # CEILING: a subnormal product above 2 ** -127 gives b = 1, not 0
+    lowest_amax: float = 0.0  # CEILING: a floor on an amax that is not zero; a float32 value
+    carry: int = 0  # CARRY
+    truncate_amax: bool = False  # CARRY: amax goes to bfloat16 by truncation, not to nearest even
+
+
+class GeluMx(NamedTuple):
+    """Apply GELU, round to bfloat16 and store as MX. n is a multiple of 64."""
+
+    dtype: DType
+    rule: MxRule
+    group: int  # 32, or 64 to write one scale to both slots of a pair
+    scales: Bytes  # output, (m, n / 32)
+
+
+Store = Narrow | Quantize | Requantize | KeepSum | GeluMx
+
+
+class MatmulJob(NamedTuple):
+    """out = store(steps(sum(a, b))). m, n and k are positive."""
+
+    a: Operand
+    b: Operand
+    m: int
+    n: int
+    k: int
+    sum: Sum
+    steps: tuple[Step, ...]
+    store: Store
+    out: NDArray[Any]  # (P, m, n); with `row_ends`, (1, m, n)
+    # (P,). The problems share out one matrix's rows: p computes only rows row_ends[p - 1] to row_ends[p].
+    row_ends: NDArray[np.int64] | None = None
+
+
+class ConvertJob(NamedTuple):
+    """out = store(steps(x)), element by element."""
+
+    x: NDArray[Any]  # float16, bfloat16 or float32; exactly (P, m, n)
+    steps: tuple[Step, ...]
+    store: Narrow | Quantize
+    out: NDArray[Any]  # (P, m, n)
+
+
+class ExtremesJob(NamedTuple):
+    """The highest and lowest of steps(x) in each tile, as float32 (P, ceil(m / rows), ceil(n / columns)).
+
+    Both are NaN for a tile that holds one, and -0 ranks below +0.
+    """
+
+    x: NDArray[Any]  # as in ConvertJob
+    steps: tuple[Step, ...]
+    tile: tuple[int, int]  # rows and columns; columns are n or a multiple of 64
+
+
+class MxJob(NamedTuple):
+    """Quantize x to MX in blocks along axis 1. The last block may be short.
+
+    To quantize a last axis give `inner` = 1; 4-bit codes then pair up along `length`, and otherwise along `inner`.
+    """
+
+    x: NDArray[Any]  # float16, bfloat16 or float32; exactly (outer, length, inner)
+    block: int  # a multiple of 32, up to 1024
+    rule: MxRule
+    store: Quantize
+    out: Bytes  # C-contiguous, of any shape that has the right number of bytes
+    scales: Bytes  # C-contiguous (outer, ceil(blocks / 2), inner, 2); an unpaired slot gets 0
