@@ -1,0 +1,91 @@
+"""Round values to a storage type. Every function returns the stored codes as unsigned integers."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from quantemu.formats import ELEMENTS, HIF8, DType, code_values
+from quantemu.jobs import Bytes, Floats, Ints, Narrow, Quantize, Rounding
+from quantemu.reference.exact import Reals, exponent_of
+
+Codes = NDArray[Any]
+
+_TO_INTEGER: Mapping[Rounding, Callable[[Reals], Reals]] = {
+    Rounding.NEAREST_EVEN: np.rint,
+    Rounding.NEAREST_AWAY: lambda x: np.trunc(x) + np.sign(x) * (np.abs(x - np.trunc(x)) >= 0.5),
+    Rounding.DOWN: np.floor,
+    Rounding.UP: np.ceil,
+    Rounding.TOWARD_ZERO: np.trunc,
+}
+
+
+@np.errstate(all="ignore")
+def round_to(values: Floats | Reals, array_type: Any) -> Floats:
+    """Round once, ties to even, to a binary float type no wider than float32. Overflow gives infinity."""
+    limits = ml_dtypes.finfo(array_type)
+    exact = np.asarray(values, np.float64)
+    unit = np.ldexp(1.0, np.maximum(exponent_of(exact), limits.minexp) - limits.nmant)
+    nearest = np.rint(exact / unit) * unit
+    return np.where(np.abs(nearest) > float(limits.max), np.copysign(np.inf, exact), nearest).astype(np.float32)
+
+
+def narrow(values: Floats, store: Narrow) -> Codes:
+    """Store as float32, float16 or bfloat16."""
+    element = ELEMENTS[store.dtype]
+    nearest = round_to(values, element.array_type)
+    if store.saturate:
+        largest = np.float32(ml_dtypes.finfo(element.array_type).max)
+        nearest = np.clip(nearest, -largest, largest)
+    nearest = np.where(np.isnan(nearest), np.float32(0.0 if store.nan_to_zero else np.nan), nearest)
+    return nearest.astype(element.array_type).view(f"uint{element.bits}")
+
+
+@np.errstate(all="ignore")
+def quantize(values: Floats | Reals, store: Quantize) -> Codes:
+    """Store as an integer or a small float, one code to an element."""
+    element = ELEMENTS[store.dtype]
+    assert element.largest is not None
+    exact = np.where(np.isnan(values), 0.0, np.asarray(values, np.float64))
+    if element.lowest is None:
+        return _small_float(np.clip(exact, -element.largest, element.largest), store)
+    integers = _TO_INTEGER[store.rounding](np.clip(exact, element.lowest, element.largest)).astype(np.int64)
+    return (integers % 2**element.bits).astype(f"uint{max(element.bits, 8)}")
+
+
+def _small_float(values: Reals, store: Quantize) -> Bytes:
+    """Choose between the two codes whose magnitudes lie either side of each value."""
+    table = code_values(store.dtype).astype(np.float64)
+    sign_bit = len(table) // 2
+    ladder = np.argsort(table[:sign_bit])[: np.isfinite(table[:sign_bit]).sum()]
+    magnitude, negative = np.abs(values), np.signbit(values)
+    below = ladder[np.searchsorted(table[ladder], magnitude, side="right") - 1]
+    above = ladder[np.searchsorted(table[ladder], magnitude, side="left")]
+    middle = (table[below] + table[above]) / 2
+    go_above = {
+        Rounding.NEAREST_EVEN: (magnitude > middle) | ((magnitude == middle) & (above % 2 == 0)),
+        Rounding.NEAREST_AWAY: magnitude >= middle,
+        Rounding.DOWN: negative,
+        Rounding.UP: ~negative,
+        Rounding.TOWARD_ZERO: np.False_,
+    }[store.rounding]
+    codes = np.where(go_above, above, below)
+    if store.dtype is HIF8:  # what would be its negative zero is NaN
+        negative = negative & (codes != 0)
+    return np.asarray(codes + sign_bit * negative, np.uint8)
+
+
+@np.errstate(all="ignore")
+def requantize(values: Floats, offsets: Ints, signed: Ints) -> Bytes:
+    """Store as `Requantize` says. The offsets and signs broadcast against the values."""
+    q = np.clip(np.rint(np.where(np.isnan(values), 0, values)), -256, 255).astype(np.int64) + offsets
+    return np.asarray(np.where(signed, np.clip(q, -128, 127), np.clip(q, 0, 255)) % 256, np.uint8)
+
+
+def to_bytes(codes: Codes, dtype: DType | None = None) -> Bytes:
+    """Return the bytes that hold codes. Those of a 4-bit dtype pair up along the last axis, low nibble first."""
+    if dtype is not None and ELEMENTS[dtype].bits == 4:
+        return np.asarray(codes[..., 0::2] | codes[..., 1::2] << 4, np.uint8)
+    return np.ascontiguousarray(codes).view(np.uint8)

@@ -1,0 +1,148 @@
+"""Carry out whole jobs, a window at a time."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantemu.jobs import (
+    MX_BLOCK,
+    Bytes,
+    ConvertJob,
+    ExtremesJob,
+    Floats,
+    GeluMx,
+    KeepSum,
+    MatmulJob,
+    MxJob,
+    Narrow,
+    Quantize,
+    Requantize,
+    Store,
+)
+from quantemu.reference.accumulators import ACCUMULATORS, Accumulator
+from quantemu.reference.casts import Codes, narrow, quantize, requantize, to_bytes
+from quantemu.reference.gelu import gelu
+from quantemu.reference.mx import quantize_blocks
+from quantemu.reference.steps import apply_steps
+from quantemu.reference.sums import sum_products
+from quantemu.reference.trace import Observer, Window, ignore
+
+_ROWS, _COLUMNS = 64, 128  # a block's products for a window of this size stay in cache
+
+
+def windows(job: MatmulJob) -> Iterator[Window]:
+    """Cover every output that a job writes. No MX group is split."""
+    if job.row_ends is None:
+        spans = [(0, job.m)] * len(job.out)
+    else:
+        spans = list(zip([0, *job.row_ends[:-1]], job.row_ends, strict=True))
+    for problem, (begin, end) in enumerate(spans):
+        for row in range(begin, end, _ROWS):
+            for column in range(0, job.n, _COLUMNS):
+                rows, columns = np.arange(row, min(row + _ROWS, end)), np.arange(column, min(column + _COLUMNS, job.n))
+                yield Window(problem, rows, columns)
+
+
+def evaluate(
+    job: MatmulJob, window: Window, observe: Observer = ignore, accumulators: Mapping[str, Accumulator] = ACCUMULATORS
+) -> NDArray[Any]:
+    """Return what a window's store is given: float32 after the last step, or int32 for `KeepSum`."""
+    sums = sum_products(job, window, observe, accumulators)
+    if isinstance(job.store, KeepSum):
+        return sums
+    if sums.dtype != np.float32:
+        sums = sums.astype(np.float32)
+        observe("sum as float32", sums, None)
+    return apply_steps(np.asarray(sums, np.float32), job.steps, window, observe)
+
+
+def encode(
+    values: NDArray[Any], store: Store, window: Window, observe: Observer = ignore
+) -> tuple[Codes, Bytes | None]:
+    """Return a code for each of a window's values and, for `GeluMx`, a scale byte for every 32.
+
+    For `GeluMx` the window's columns must be whole groups.
+    """
+    match store:
+        case GeluMx():
+            v = gelu(values, observe)
+            codes, scales = quantize_blocks(v, store.group, store.rule, Quantize(store.dtype), observe)
+            return codes, np.repeat(scales, store.group // MX_BLOCK, axis=-1)
+        case Narrow():
+            codes = narrow(values, store)
+        case Quantize():
+            codes = quantize(values, store)
+        case Requantize():
+            codes = requantize(values, window.take(store.offsets), window.take(store.signed))
+        case KeepSum():
+            codes = values.view(np.uint32)
+    observe("code", codes, None)
+    return codes, None
+
+
+def write(job: MatmulJob, window: Window, codes: Codes, scales: Bytes | None = None) -> None:
+    """Put the codes and scales of one of `windows(job)` into the job's outputs."""
+    data = to_bytes(codes, getattr(job.store, "dtype", None))
+    first = int(window.columns[0])
+    begin = first * data.shape[1] // len(window.columns)
+    out = job.out[window.problem if job.row_ends is None else 0].view(np.uint8)
+    out[window.rows, begin : begin + data.shape[1]] = data
+    if isinstance(job.store, GeluMx):
+        assert scales is not None
+        job.store.scales.view(np.uint8)[window.rows, first // MX_BLOCK : first // MX_BLOCK + scales.shape[1]] = scales
+
+
+def matmul(job: MatmulJob, workspace: object = None) -> None:
+    """Carry out a `MatmulJob`. The workspace is not needed."""
+    for window in windows(job):
+        write(job, window, *encode(evaluate(job, window), job.store, window))
+
+
+@np.errstate(all="ignore")
+def _stepped(job: ConvertJob | ExtremesJob, problem: int) -> tuple[Floats, Window]:
+    _, m, n = job.x.shape
+    window = Window(problem, np.arange(m), np.arange(n))
+    return apply_steps(job.x[problem].astype(np.float32), job.steps, window), window
+
+
+def convert(job: ConvertJob) -> None:
+    """Carry out a `ConvertJob`."""
+    for problem, out in enumerate(job.out):
+        values, window = _stepped(job, problem)
+        codes, _ = encode(values, job.store, window)
+        out.view(np.uint8)[...] = to_bytes(codes, job.store.dtype)
+
+
+def _rank(bits: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Map float32 bits to integers in the floats' order, with -0 below +0. It is its own inverse."""
+    return np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+
+
+def extremes(job: ExtremesJob) -> tuple[Floats, Floats]:
+    """Carry out an `ExtremesJob`."""
+    problems, m, n = job.x.shape
+    values = np.stack([_stepped(job, problem)[0] for problem in range(problems)])
+
+    def over_tiles(reduction: np.ufunc, array: NDArray[Any]) -> NDArray[Any]:
+        by_rows = reduction.reduceat(array, np.arange(0, m, job.tile[0]), axis=1)
+        return reduction.reduceat(by_rows, np.arange(0, n, job.tile[1]), axis=2)
+
+    has_nan = over_tiles(np.logical_or, np.isnan(values))
+    ranks = _rank(values.view(np.int32))
+    highest, lowest = (
+        np.where(has_nan, np.float32(np.nan), _rank(over_tiles(reduction, ranks)).view(np.float32))
+        for reduction in (np.maximum, np.minimum)
+    )
+    return highest, lowest
+
+
+@np.errstate(all="ignore")
+def mx_quantize(job: MxJob) -> None:
+    """Carry out an `MxJob`."""
+    codes, scales = quantize_blocks(job.x.astype(np.float32).swapaxes(1, 2), job.block, job.rule, job.store)
+    job.out.reshape(-1).view(np.uint8)[...] = to_bytes(codes.swapaxes(1, 2).ravel(), job.store.dtype)
+    outer, inner, blocks = scales.shape
+    pairs = np.pad(scales, ((0, 0), (0, 0), (0, blocks % 2))).reshape(outer, inner, -1, 2)
+    job.scales.reshape(-1).view(np.uint8)[...] = pairs.swapaxes(1, 2).ravel()
