@@ -1,0 +1,29 @@
+"""A CPU emulator for the bits of Huawei Ascend's quantized matmul operators."""
+
+from quantemu import aclnn
+from quantemu._kernels import available_isas, get_isa, get_num_threads, set_isa, set_num_threads
+from quantemu.chips import SocNotChosenError, get_options, get_soc, set_soc, soc
+from quantemu.errors import AclnnError, QuantemuWarning, Status
+from quantemu.formats import DType
+from quantemu.tensor import NzWeight
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AclnnError",
+    "DType",
+    "NzWeight",
+    "QuantemuWarning",
+    "SocNotChosenError",
+    "Status",
+    "aclnn",
+    "available_isas",
+    "get_isa",
+    "get_num_threads",
+    "get_options",
+    "get_soc",
+    "set_isa",
+    "set_num_threads",
+    "set_soc",
+    "soc",
+]

@@ -1,0 +1,7 @@
+"""A mirror of the two-phase aclnn C API. Out-parameters are returned, with the status last."""
+
+# ruff: noqa: F403
+from quantemu.aclnn.constants import *
+from quantemu.aclnn.descriptors import *
+from quantemu.aclnn.executors import *
+from quantemu.aclnn.messages import *

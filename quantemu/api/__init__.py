@@ -1,0 +1,1 @@
+"""The NumPy API: one call for each operator, with logical arrays in and out."""

@@ -1,0 +1,123 @@
+"""How elements are arranged in memory: strides, FRACTAL_NZ, 4-bit packing and MX scale pairs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantemu.formats import Format
+
+Shape = tuple[int, ...]
+
+NZ_ROWS = 16  # rows of one fractal
+NZ_FORMATS = frozenset(label for label in Format if label.name.startswith("ACL_FORMAT_FRACTAL_NZ"))
+BLOCKED_FORMATS = NZ_FORMATS | {
+    Format.ACL_FORMAT_NC1HWC0,
+    Format.ACL_FORMAT_NC1HWC0_C04,
+    Format.ACL_FORMAT_NDC1HWC0,
+    Format.ACL_FORMAT_FRACTAL_Z,
+    Format.ACL_FORMAT_FRACTAL_Z_3D,
+}
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def contiguous_strides(shape: Sequence[int]) -> Shape:
+    """Return the row-major strides of `shape`, in elements."""
+    strides, step = [], 1
+    for length in reversed(shape):
+        strides.append(step)
+        step *= length
+    return tuple(reversed(strides))
+
+
+def swapped(axes: Sequence[int], last: int = -1) -> Shape:
+    """Return a shape or strides with axis `last` and the one before it exchanged."""
+    result = list(axes)
+    result[last - 1], result[last] = result[last], result[last - 1]
+    return tuple(result)
+
+
+def is_transposed_view(shape: Sequence[int], strides: Sequence[int], last: int = -1) -> bool:
+    """Apply the chip's test for a dense tensor whose axis `last` has changed places with the one before it."""
+    if len(shape) < 1 - last or shape[last - 1] == shape[last] == 1:
+        return False
+    return swapped(strides, last) == contiguous_strides(swapped(shape, last))
+
+
+def nz_shape(shape: Sequence[int], c0: int) -> Shape:
+    """Return the FRACTAL_NZ storage shape of (..., rows, columns) matrices."""
+    *batch, rows, columns = shape
+    return (*batch, ceil_div(columns, c0), ceil_div(rows, NZ_ROWS), NZ_ROWS, c0)
+
+
+def _bit_patterns(array: NDArray[Any]) -> NDArray[Any]:
+    # NumPy copies its own integers many times faster than ml_dtypes' types.
+    return array.view(f"u{array.itemsize}")
+
+
+def nd_to_nz(matrices: NDArray[Any], c0: int) -> NDArray[Any]:
+    """Rearrange (..., rows, columns) into a new FRACTAL_NZ array, padded with zero bits."""
+    *batch, rows, columns = matrices.shape
+    source = _bit_patterns(matrices)
+    shape = nz_shape(matrices.shape, c0)
+    strips = np.zeros((*batch, shape[-4], shape[-3] * NZ_ROWS, c0), source.dtype)
+    whole, rest = divmod(columns, c0)
+    strips[..., :whole, :rows, :] = source[..., : whole * c0].reshape(*batch, rows, whole, c0).swapaxes(-2, -3)
+    if rest:
+        strips[..., whole, :rows, :rest] = source[..., whole * c0 :]
+    return strips.reshape(shape).view(matrices.dtype)
+
+
+def nz_to_nd(storage: NDArray[Any], rows: int, columns: int) -> NDArray[Any]:
+    """Rearrange a FRACTAL_NZ array into new (..., rows, columns) matrices, without the padding."""
+    *batch, strip_count, fractals, _, c0 = storage.shape
+    strips = _bit_patterns(storage).reshape(*batch, strip_count, fractals * NZ_ROWS, c0)[..., :rows, :]
+    matrices = np.empty((*batch, rows, columns), strips.dtype)
+    whole, rest = divmod(columns, c0)
+    matrices[..., : whole * c0].reshape(*batch, rows, whole, c0)[...] = strips[..., :whole, :, :].swapaxes(-2, -3)
+    if rest:
+        matrices[..., whole * c0 :] = strips[..., whole, :, :rest]
+    return matrices.view(storage.dtype)
+
+
+def pack_nibbles(codes: NDArray[Any]) -> NDArray[np.uint8]:
+    """Pack the low four bits of one-byte elements two to a byte, low nibble first. The last axis must be even."""
+    pairs: NDArray[np.uint16] = np.ascontiguousarray(codes.view(np.uint8)).view("<u2") & np.uint16(0x0F0F)
+    pairs |= pairs >> 4
+    return pairs.astype(np.uint8)
+
+
+def unpack_nibbles(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Return the codes, 0 to 15, that `pack_nibbles` put into these bytes."""
+    pairs = packed.astype("<u2", order="C")
+    pairs |= pairs << 4
+    pairs &= np.uint16(0x0F0F)
+    return pairs.view(np.uint8)
+
+
+def mx_scale_shape(shape: Sequence[int], axis: int, block: int = 32) -> Shape:
+    """Return the shape of the paired E8M0 scales of a tensor that is quantized along `axis`."""
+    scales = list(shape)
+    scales[axis] = ceil_div(scales[axis], 2 * block)
+    return (*scales, 2)
+
+
+def pair_mx_scales(scales: NDArray[Any], axis: int) -> NDArray[Any]:
+    """Turn one scale for each block along `axis` into the chip's pairs. A spare slot gets byte 0."""
+    blocks = np.moveaxis(_bit_patterns(scales), axis, -1)
+    paired = np.zeros(mx_scale_shape(scales.shape, axis, block=1), np.uint8)
+    slots = np.moveaxis(paired, axis % scales.ndim, -2)
+    slots[..., 0] = blocks[..., 0::2]
+    slots[..., : blocks.shape[-1] // 2, 1] = blocks[..., 1::2]
+    return paired.view(scales.dtype)
+
+
+def unpair_mx_scales(paired: NDArray[Any], axis: int, blocks: int) -> NDArray[Any]:
+    """Undo `pair_mx_scales`. `axis` is an axis of the quantized tensor, which has `blocks` blocks along it."""
+    axis %= paired.ndim - 1
+    slots = np.moveaxis(paired, axis, -2)
+    return np.moveaxis(slots.reshape(*slots.shape[:-2], 2 * slots.shape[-2])[..., :blocks], -1, axis)

@@ -1,0 +1,81 @@
+"""Describing a matmul's matrices to the kernels where they lie, with no copy."""
+
+from collections.abc import Iterable
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantemu.formats import DType
+from quantemu.jobs import Bytes, Operand
+from quantemu.layouts import NZ_ROWS, Shape, contiguous_strides, nz_shape, swapped
+from quantemu.tensor import Spec, Tensor
+
+CARRIED = 8  # 4-bit codes in an INT32 or FLOAT32 carrier
+_KEPT_STARTS = 64  # layouts live in caches, so they keep only short tables
+_SMALL_WORKSPACE = 1 << 16  # up to here, allocating costs less than testing for overlap
+
+
+class MatrixLayout:
+    """Where a tensor's codes lie, worked out from its Spec alone.
+
+    `dtype` is that of the codes, which a 32-bit tensor carries eight to an element. `batch` is the shape that the
+    tensor's own batch axes broadcast to. `k_axis`, -1 or -2, is the axis of the view that runs along k. `folded` says
+    that the view is the transpose of the stored matrix, whose last axis is the one that is packed and that NZ cuts up.
+    `c0`, in codes, is 0 for ND.
+    """
+
+    def __init__(self, spec: Spec, dtype: DType, batch: Shape, k_axis: int, folded: bool = False, c0: int = 0) -> None:
+        codes = CARRIED if spec.bits == 32 else 1
+        shape, strides = spec.shape, spec.live_strides
+        self._unlabelled_size = block = block_stride = 0
+        if c0 and not spec.nz_pending:
+            *_, rows, columns = swapped(shape) if folded else shape
+            fractals = nz_shape((rows, columns * codes), c0)
+            outer, inner, block, block_stride = c0, 1, c0, fractals[1] * NZ_ROWS * c0
+            batch_strides = contiguous_strides((*shape[:-2], prod(fractals)))[:-1]
+            if not spec.is_nz:
+                self._unlabelled_size = prod(shape[:-2]) * prod(fractals) // codes
+        else:
+            if codes == 1:  # either axis may be called inner, and kernels are fastest when it is the dense one
+                folded = strides[-1] != 1 and (strides[-2] == 1 or abs(strides[-2]) < abs(strides[-1]))
+            *_, outer, inner = swapped(strides) if folded else strides
+            batch_strides = tuple(stride * codes for stride in strides[:-2])
+            if codes > 1:
+                if inner != 1:
+                    block, block_stride = codes, inner * codes
+                outer, inner = outer * codes, 1
+
+        self._dtype, self._bits = dtype, spec.bits // codes
+        self._axes = ((k_axis == -1) != folded, outer, inner, block, block_stride)
+        self._origin = spec.offset * codes
+        self._batch = batch
+        self._batch_strides = tuple(s if n > 1 else 0 for n, s in zip(shape[:-2], batch_strides, strict=True))
+        self._starts: NDArray[np.int64] | None = None
+
+    def _find_starts(self) -> NDArray[np.int64]:
+        starts = np.full(self._batch, self._origin, np.int64)
+        for depth, stride in enumerate(reversed(self._batch_strides)):
+            starts += np.arange(self._batch[-1 - depth]).reshape(-1, *[1] * depth) * stride
+        starts = starts.reshape(-1)
+        if starts.size <= _KEPT_STARTS:
+            self._starts = starts
+        return starts
+
+    def source(self, tensor: Tensor) -> Tensor:
+        """Return `tensor`, or the bytes that it takes as NZ if it is read as NZ without the label."""
+        return tensor.dense((self._unlabelled_size,)) if self._unlabelled_size else tensor
+
+    def operand(self, tensor: Tensor, name: str) -> Operand:
+        """Return the kernel's view of a tensor that `source` returned."""
+        data = tensor.bytes(name)
+        starts = self._starts if self._starts is not None else self._find_starts()
+        return Operand._make((data, self._dtype, self._bits, starts, *self._axes))
+
+
+def usable_workspace(workspace: Bytes | None, tensors: Iterable[Tensor | None]) -> Bytes | None:
+    """Return `workspace`, or None, which has the kernel allocate its own, if it may overlap one of `tensors`."""
+    if workspace is None or len(workspace) <= _SMALL_WORKSPACE:
+        return None
+    arrays = (tensor.data for tensor in tensors if tensor is not None and tensor.data is not None)
+    return None if any(np.may_share_memory(workspace, array) for array in arrays) else workspace

@@ -1,0 +1,39 @@
+"""Tensors as operators see them: a description that phase 1 checks, and data that phase 2 reads or writes."""
+
+from quantemu.tensor.arguments import (
+    TensorLike,
+    as_bool,
+    as_dtype,
+    as_float,
+    as_int,
+    as_ints,
+    as_str,
+    as_tensor,
+    as_tensor_list,
+    required,
+)
+from quantemu.tensor.data import Tensor, as_bytes
+from quantemu.tensor.output import Output
+from quantemu.tensor.spec import Spec, describe, dtype_of, pending_nz
+from quantemu.tensor.weight import NzWeight
+
+__all__ = [
+    "NzWeight",
+    "Output",
+    "Spec",
+    "Tensor",
+    "TensorLike",
+    "as_bool",
+    "as_bytes",
+    "as_dtype",
+    "as_float",
+    "as_int",
+    "as_ints",
+    "as_str",
+    "as_tensor",
+    "as_tensor_list",
+    "describe",
+    "dtype_of",
+    "pending_nz",
+    "required",
+]

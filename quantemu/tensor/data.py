@@ -1,0 +1,155 @@
+"""A tensor's data, and reading it within bounds."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from quantemu.errors import AclnnError, Status
+from quantemu.formats import ELEMENTS, DType, Format
+from quantemu.layouts import Shape, unpack_nibbles
+from quantemu.tensor.spec import Spec, describe, dtype_of
+
+_BYTE = np.dtype(np.uint8)
+_LARGEST_SIZE = 2**60  # NumPy can't describe an array of 8-byte elements from here on
+
+
+def as_bytes(buffer: Any, name: str) -> NDArray[np.uint8]:
+    """Return the memory of a dense buffer as flat bytes, without a copy."""
+    if isinstance(buffer, np.ndarray):
+        if buffer.dtype.hasobject or not buffer.flags.forc:
+            raise AclnnError(
+                f"{name} must be one dense block of bytes, got a {buffer.dtype} array of shape {buffer.shape} "
+                f"with strides {buffer.strides}"
+            )
+        return np.ndarray(buffer.nbytes, _BYTE, buffer)
+    try:
+        return np.frombuffer(buffer, _BYTE)
+    except (TypeError, ValueError, BufferError):
+        raise AclnnError(f"{name} must be a dense buffer of bytes, got {type(buffer).__name__}") from None
+
+
+class Tensor:
+    """aclTensor: a `Spec` and its data, which is flat bytes, an array, or None while only phase 1 is wanted.
+
+    Methods that touch the data take the argument's name, for their errors.
+    """
+
+    __slots__ = ("data", "spec")
+
+    def __init__(self, spec: Spec, data: NDArray[Any] | None = None) -> None:
+        self.spec = spec
+        self.data = data
+
+    def __repr__(self) -> str:
+        return f"<aclTensor {self.spec} {self.format.name}>"
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.spec.strides
+
+    @property
+    def offset(self) -> int:
+        return self.spec.offset
+
+    @property
+    def format(self) -> Format:
+        return self.spec.format
+
+    @property
+    def storage_shape(self) -> Shape:
+        return self.spec.storage_shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.spec.shape)
+
+    @property
+    def size(self) -> int:
+        return self.spec.size
+
+    def point_at(self, buffer: Any, name: str) -> None:
+        """Make `buffer`, which holds the device's bytes or is None, the tensor's data."""
+        if isinstance(buffer, np.ndarray) and buffer.dtype is not _BYTE:
+            if not buffer.dtype.isnative:
+                raise AclnnError(f"{name} must be little-endian, got an array of dtype {buffer.dtype.str}")
+            if self.spec.bits == 4 == getattr(ELEMENTS.get(dtype_of(buffer.dtype)), "bits", None):
+                raise AclnnError(
+                    f"{name} must hold two 4-bit values to a byte, got a {buffer.dtype} array, which holds one; "
+                    "pack it, or pass the array itself in place of a descriptor"
+                )
+        self.data = None if buffer is None else as_bytes(buffer, name)
+
+    def dense(self, shape: Shape) -> "Tensor":
+        """Return the contiguous ND tensor of `shape` that begins at this one's offset. Not for bare arrays."""
+        return Tensor(describe(self.spec.dtype, shape, None, self.spec.offset), self.data)
+
+    def checked_data(self, name: str) -> NDArray[Any]:
+        """Return the data, once it is known to hold every element."""
+        data, spec = self.data, self.spec
+        if data is None:
+            raise AclnnError(f"{name} has no data: its tensorData is None", Status.ACLNN_ERR_PARAM_NULLPTR)
+        if not spec.is_array:
+            start, stop = spec.byte_range
+            if start < 0 or stop > len(data):
+                layout = f"storage shape {spec.storage_shape}" if spec.holds_nz else f"strides {spec.strides}"
+                raise AclnnError(
+                    f"{name} ({spec}, {layout}, offset {spec.offset}) takes bytes {start} to {stop}, "
+                    f"but its buffer has {len(data)}"
+                )
+            if spec.size >= _LARGEST_SIZE:
+                raise MemoryError(f"{name} has {spec.size} elements")
+        return data
+
+    def bytes(self, name: str) -> NDArray[np.uint8]:
+        """Return flat bytes in which element i lies at `offset + sum(i * strides)`, in units of `spec.bits`."""
+        data, spec = self.checked_data(name), self.spec
+        if not spec.is_array:
+            return data
+        if spec.foreign:
+            copy = np.empty(spec.byte_range[1], _BYTE)
+            native = np.ndarray(spec.shape, spec.array_type, copy, spec.offset * data.itemsize, spec.byte_strides)
+            native[...] = self.array(name)
+            return copy
+        if data.flags.forc:
+            return np.ndarray(data.nbytes, _BYTE, data)
+        lowest = data[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in spec.strides)]
+        return as_strided(lowest.reshape(1).view(_BYTE), (spec.byte_range[1],), (1,), writeable=False)
+
+    def array(self, name: str) -> NDArray[Any]:
+        """Return an ND tensor's elements by logical index, in native byte order. Don't write to the result.
+
+        It is a view, unless the data is byte-swapped or is 4-bit and packed. HiFloat8 and E1M2 come as uint8 codes.
+        """
+        data, spec = self.checked_data(name), self.spec
+        if spec.is_array:
+            if spec.foreign:
+                patterns = np.dtype(f"u{data.itemsize}")
+                data = data.view(patterns.newbyteorder(data.dtype.byteorder)).astype(patterns)
+            return data if data.dtype is spec.array_type else data.view(spec.array_type)
+        if not spec.size:
+            return np.empty(spec.shape, spec.array_type)
+        if spec.bits == 4:
+            return self.nibbles(unpack_nibbles(data[slice(*spec.byte_range)])).view(spec.array_type)
+        return np.ndarray(spec.shape, spec.array_type, data, spec.offset * spec.bits // 8, spec.byte_strides)
+
+    def nibbles(self, codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """Return a packed 4-bit tensor's view of `codes`, which are the bytes of `spec.byte_range` unpacked."""
+        spec = self.spec
+        return np.ndarray(spec.shape, _BYTE, codes, spec.offset - 2 * spec.byte_range[0], spec.live_strides)
+
+    def footprint(self, name: str) -> NDArray[Any]:
+        """Return an array over the memory that the tensor takes, to test for overlap."""
+        data, spec = self.checked_data(name), self.spec
+        if spec.is_array:
+            return data
+        return data[slice(*spec.byte_range)] if spec.holds_nz or spec.bits == 4 else self.array(name)

@@ -1,0 +1,99 @@
+"""Writing to a tensor, whatever its strides."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantemu.errors import AclnnError
+from quantemu.formats import ELEMENTS
+from quantemu.layouts import pack_nibbles, unpack_nibbles
+from quantemu.tensor.data import Tensor
+
+_OVERLAP_EFFORT = 10**6  # the exact test is NP-hard, so it gets a budget
+
+
+class Output:
+    """An array that a kernel can fill on behalf of an ND tensor: `with Output(y, "y", others) as array`.
+
+    The array has the tensor's shape and a dense last axis, and is C-contiguous if `contiguous` is set. A 4-bit dtype
+    comes as uint8 with the last axis, which must be even, halved. It is the tensor's own memory where that will do;
+    otherwise it is a temporary, copied over when the block ends without an error, which starts with the tensor's
+    old contents if `keep` is set. Making an Output writes nothing, so make all of a call's before filling any.
+
+    `others` names the call's other tensors, none of which the output may overlap.
+    """
+
+    __slots__ = ("_staged_for", "array")
+
+    def __init__(
+        self,
+        tensor: Tensor,
+        name: str,
+        others: Iterable[tuple[str, Tensor | None]] = (),
+        *,
+        contiguous: bool = False,
+        keep: bool = False,
+    ) -> None:
+        data, spec = tensor.checked_data(name), tensor.spec
+        if not data.flags.writeable:
+            raise AclnnError(f"{name} must be writable, got a read-only buffer")
+        direct = not spec.foreign
+        if not spec.is_contiguous:
+            if spec.overlaps_itself:
+                raise AclnnError(f"{name} must not overlap itself, got shape {spec.shape} with strides {spec.strides}")
+            direct &= spec.strides[-1] == 1 and not contiguous
+        for other_name, other in others:
+            if other is not None and other.data is not None and np.may_share_memory(data, other.data):
+                direct &= _apart(tensor, name, other, other_name)
+
+        self._staged_for: Tensor | None = None
+        self.array: NDArray[Any]
+        if ELEMENTS[spec.dtype].bits == 4:
+            shape = (*spec.shape[:-1], spec.shape[-1] // 2)
+            if direct and spec.bits == 4 and spec.size and not any(s % 2 for s in (spec.offset, *spec.strides[:-1])):
+                self.array = np.ndarray(shape, np.uint8, data, spec.offset // 2, (*spec.byte_strides[:-1], 1))
+                return
+            self.array = pack_nibbles(tensor.array(name)) if keep else np.empty(shape, np.uint8)
+        elif direct:
+            self.array = tensor.array(name)
+            return
+        else:
+            self.array = tensor.array(name).copy() if keep else np.empty(spec.shape, spec.array_type)
+        self._staged_for = tensor
+
+    def __enter__(self) -> NDArray[Any]:
+        return self.array
+
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+        if self._staged_for is not None and error_type is None:
+            _copy_to(self._staged_for, self.array)
+
+
+def _apart(tensor: Tensor, name: str, other: Tensor, other_name: str) -> bool:
+    """Raise if the two share memory. Return False if that is too hard to tell."""
+    try:
+        shared = np.shares_memory(tensor.footprint(name), other.footprint(other_name), _OVERLAP_EFFORT)  # type: ignore[arg-type, unused-ignore]
+    except np.exceptions.TooHardError:
+        return False
+    if shared:
+        raise AclnnError(f"{name} must not overlap {other_name}, but they share memory")
+    return True
+
+
+def _copy_to(tensor: Tensor, staged: NDArray[Any]) -> None:
+    data, spec = tensor.checked_data("output"), tensor.spec
+    if not spec.size:
+        return
+    if ELEMENTS[spec.dtype].bits == 4:
+        staged = unpack_nibbles(staged)
+    if spec.bits == 4:
+        span = data[slice(*spec.byte_range)]
+        codes = unpack_nibbles(span)
+        tensor.nibbles(codes)[...] = staged
+        span[...] = pack_nibbles(codes)
+    else:
+        target = data if spec.is_array else tensor.array("output")
+        patterns = np.dtype(f"u{target.itemsize}")
+        target.view(patterns.newbyteorder(target.dtype.byteorder))[...] = staged.view(patterns)

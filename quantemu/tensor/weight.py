@@ -1,0 +1,75 @@
+"""A weight that has been converted to FRACTAL_NZ once, to be used many times."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantemu.errors import AclnnError
+from quantemu.formats import ELEMENTS, DType, Format
+from quantemu.layouts import (
+    Shape,
+    contiguous_strides,
+    nd_to_nz,
+    nz_shape,
+    nz_to_nd,
+    pack_nibbles,
+    swapped,
+    unpack_nibbles,
+)
+from quantemu.tensor.spec import Spec, describe
+
+
+@dataclass(frozen=True, eq=False)
+class NzWeight:
+    """FRACTAL_NZ bytes, with the logical shape, dtype and transposition that give them meaning."""
+
+    data: NDArray[np.uint8] = field(repr=False)  # flat, as on the device
+    shape: Shape  # logical, (..., rows, columns)
+    dtype: DType
+    transposed: bool  # the fractals tile the (..., columns, rows) matrices
+    c0: int  # elements in a row of one fractal
+
+    def __post_init__(self) -> None:
+        wanted = prod(self.storage_shape) * ELEMENTS[self.dtype].bits // 8
+        data = self.data
+        if data.dtype != np.uint8 or data.shape != (wanted,) or not data.flags.c_contiguous:
+            raise AclnnError(f"data must be {wanted} dense uint8 bytes, got {data.dtype} of shape {data.shape}")
+
+    @classmethod
+    def from_array(cls, array: NDArray[Any], dtype: DType, transposed: bool, c0: int) -> "NzWeight":
+        """Convert a native-order array that holds one value or code to an element."""
+        stored = array.swapaxes(-1, -2) if transposed else array
+        fractals = nd_to_nz(stored, c0).reshape(-1)
+        data = pack_nibbles(fractals) if ELEMENTS[dtype].bits == 4 else fractals.view(np.uint8)
+        return cls(data, array.shape, dtype, transposed, c0)
+
+    def to_array(self) -> NDArray[Any]:
+        """Return the logical matrices."""
+        element = ELEMENTS[self.dtype]
+        values = (unpack_nibbles(self.data) if element.bits == 4 else self.data).view(element.array_type)
+        stored = nz_to_nd(values.reshape(self.storage_shape), *self._stored_shape[-2:])
+        return stored.swapaxes(-1, -2) if self.transposed else stored
+
+    @property
+    def _stored_shape(self) -> Shape:
+        return swapped(self.shape) if self.transposed else self.shape
+
+    @property
+    def storage_shape(self) -> Shape:
+        return nz_shape(self._stored_shape, self.c0)
+
+    @property
+    def T(self) -> "NzWeight":
+        """The same bytes with the last two logical axes exchanged."""
+        return replace(self, shape=swapped(self.shape), transposed=not self.transposed)
+
+    @cached_property
+    def spec(self) -> Spec:
+        """The descriptor that a device program would give these bytes."""
+        strides = contiguous_strides(self._stored_shape)
+        strides = swapped(strides) if self.transposed else strides
+        return describe(self.dtype, self.shape, strides, 0, Format.ACL_FORMAT_FRACTAL_NZ, self.storage_shape, True)
