@@ -1,0 +1,1 @@
+"""Why a dump differs from the golden."""
