@@ -2,6 +2,8 @@
 
 from quantemu import aclnn
 from quantemu._kernels import available_isas, get_isa, get_num_threads, set_isa, set_num_threads
+from quantemu.api.packing import from_nz, pack_fp4, pack_int4, to_nz, unpack_fp4, unpack_int4
+from quantemu.api.quant_matmul import quant_matmul
 from quantemu.chips import SocNotChosenError, get_options, get_soc, set_soc, soc
 from quantemu.errors import AclnnError, QuantemuWarning, Status
 from quantemu.formats import DType
@@ -18,12 +20,19 @@ __all__ = [
     "Status",
     "aclnn",
     "available_isas",
+    "from_nz",
     "get_isa",
     "get_num_threads",
     "get_options",
     "get_soc",
+    "pack_fp4",
+    "pack_int4",
+    "quant_matmul",
     "set_isa",
     "set_num_threads",
     "set_soc",
     "soc",
+    "to_nz",
+    "unpack_fp4",
+    "unpack_int4",
 ]

@@ -5,3 +5,4 @@ from quantemu.aclnn.constants import *
 from quantemu.aclnn.descriptors import *
 from quantemu.aclnn.executors import *
 from quantemu.aclnn.messages import *
+from quantemu.aclnn.quant_matmul import *

@@ -22,6 +22,12 @@ def dtype_of(array_dtype: np.dtype[Any]) -> DType:
     return DTYPES_BY_NAME.get(array_dtype.name, DType.ACL_DT_UNDEFINED)
 
 
+def element_type(dtype: DType) -> np.dtype[Any]:
+    """Return the NumPy dtype of arrays that hold `dtype`, one value or code to an element."""
+    array_type: np.dtype[Any] = np.dtype(ELEMENTS[dtype].array_type)
+    return array_type
+
+
 @dataclass(frozen=True, eq=False)
 class Spec:
     """A tensor's dtype, shape and place in its buffer. Strides and the offset count elements.
@@ -62,8 +68,7 @@ class Spec:
 
     @cached_property
     def array_type(self) -> np.dtype[Any]:
-        array_type: np.dtype[Any] = np.dtype(ELEMENTS[self.dtype].array_type)
-        return array_type
+        return element_type(self.dtype)
 
     @cached_property
     def byte_range(self) -> tuple[int, int]:

@@ -1,0 +1,137 @@
+"""The quantized matmul in one call."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantemu.api.arrays import allocate, input_tensor, numbers_as
+from quantemu.chips import current_target
+from quantemu.errors import AclnnError
+from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, UINT8, DType
+from quantemu.layouts import Shape
+from quantemu.ops.plan import execute
+from quantemu.ops.quant_matmul import V5, WEIGHT_NZ, Arguments, pack_group_size, plan_quant_matmul
+from quantemu.ops.quant_matmul.checks import product_shape
+from quantemu.ops.quant_matmul.rows import WORD
+from quantemu.ops.scale_words import build_scale_words
+from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_int, as_ints, as_tensor, describe, required
+
+_ND_ENTRY = replace(V5, logical=True)
+_NZ_ENTRY = replace(WEIGHT_NZ, logical=True)
+_OFFSET_FIELD = np.uint64(0x1FF << 37)
+
+
+def _side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
+    if value is None:
+        return None
+    tensor = input_tensor(numbers_as(value, name, numbers), name)
+    if tensor.dtype is UINT8 and name.endswith("scale"):
+        return as_tensor(tensor.array(name), name, E8M0)
+    return tensor if tensor.shape else _reshaped(tensor, name, (1,))
+
+
+def _reshaped(tensor: Tensor, name: str, shape: Shape) -> Tensor:
+    return input_tensor(tensor.array(name).reshape(shape), name)
+
+
+def _as_row(tensor: Tensor | None, name: str) -> Tensor | None:
+    return _reshaped(tensor, name, (1, tensor.size)) if tensor is not None and tensor.ndim == 1 else tensor
+
+
+def _as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
+    """Pack a float32 scale and its offset, or put the offset into words that exist. Phase 1 refuses the rest."""
+    offsets = None
+    if offset is not None and offset.dtype is FP32 and offset.ndim == scale.ndim == 1:
+        offsets = offset.array("x2_offset") if offset.size == scale.size or 1 in (offset.size, scale.size) else None
+    if scale.dtype is FP32:
+        return input_tensor(build_scale_words(scale.array(name), offsets), name)
+    if scale.dtype in WORD and offsets is not None:
+        field = build_scale_words(np.zeros(1, np.float32), offsets) & _OFFSET_FIELD
+        return input_tensor(scale.array(name).view(np.uint64) & ~_OFFSET_FIELD | field, name)
+    return scale
+
+
+def _group_size(value: Any) -> int | None:
+    if value is None or isinstance(value, int | np.integer):
+        return None if value is None else as_int(value, "group_size")
+    fields = as_ints(value, "group_size")
+    if len(fields) != 3 or not all(0 <= field <= 0xFFFF for field in fields):
+        raise AclnnError(f"group_size must be (gM, gN, gK), each from 0 to 65535, got {fields}")
+    return pack_group_size(*fields)
+
+
+def _bias_numbers(bias: Any) -> DType:
+    whole = isinstance(bias, list | tuple) and all(isinstance(value, int) for value in bias)
+    return INT32 if whole else FP32
+
+
+def quant_matmul(
+    x1: NDArray[Any],
+    x2: NDArray[Any] | NzWeight,
+    x2_scale: Any,
+    *,
+    out_dtype: Any,
+    x1_scale: Any = None,
+    x2_offset: Any = None,
+    y_scale: Any = None,
+    y_offset: Any = None,
+    bias: Any = None,
+    transpose_x1: bool = False,
+    transpose_x2: bool = False,
+    group_size: int | Sequence[int] | None = None,
+    x1_dtype: Any = None,
+    x2_dtype: Any = None,
+) -> NDArray[Any]:
+    """Multiply x1 (..., m, k) by x2 (..., k, n) as the chosen chip does, and return the (..., m, n) result.
+
+    This is aclnnQuantMatmulV5, or aclnnQuantMatmulWeightNz if x2 comes from `to_nz`. The dtypes and the shapes of the
+    scales select the mode. Arrays may have any strides, and 4-bit ones hold one value to an element.
+
+    Args:
+        x2_scale: (n,) or one value; (k/256, n) per group; (k/128, n/128) per block; (ceil(k/64), n, 2) for MX.
+            Where the mode needs scale words, a float32 scale is packed into them, which truncates it.
+        x1_scale: (m,) per token; (m, k/128) or (m/128, k/128) per block; (m, ceil(k/64), 2) for MX.
+        x2_offset: The zero point of an int8 result, or the (k/256, n) float16 offsets of grouped INT4 weights.
+        y_scale: (n,), for FP8 x FP4 with 16-bit group scales.
+        y_offset: (n,), for INT8 x INT4: out = (x1 @ (x2 * x2_scale) + y_offset) * x1_scale.
+        transpose_x1, transpose_x2: The matrix's last two axes are the other way round, as are its block or MX scales'.
+        group_size: (gM, gN, gK) or the packed groupSize. By default it follows from the scales.
+        x1_dtype, x2_dtype: What an array of uint8 codes holds, such as "hifloat8".
+
+    Raises:
+        AclnnError: The chip would refuse the call.
+        SocNotChosenError: No chip has been chosen.
+    """
+    target = current_target()
+    left, right = input_tensor(x1, "x1", x1_dtype), input_tensor(x2, "x2", x2_dtype)
+    entry = _NZ_ENTRY if right.spec.is_nz else _ND_ENTRY
+    flags = as_bool(transpose_x1, "transpose_x1"), as_bool(transpose_x2, "transpose_x2")
+    result_dtype = as_dtype(out_dtype, "out_dtype")
+    left_scale, right_scale = _side_input(x1_scale, "x1_scale"), required(_side_input(x2_scale, "x2_scale"), "x2_scale")
+    offset = _side_input(x2_offset, "x2_offset", FP32 if left_scale is None else FP16)
+    output_scale = _as_row(_side_input(y_scale, "y_scale"), "y_scale")
+
+    int4_weight = right.dtype in (INT4, INT32)
+    fp4_weight = right.dtype in (E2M1, FP32) and left.dtype is not E2M1
+    addend = _side_input(bias, "bias", result_dtype if fp4_weight else _bias_numbers(bias))
+    if fp4_weight:
+        addend, output_scale = _as_row(addend, "bias"), output_scale and _as_words(output_scale, "y_scale")
+    elif left.dtype is INT8 and int4_weight:
+        right_scale = _as_words(right_scale, "x2_scale")
+    elif left_scale is None and not (left.dtype is INT8 and result_dtype in (BF16, INT32)):
+        right_scale = _as_words(right_scale, "x2_scale", offset)
+    if int4_weight and left_scale is not None and left_scale.ndim == 1 and right_scale.ndim == 2:
+        left_scale = _reshaped(left_scale, "x1_scale", (left_scale.size, 1))
+
+    # The call is checked against a description of the result, so that a bad one allocates nothing.
+    out = Tensor(describe(result_dtype, product_shape(entry, target, left.spec, right.spec, *flags)))
+    shift = _side_input(y_offset, "y_offset")
+    tensors = Arguments(left, right, left_scale, right_scale, output_scale, None, offset, shift, addend, out)
+    plan = plan_quant_matmul(entry, target, tensors, *flags, _group_size(group_size))
+    result, allocated = allocate(out.shape, result_dtype)
+    out.spec, out.data = allocated.spec, allocated.data
+    execute(plan)
+    return result

@@ -1,0 +1,203 @@
+"""Each row's arithmetic, rounding by rounding, as the sum, steps and store of a job."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from quantemu.chips import ASCEND_910B
+from quantemu.formats import BF16, FP16, FP32, INT8
+from quantemu.jobs import (
+    OFFSET_GROUP,
+    SCALE_BLOCK,
+    BlockSum,
+    CubeSum,
+    Floats,
+    IntegerSum,
+    KeepSum,
+    Narrow,
+    OffsetSum,
+    Op,
+    Requantize,
+    SplitSum,
+    Step,
+    Store,
+    Sum,
+)
+from quantemu.ops.quant_matmul.checks import Problem
+from quantemu.ops.quant_matmul.inputs import Inputs
+from quantemu.ops.quant_matmul.offsets import a8w4_offset, warn_of_unread_offset
+
+Recipe = tuple[Sum, tuple[Step, ...], Store]
+
+_MULTIPLY, _ADD = Op.MULTIPLY, Op.ADD
+_NARROW = {dtype: Narrow(dtype) for dtype in (FP16, BF16, FP32)}
+_PLAIN_SUM = IntegerSum()
+_FP4_AS_E4M3 = -6  # the chip moves FP4 bits into an E4M3 byte, which scales them by this power of two
+
+
+def _constant(value: float) -> Floats:
+    array = np.full((1, 1, 1), value, np.float32)
+    array.flags.writeable = False
+    return array
+
+
+_ZERO, _MINUS_ZERO = _constant(0.0), _constant(-0.0)
+_ADD_ZERO = Step("+0", _ADD, _ZERO)  # it turns -0 into +0
+_UNDO_FP4_SHIFT = Step("64", _MULTIPLY, _constant(2.0**-_FP4_AS_E4M3))
+
+
+def _bias_step(inputs: Inputs) -> tuple[Step, ...]:
+    bias = inputs.float_bias()
+    return () if bias is None else (Step("bias", _ADD, bias),)
+
+
+def _integer_sum(inputs: Inputs) -> IntegerSum:
+    bias = inputs.integer_bias()
+    return _PLAIN_SUM if bias is None else IntegerSum(bias)
+
+
+def _saturates(problem: Problem) -> bool:
+    return problem.target.options.fixpipe_overflow == "saturate"
+
+
+def _fixpipe_store(problem: Problem) -> Narrow:
+    """Return how Fixpipe narrows a scaled int32 sum."""
+    return Narrow(problem.out_dtype, True, problem.out_dtype is BF16 or _saturates(problem))
+
+
+def _vector_steps(inputs: Inputs) -> tuple[Step, ...]:
+    """Return the one order in which Ascend950's vector unit scales a sum."""
+    scale = Step("x2Scale", _MULTIPLY, inputs.floats("x2Scale"))
+    if "x1Scale" not in inputs.problem.specs:
+        return scale, *_bias_step(inputs)
+    return scale, Step("x1Scale", _MULTIPLY, inputs.token_scales()), *_bias_step(inputs)
+
+
+def premultiplies(problem: Problem) -> bool:
+    """Whether Ascend910B multiplies the two scales together first, as it does when m fits one tile."""
+    order = problem.target.options.scale_order
+    if order != "auto":
+        return order == "premultiplied"
+    tuned_otherwise = problem.count == 1 and problem.m <= 16 and 13000 <= problem.k <= 18944 and problem.n >= 1500
+    return problem.x1_dtype is INT8 and problem.m <= 256 and not tuned_otherwise
+
+
+def _unscaled(problem: Problem, inputs: Inputs) -> Recipe:
+    return _integer_sum(inputs), (), KeepSum()
+
+
+def _integer_words(problem: Problem, inputs: Inputs) -> Recipe:
+    words = inputs.words("x2Scale")
+    store: Store
+    if problem.out_dtype is INT8:
+        store = Requantize(words.offsets, words.signed)
+        warn_of_unread_offset(inputs, store.offsets)
+    else:
+        store = _fixpipe_store(problem)
+    total = IntegerSum(inputs.integer_bias(), inputs.shifts(words))
+    return total, (Step("Fixpipe x2Scale", _MULTIPLY, inputs.cut(words.low)),), store
+
+
+def _integer_float_scale(problem: Problem, inputs: Inputs) -> Recipe:
+    total, scale, bias = _integer_sum(inputs), inputs.floats("x2Scale"), _bias_step(inputs)
+    if problem.target.chip is not ASCEND_910B:
+        if scale.size == 1 and not bias:
+            return total, (Step("Fixpipe x2Scale", _MULTIPLY, inputs.cut(scale)),), _fixpipe_store(problem)
+    elif bias:
+        bias = (_ADD_ZERO, *bias)
+    elif scale.size == 1 or problem.specs["x2Scale"].dtype is not BF16:
+        scale = scale + np.float32(0)
+    return total, (Step("x2Scale", _MULTIPLY, scale), *bias), _NARROW[BF16]
+
+
+def _integer_per_token(problem: Problem, inputs: Inputs) -> Recipe:
+    if problem.target.chip is not ASCEND_910B:
+        steps = _vector_steps(inputs)
+    elif premultiplies(problem):
+        both = Step("x1Scale * x2Scale", _MULTIPLY, inputs.floats("x2Scale"), inputs.token_scales())
+        steps = (both, *_bias_step(inputs))
+    else:
+        first, *rest = _vector_steps(inputs)
+        steps = (first, _ADD_ZERO, *rest)
+    return _integer_sum(inputs), steps, _NARROW[problem.out_dtype]
+
+
+def _a4w4_groups(problem: Problem, inputs: Inputs) -> Recipe:
+    total = OffsetSum(inputs.floats("x2Scale"), inputs.floats("x2Offset"))
+    return total, (Step("x1Scale", _MULTIPLY, inputs.token_scales()),), _NARROW[problem.out_dtype]
+
+
+def _blocks(problem: Problem, inputs: Inputs) -> Recipe:
+    left = inputs.batched("x1Scale", 2)
+    if left.shape[1] not in (1, problem.m):
+        left = left[:, np.arange(problem.m) // SCALE_BLOCK]
+    start, steps = _MINUS_ZERO, _bias_step(inputs)
+    if problem.target.chip is ASCEND_910B:  # here the bias goes in first
+        start, steps = (_ZERO + steps[0].values if steps else _ZERO), ()
+    total = BlockSum(problem.target.options.accumulator, start, left, inputs.batched("x2Scale", 2))
+    return total, steps, _NARROW[problem.out_dtype]
+
+
+def _a8w4(problem: Problem, inputs: Inputs) -> Recipe:
+    words = inputs.words("x2Scale")
+    group = OFFSET_GROUP if words.low.ndim == 2 else problem.k
+    scales, shifts = inputs.cut(words.low).reshape(-1, problem.n), inputs.shifts(words)
+    total = SplitSum(group, scales, None if shifts is None else shifts.reshape(scales.shape), _saturates(problem))
+    steps = Step("yOffset", _ADD, a8w4_offset(inputs, total)), Step("x1Scale", _MULTIPLY, inputs.token_scales())
+    return total, steps, _NARROW[problem.out_dtype]
+
+
+def _float_words(problem: Problem, inputs: Inputs) -> Recipe:
+    scale = Step("Fixpipe x2Scale", _MULTIPLY, inputs.cut(inputs.words("x2Scale").low))
+    return CubeSum(problem.target.options.accumulator, inputs.float_bias()), (scale,), _NARROW[problem.out_dtype]
+
+
+def _float_dynamic(problem: Problem, inputs: Inputs) -> Recipe:
+    steps = _vector_steps(inputs)
+    if len(steps) == 2 and steps[0].values.size == steps[1].values.size == 1:
+        steps = (Step("Fixpipe x1Scale * x2Scale", _MULTIPLY, inputs.cut(steps[1].values * steps[0].values)),)
+    return CubeSum(problem.target.options.accumulator), steps, _NARROW[problem.out_dtype]
+
+
+def _mx_sum(problem: Problem, inputs: Inputs) -> CubeSum:
+    left, right = inputs.batched("x1Scale", 3).view(np.uint8), inputs.batched("x2Scale", 3).view(np.uint8)
+    return CubeSum(problem.target.options.accumulator, inputs.float_bias(), left, right.swapaxes(1, 2))
+
+
+def _mx(problem: Problem, inputs: Inputs) -> Recipe:
+    return _mx_sum(problem, inputs), (), _NARROW[problem.out_dtype]
+
+
+def _mx_a8w4(problem: Problem, inputs: Inputs) -> Recipe:
+    total = _mx_sum(problem, inputs)._replace(b_exponent=_FP4_AS_E4M3)
+    if total.start is not None:  # the bias is scaled down too, in its own dtype
+        start = (total.start * np.float32(2.0**_FP4_AS_E4M3)).astype(problem.specs["bias"].array_type)
+        total = total._replace(start=start.astype(np.float32))
+    return total, (_UNDO_FP4_SHIFT,), _NARROW[problem.out_dtype]
+
+
+def _fp4_groups(problem: Problem, inputs: Inputs) -> Recipe:
+    total = CubeSum(problem.target.options.accumulator, weight_scales=inputs.array("x2Scale"))
+    scale = Step("Fixpipe yScale", _MULTIPLY, inputs.cut(inputs.words("yScale").low))
+    return total, (scale,), _NARROW[problem.out_dtype]
+
+
+RECIPES: dict[str, Callable[[Problem, Inputs], Recipe]] = {
+    "int8-static": _integer_words,
+    "int8-requant": _integer_words,
+    "int8-bf16": _integer_float_scale,
+    "int8-int32": _unscaled,
+    "pertoken-bf16": _integer_per_token,
+    "pertoken-fp16": _integer_per_token,
+    "a4w4-static": _integer_words,
+    "a4w4-group": _a4w4_groups,
+    "int8-block": _blocks,
+    "a8w4-channel": _a8w4,
+    "a8w4-group": _a8w4,
+    "fp8-static": _float_words,
+    "fp8-dynamic": _float_dynamic,
+    "fp8-block": _blocks,
+    "mx": _mx,
+    "mx-a8w4": _mx_a8w4,
+    "fp8-fp4-group": _fp4_groups,
+}

@@ -1,0 +1,90 @@
+"""Reading a checked call's scales, offsets and bias."""
+
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantemu.chips import ASCEND_910B
+from quantemu.formats import FP32, INT32
+from quantemu.jobs import Floats, Ints
+from quantemu.ops.quant_matmul.arguments import NAMES, Arguments
+from quantemu.ops.quant_matmul.checks import Problem
+
+_POSITIONS = {name: position for position, name in enumerate(NAMES)}
+_CUT_BITS = np.uint32(0xFFFFE000)
+_WORD_HALVES = np.dtype([("low", "<u4"), ("high", "<u4")])
+_SHIFT_ON = np.uint32(1 << 4)
+
+
+class Words(NamedTuple):
+    """Scale words, split at bit 32."""
+
+    low: NDArray[np.uint32]
+    high: NDArray[np.uint32]
+
+    @property
+    def offsets(self) -> Ints:
+        return (self.high << np.uint32(18)).view(np.int32) >> 23  # bits 37 to 45, with their sign
+
+    @property
+    def signed(self) -> Ints:
+        return self.high.view(np.int32) >> 14 & 1
+
+
+class Inputs:
+    """The side inputs of one run, each laid out as it would be beside untransposed matrices."""
+
+    __slots__ = ("cut_scales", "problem", "tensors")
+
+    def __init__(self, problem: Problem, tensors: Arguments, cut_scales: bool = True) -> None:
+        self.problem, self.tensors, self.cut_scales = problem, tensors, cut_scales
+
+    def array(self, name: str) -> NDArray[Any]:
+        problem, tensor = self.problem, self.tensors[_POSITIONS[name]]
+        assert tensor is not None
+        array = tensor.array(name)
+        if name in problem.swaps:
+            array = array.swapaxes(problem.swaps[name] - 1, problem.swaps[name])
+        return array[0, :1] if problem.first_scale_only and name == "x2Scale" else array
+
+    def floats(self, name: str) -> Floats:
+        array = self.array(name)
+        return array if self.problem.specs[name].dtype is FP32 else array.astype(np.float32)
+
+    def token_scales(self) -> Floats:
+        """Return x1Scale as a column."""
+        scales = self.array("x1Scale")
+        return scales[:, None] if scales.ndim == 1 else scales
+
+    def integer_bias(self) -> Ints | None:
+        bias = self.problem.specs.get("bias")
+        return self.array("bias") if bias is not None and bias.dtype is INT32 else None
+
+    def float_bias(self) -> Floats | None:
+        bias = self.problem.specs.get("bias")
+        return self.floats("bias") if bias is not None and bias.dtype is not INT32 else None
+
+    def batched(self, name: str, rank: int) -> NDArray[Any]:
+        """Return a scale with its matrix's batch axes, which come before its last `rank`, broadcast and made one."""
+        array = self.array(name)
+        own, count = array.shape[-rank:], prod(array.shape[:-rank])
+        if count not in (1, self.problem.count):
+            array = np.broadcast_to(array, (*self.problem.batch, *own))
+        return array.reshape(-1, *own)
+
+    def words(self, name: str) -> Words:
+        halves = self.array(name).view(_WORD_HALVES)
+        return Words(halves["low"], halves["high"])
+
+    def cut(self, bits: NDArray[Any]) -> Floats:
+        """Return float32 bit patterns as Fixpipe holds them, with ten fraction bits."""
+        return (bits.view(np.uint32) & _CUT_BITS if self.cut_scales else bits).view(np.float32)
+
+    def shifts(self, words: Words) -> Ints | None:
+        """Return the right shift that each word asks of the sum, if any does."""
+        if self.problem.target.chip is not ASCEND_910B:
+            return None
+        shifted = words.high & _SHIFT_ON
+        return np.where(shifted, (words.high & 15) + 1, 0).astype(np.int32) if np.count_nonzero(shifted) else None
