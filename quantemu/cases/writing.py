@@ -1,0 +1,42 @@
+"""A tensor as the contents of a file."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from quantemu import layouts
+from quantemu.cases import array_files
+from quantemu.cases.array_files import Stored
+from quantemu.cases.errors import CaseError, unknown
+from quantemu.cases.tensors import ND, CaseTensor
+from quantemu.formats import E1M2, E2M1, HIF8, INT4, INT8, UINT8
+
+FORMS = ("bin", "npy", "safetensors", "pt")
+
+
+def suffix_of(form: str) -> str:
+    if form not in FORMS:
+        raise unknown("file form", form, FORMS)
+    return f".{form}"
+
+
+def _for_torch(stored: Stored) -> Stored:
+    """Hold the types that PyTorch lacks as torch_npu's users do."""
+    if stored.dtype is INT4:
+        return Stored(((stored.codes << 4).view(np.int8) >> 4).view(np.uint8), INT8)
+    if stored.dtype in (E2M1, E1M2) and stored.codes.ndim and stored.codes.shape[-1] % 2 == 0:
+        return Stored(layouts.pack_nibbles(stored.codes), UINT8)
+    return Stored(stored.codes, UINT8) if stored.dtype in (E2M1, E1M2, HIF8) else stored
+
+
+def encode_tensor(tensor: CaseTensor, name: str, suffix: str) -> bytes:
+    """A raw file holds the device's bytes. The others hold the logical array, or an NZ tensor's blocks."""
+    if tensor.data is None:
+        raise CaseError(f"{name} has no data to write")
+    encode = array_files.ENCODERS.get(suffix.lower())
+    if encode is None:
+        return tensor.data.tobytes()
+    if tensor.is_nz:
+        tensor = replace(CaseTensor(tensor.dtype, tensor.buffer_shape, format=ND), data=tensor.data)
+    stored = Stored(np.array(tensor.codes(), order="C"), tensor.dtype)
+    return encode(stored if suffix.lower() == ".npy" else _for_torch(stored), name)

@@ -1,0 +1,40 @@
+"""The `quantemu` command. A command's module imports its machinery inside the function, so that --help is quick."""
+
+import typer
+
+from quantemu.cli.failures import reporting
+from quantemu.cli.run import run
+
+COMMANDS = [
+    run,
+]
+
+app = typer.Typer(
+    help="Compute the bits of Ascend's quantized matmul operators on a CPU, and find out why a dump differs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in COMMANDS:
+    app.command()(reporting(command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from quantemu import __version__
+
+        typer.echo(f"quantemu {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: bool = typer.Option(False, "--version", help="Show the version.", callback=_show_version, is_eager=True),
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="quantemu")

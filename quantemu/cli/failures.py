@@ -1,0 +1,71 @@
+"""Turning bad input into one line and an exit code."""
+
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any, ParamSpec
+
+import typer
+
+from quantemu.chips import SocNotChosenError
+from quantemu.errors import QuantemuWarning
+
+P = ParamSpec("P")
+
+MISMATCH = 1
+BAD_INPUT = 2
+INTERNAL_ERROR = 3  # so that CI never takes a crash for a mismatch
+
+# CaseError and AclnnError are ValueErrors.
+BAD_INPUT_ERRORS = (ValueError, OSError, MemoryError, SocNotChosenError)
+
+
+def say(kind: str, message: object) -> None:
+    """Print one line to stderr. Control characters from a file are shown, not obeyed."""
+    line = "".join(c if c.isprintable() else " " if c == "\n" else repr(c)[1:-1] for c in str(message))
+    typer.echo(f"{kind}: {line}", err=True)
+
+
+def explain_error(error: BaseException) -> str:
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}".strip()
+    if isinstance(error, OSError) and error.filename is not None:
+        return f"{error.filename2 or error.filename}: {error.strerror}"
+    return str(error)
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    seen: set[str] = set()
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            say("warning", message)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", QuantemuWarning)
+        warnings.showwarning = show
+        yield
+
+
+def reporting(command: Callable[P, None]) -> Callable[P, None]:
+    """Make a command print warnings and errors as single lines, and exit with the code for them."""
+
+    @wraps(command)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            with _plain_warnings():
+                command(*args, **kwargs)
+        except (typer.Exit, typer.Abort, typer.BadParameter, BrokenPipeError):
+            raise
+        except BAD_INPUT_ERRORS as error:
+            say("error", explain_error(error))
+            raise typer.Exit(BAD_INPUT) from None
+        except Exception:
+            traceback.print_exc()
+            raise typer.Exit(INTERNAL_ERROR) from None
+
+    return guarded

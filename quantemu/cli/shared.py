@@ -1,0 +1,86 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from quantemu.chips import OPTIONS
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from quantemu.cases import Case
+
+_CHOICES = "; ".join(f"{name}: {', '.join(map(str, values))}" for name, values in OPTIONS.items())
+
+CasePath = Annotated[
+    Path,
+    typer.Argument(
+        metavar="CASE", help="A case file or its folder, a TTK csv or data folder, or an msprobe dump.json or folder."
+    ),
+]
+Select = Annotated[
+    str | None,
+    typer.Option("--case", metavar="NAME", help="Which case of a csv, or call of a dump. Takes wildcards."),
+]
+Soc = Annotated[
+    str | None,
+    typer.Option("--soc", metavar="CHIP", help="Ascend910B (A2), Ascend910_93 (A3) or Ascend950."),
+]
+Options = Annotated[
+    list[str] | None,
+    typer.Option("--option", metavar="NAME=VALUE", help=f"An emulation option. {_CHOICES}."),
+]
+Tensors = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--tensor",
+        metavar="NAME=FILE",
+        help="Supply or replace an input, as in x2=w.npy or x2=model.safetensors:KEY,swap_axes=true.",
+    ),
+]
+Data = Annotated[Path | None, typer.Option("--data", metavar="FOLDER", help="The data folder of a TTK csv.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace files that are in the way.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def pairs(items: list[str] | None, option: str) -> dict[str, str]:
+    """Read the values of a repeated NAME=VALUE option."""
+    read: dict[str, str] = {}
+    for item in items or ():
+        name, equals, value = item.partition("=")
+        if not (name.strip() and equals and value):
+            raise ValueError(f"{option} takes NAME=VALUE, got {item!r}")
+        if read.setdefault(name.strip(), value) != value:
+            raise ValueError(f"{option} gives {name} twice")
+    return read
+
+
+def load_arguments(
+    select: str | None, soc: str | None, options: list[str] | None, tensors: list[str] | None, data: Path | None
+) -> dict[str, Any]:
+    """Return the keyword arguments of `load_case` and `find_cases`."""
+    given = {"options": pairs(options, "--option"), "tensors": pairs(tensors, "--tensor")}
+    return {"select": select, "soc": soc, "data": data, **given}
+
+
+def open_case(
+    path: Path,
+    select: str | None,
+    soc: str | None,
+    options: list[str] | None,
+    tensors: list[str] | None,
+    data: Path | None,
+) -> "Case":
+    """Load the one case that the shared arguments name."""
+    from quantemu.cases import load_case
+
+    return load_case(path, **load_arguments(select, soc, options, tensors, data))
+
+
+def console() -> "Console":
+    """Return a console for stdout that prints users' text as it is."""
+    from rich.console import Console
+
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
