@@ -1,0 +1,92 @@
+"""Putting the stand-in where code written for an NPU looks for torch_npu, and taking it away again."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import TypeVar
+
+import torch
+
+from quantemu.torch.registration import registered_operators
+
+_STAND_INS = {"torch_npu": "quantemu.torch", "cann_ops_transformer": "quantemu.torch.cann_ops_transformer"}
+_undo = ExitStack()
+_Movable = TypeVar("_Movable")
+
+
+def install(*, force: bool = False) -> ModuleType:
+    """Make `import torch_npu` and `import cann_ops_transformer` give the stand-in, and return it.
+
+    If either name already leads to something else, real or mocked, this raises RuntimeError unless `force` is true.
+    """
+    if not _is_installed():
+        if not force:
+            _check_nothing_is_hidden()
+        uninstall()
+        with ExitStack() as steps:
+            for name, stand_in in _STAND_INS.items():
+                steps.enter_context(_replaced_module(name, import_module(stand_in)))
+            steps.enter_context(registered_operators(sys.modules["torch_npu"]))
+            # torch.npu stays absent: libraries take it as the sign of a device.
+            for owner in (torch.Tensor, torch.nn.Module):
+                if not hasattr(owner, "npu"):
+                    setattr(owner, "npu", _stay_on_cpu)  # noqa: B010
+                    steps.callback(delattr, owner, "npu")
+            _undo.push(steps.pop_all())
+    return sys.modules["torch_npu"]
+
+
+def uninstall() -> None:
+    """Undo `install`, and bring back whatever it hid. Modules that have imported the stand-in keep it."""
+    _undo.close()
+
+
+@contextmanager
+def installed(*, force: bool = False) -> Iterator[ModuleType]:
+    """Install the stand-in for a `with` block. If it was installed before the block, it stays."""
+    was_installed = _is_installed()
+    try:
+        yield install(force=force)
+    finally:
+        if not was_installed:
+            uninstall()
+
+
+def _is_installed() -> bool:
+    return all(sys.modules.get(name) is import_module(stand_in) for name, stand_in in _STAND_INS.items())
+
+
+def _check_nothing_is_hidden() -> None:
+    for name, stand_in in _STAND_INS.items():
+        found: object = sys.modules.get(name)
+        # A bare folder of that name, such as a checkout beside the script, has no origin and is no package.
+        if found is None and (spec := find_spec(name)):
+            found = spec.origin
+        if found is not None and found is not import_module(stand_in):
+            raise RuntimeError(
+                f"{name} already exists ({found}), and the stand-in won't hide it unasked. Call "
+                "install(force=True), give pytest --quantemu-force, or use quantemu.torch under its own name."
+            )
+
+
+@contextmanager
+def _replaced_module(name: str, stand_in: ModuleType) -> Iterator[None]:
+    def remove_package() -> dict[str, ModuleType]:
+        return {key: sys.modules.pop(key) for key in list(sys.modules) if key.partition(".")[0] == name}
+
+    hidden = remove_package()
+    sys.modules[name] = stand_in
+    try:
+        yield
+    finally:
+        if sys.modules.get(name, stand_in) is stand_in:
+            remove_package()
+            sys.modules.update(hidden)
+
+
+def _stay_on_cpu(self: _Movable, *_args: object, **_kwargs: object) -> _Movable:
+    """Return the same tensor or module: the CPU plays the device."""
+    return self
