@@ -2,8 +2,19 @@
 
 from quantemu import aclnn
 from quantemu._kernels import available_isas, get_isa, get_num_threads, set_isa, set_num_threads
+from quantemu.api.dequantizers import ascend_dequant, block_dequant, dequantize, dynamic_dequant, mx_dequant
+from quantemu.api.grouped import grouped_matmul_activation_quant
 from quantemu.api.packing import from_nz, pack_fp4, pack_int4, to_nz, unpack_fp4, unpack_int4
 from quantemu.api.quant_matmul import quant_matmul
+from quantemu.api.quantizers import (
+    ascend_quant,
+    dynamic_block_quant,
+    dynamic_mx_quant,
+    dynamic_quant,
+    dynamic_quant_asymmetric,
+    quantize,
+)
+from quantemu.api.scale_words import trans_quant_param
 from quantemu.chips import SocNotChosenError, get_options, get_soc, set_soc, soc
 from quantemu.errors import AclnnError, QuantemuWarning, Status
 from quantemu.formats import DType
@@ -19,20 +30,33 @@ __all__ = [
     "SocNotChosenError",
     "Status",
     "aclnn",
+    "ascend_dequant",
+    "ascend_quant",
     "available_isas",
+    "block_dequant",
+    "dequantize",
+    "dynamic_block_quant",
+    "dynamic_dequant",
+    "dynamic_mx_quant",
+    "dynamic_quant",
+    "dynamic_quant_asymmetric",
     "from_nz",
     "get_isa",
     "get_num_threads",
     "get_options",
     "get_soc",
+    "grouped_matmul_activation_quant",
+    "mx_dequant",
     "pack_fp4",
     "pack_int4",
     "quant_matmul",
+    "quantize",
     "set_isa",
     "set_num_threads",
     "set_soc",
     "soc",
     "to_nz",
+    "trans_quant_param",
     "unpack_fp4",
     "unpack_int4",
 ]

@@ -1,0 +1,63 @@
+"""The grouped matmul with GELU and MX quantization."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from quantemu import _kernels
+from quantemu.api.arrays import input_tensor, numbers_as
+from quantemu.chips import ASCEND_950, current_target
+from quantemu.formats import E8M0, INT64
+from quantemu.ops.checks import check_rank
+from quantemu.ops.grouped import check_grouped, weight_storage_shape
+from quantemu.tensor import NzWeight, Tensor, as_dtype, pending_nz
+
+
+def grouped_matmul_activation_quant(
+    x: NDArray[Any],
+    weight: NDArray[Any] | NzWeight,
+    x_scale: NDArray[Any],
+    weight_scale: NDArray[Any],
+    group_list: ArrayLike,
+    *,
+    group_list_type: int = 0,
+    out_dtype: Any = None,
+    scale_alg: int = 0,
+    dst_type_max: float = 0.0,
+    x_dtype: Any = None,
+    weight_dtype: Any = None,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Multiply each expert's rows by its MX weight, apply GELU, and quantize to MX, as Ascend950 does.
+
+    `x` is (M, K) and `weight` is (E, K, N), as an array with any strides or from `to_nz`. Their E8M0 scales, which
+    may be uint8 codes, are (M, ceil(K/64), 2) and (E, ceil(K/64), N, 2). `group_list` gives the end of each expert's
+    rows, or with `group_list_type=1` their count. `x_dtype` and `weight_dtype` say what uint8 codes hold.
+
+    Returns y, which is (M, N) of `out_dtype` (by default x's), and its scales, (M, N/64, 2). Rows that no expert owns
+    are zeros in both.
+    """
+    target = current_target(only=ASCEND_950)
+    rows, weights = input_tensor(x, "x", x_dtype), input_tensor(weight, "weight", weight_dtype)
+    if not weights.spec.is_nz:
+        check_rank(weights, "weight", 3)
+        weights = Tensor(pending_nz(weights.spec, weight_storage_shape(weights.spec, rows.dtype)), weights.data)
+    if isinstance(group_list, np.ndarray) and group_list.dtype.kind in "iu" and group_list.dtype != np.int64:
+        group_list = group_list.tolist()
+    operation = check_grouped(
+        target,
+        rows,
+        input_tensor(numbers_as(group_list, "group_list", INT64), "group_list"),
+        weights,
+        input_tensor(weight_scale, "weight_scale", E8M0),
+        input_tensor(x_scale, "x_scale", E8M0),
+        rows.dtype if out_dtype is None else as_dtype(out_dtype, "out_dtype"),
+        group_list_type,
+        scale_alg,
+        dst_type_max,
+    )
+    codes, scales = operation.results
+    y, y_scale = codes.allocate(zeros=True), scales.allocate(zeros=True)
+    if not operation.is_empty:
+        _kernels.matmul(operation.job(y, y_scale, operation.row_ends()))
+    return codes.logical(y), y_scale

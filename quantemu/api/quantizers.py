@@ -1,0 +1,175 @@
+"""The quantizers.
+
+A `dtype` is a name such as "int8" or "float8_e4m3fn", a NumPy or ml_dtypes type, or an ACL constant. 4-bit results
+hold one value to an element. HiFloat8 and E1M2 results are uint8 codes.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from quantemu import _kernels
+from quantemu.api.arrays import input_tensor, numbers_as
+from quantemu.chips import ASCEND_950, current_target
+from quantemu.errors import AclnnError
+from quantemu.formats import INT32, DType
+from quantemu.ops.checks import check_dtype
+from quantemu.ops.quantizers import (
+    BlockQuantizer,
+    DividingQuantizer,
+    DynamicQuantizer,
+    MultiplyingQuantizer,
+    MxQuantizer,
+    Quantizer,
+)
+from quantemu.ops.quantizers.codes import FLOAT_INPUTS
+from quantemu.tensor import Tensor, as_dtype, as_ints, as_tensor, required
+
+Array = NDArray[Any]
+
+
+def _run(quantizer: Quantizer) -> list[Array]:
+    outputs = quantizer.allocate()
+    if quantizer.x.spec.size:
+        with _kernels.ieee_mode(), np.errstate(all="ignore"):
+            quantizer.fill(outputs)
+    outputs[0] = quantizer.results[0].logical(outputs[0])
+    return outputs
+
+
+def _values(x: Array) -> Tensor:
+    tensor = input_tensor(x, "x")
+    check_dtype(tensor, "x", FLOAT_INPUTS)
+    return tensor
+
+
+def _vector(value: ArrayLike | None, name: str, dtype: DType) -> Tensor | None:
+    return None if value is None else as_tensor(numbers_as(value, name, dtype), name)
+
+
+def as_block(block: Sequence[int]) -> tuple[int, int]:
+    """Accept the rows and columns of a tile."""
+    sizes = as_ints(block, "block")
+    if len(sizes) != 2 or min(sizes) < 1:
+        raise AclnnError(f"block must be two positive sizes, (rows, columns), got {sizes}")
+    return sizes[0], sizes[1]
+
+
+def _dynamic(
+    x: Array,
+    dtype: Any,
+    smooth_scales: ArrayLike | None,
+    group_index: ArrayLike | None,
+    symmetric: bool,
+    quant_mode: str,
+    dst_type_max: float,
+) -> list[Array]:
+    chip, values = current_target().chip, input_tensor(x, "x")
+    smooth, groups = _vector(smooth_scales, "smooth_scales", values.dtype), _vector(group_index, "group_index", INT32)
+    dst_type = as_dtype(dtype, "dtype")
+    return _run(DynamicQuantizer(chip, values, smooth, groups, dst_type, symmetric, quant_mode, dst_type_max))
+
+
+def dynamic_quant(
+    x: Array,
+    dtype: Any = "int8",
+    *,
+    smooth_scales: ArrayLike | None = None,
+    group_index: ArrayLike | None = None,
+    quant_mode: str = "pertoken",
+    dst_type_max: float = 0.0,
+) -> tuple[Array, Array]:
+    """Quantize a float16 or bfloat16 x, (..., H), with a float32 scale for each row. Return (y, scale).
+
+    x is first multiplied by `smooth_scales`, which is (H,), or (E, H) with the running row counts `group_index`.
+    On Ascend950, `quant_mode` may also be "pertensor" or "perchannel". A `dtype` of int32 means int4 values packed
+    eight to an element. `dst_type_max` is the value that HiFloat8's largest magnitude is scaled to.
+    """
+    y, scale = _dynamic(x, dtype, smooth_scales, group_index, True, quant_mode, dst_type_max)
+    return y, scale
+
+
+def dynamic_quant_asymmetric(
+    x: Array,
+    dtype: Any = "int8",
+    *,
+    smooth_scales: ArrayLike | None = None,
+    group_index: ArrayLike | None = None,
+    quant_mode: str = "pertoken",
+    dst_type_max: float = 0.0,
+) -> tuple[Array, Array, Array]:
+    """Quantize as `dynamic_quant` does, but map each row's range onto the whole type. Return (y, scale, offset)."""
+    y, scale, offset = _dynamic(x, dtype, smooth_scales, group_index, False, quant_mode, dst_type_max)
+    return y, scale, offset
+
+
+def dynamic_mx_quant(
+    x: Array,
+    dtype: Any = "float8_e4m3fn",
+    *,
+    axis: int = -1,
+    block_size: int = 32,
+    scale_alg: int = 0,
+    round_mode: str = "rint",
+    dst_type_max: float = 0.0,
+    max_low_bound: float = 0.0,
+) -> tuple[Array, Array]:
+    """Quantize to MXFP8 or MXFP4 in blocks along `axis`, as Ascend950 does. Return (y, scale).
+
+    The E8M0 scales come in pairs, as the matmuls take them: `axis` becomes ceil(length / (2 * block_size)) long, and
+    a last axis of 2 is added. `scale_alg` 0 rounds a scale down, so the largest values may saturate; 1 (FP8) and
+    2 (E2M1) round it up.
+    """
+    current_target(only=ASCEND_950)
+    values, dst_type = input_tensor(x, "x"), as_dtype(dtype, "dtype")
+    y, scale = _run(MxQuantizer(values, axis, round_mode, dst_type, block_size, scale_alg, dst_type_max, max_low_bound))
+    return y, scale
+
+
+def dynamic_block_quant(
+    x: Array, dtype: Any = "int8", *, block: Sequence[int] = (1, 128), min_scale: float = 0.0, dst_type_max: float = 0.0
+) -> tuple[Array, Array]:
+    """Quantize (M, N) or (B, M, N) with a float32 scale for each tile of `block` rows and columns. Return (y, scale).
+
+    A `min_scale` above 0 caps the scales at 1 / min_scale, whatever its name suggests.
+    """
+    chip, values, dst_type = current_target().chip, input_tensor(x, "x"), as_dtype(dtype, "dtype")
+    y, scale = _run(BlockQuantizer(chip, values, min_scale, None, dst_type, *as_block(block), dst_type_max))
+    return y, scale
+
+
+def ascend_quant(
+    x: Array,
+    scale: ArrayLike,
+    offset: ArrayLike | None = None,
+    dtype: Any = "int8",
+    *,
+    axis: int = -1,
+    round_mode: str = "round",
+    sqrt_mode: bool = False,
+) -> Array:
+    """Return cast(x * scale + offset), as aclnnAscendQuantV3 does. "round" sends ties to even.
+
+    `scale` and `offset` hold one value, or one for each index along `axis`, which is one of the last two. Python
+    numbers are rounded to the dtype of x. A `dtype` of int32 means int4 values packed eight to an element.
+    """
+    chip, values = current_target().chip, _values(x)
+    scales = required(_vector(scale, "scale", values.dtype), "scale")
+    offsets, dst_type = _vector(offset, "offset", scales.dtype), as_dtype(dtype, "dtype")
+    return _run(MultiplyingQuantizer(chip, values, scales, offsets, sqrt_mode, round_mode, dst_type, axis))[0]
+
+
+def quantize(
+    x: Array, scale: ArrayLike, zero_point: ArrayLike | None = None, dtype: Any = "int8", *, axis: int = -1
+) -> Array:
+    """Return cast(x / scale + zero_point), as aclnnQuantize does.
+
+    `scale` and `zero_point` hold one value, or one for each index along `axis`. Python numbers are rounded to the
+    dtype of x for the scale, and must be integers for the zero point.
+    """
+    chip, values = current_target().chip, _values(x)
+    scales = required(_vector(scale, "scale", values.dtype), "scale")
+    zero_points = _vector(zero_point, "zero_point", INT32)
+    return _run(DividingQuantizer(chip, values, scales, zero_points, as_dtype(dtype, "dtype"), axis))[0]

@@ -1,0 +1,20 @@
+"""Packing scales and offsets into the words that a matmul's Fixpipe reads."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from quantemu.api.arrays import input_tensor, numbers_as
+from quantemu.chips import current_target
+from quantemu.formats import FP32
+from quantemu.ops.preparation.quant_param import QuantParams
+from quantemu.tensor import as_tensor
+
+
+def trans_quant_param(scale: ArrayLike, offset: ArrayLike | None = None, *, round_mode: int = 0) -> NDArray[np.uint64]:
+    """Return the 64-bit words of float32 scales and offsets, as aclnnTransQuantParamV3 does.
+
+    A word keeps ten of a scale's fraction bits: `round_mode` 0 truncates and 1 rounds to nearest. `quant_matmul` packs
+    float scales by itself, so this is for the mirror and for mode 1.
+    """
+    chip, scales = current_target().chip, input_tensor(numbers_as(scale, "scale", FP32), "scale")
+    return QuantParams(chip, scales, as_tensor(numbers_as(offset, "offset", FP32), "offset"), round_mode).words()

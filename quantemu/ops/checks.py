@@ -1,0 +1,92 @@
+"""Phase-1 checks that many operators share. Each names the argument, the rule and the value seen."""
+
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import numpy as np
+
+from quantemu import _kernels
+from quantemu.errors import AclnnError
+from quantemu.formats import DType, Format
+from quantemu.layouts import BLOCKED_FORMATS, Shape
+from quantemu.tensor import Tensor, as_float, as_int, as_tensor, required
+
+T = TypeVar("T")
+
+
+def listed(choices: Collection[Any]) -> str:
+    """Return "a, b or c", with constants by name."""
+    *others, last = (getattr(choice, "name", repr(choice)) for choice in choices)
+    return f"{', '.join(others)} or {last}" if others else str(last)
+
+
+def given_tensor(value: Any, name: str) -> Tensor:
+    """Return a required argument as a tensor."""
+    return required(as_tensor(value, name), name)
+
+
+def as_float32(value: Any, name: str) -> float:
+    """Return a number as a C float parameter would receive it."""
+    if type(value) is float and value == 0:
+        return 0.0
+    with _kernels.ieee_mode(), np.errstate(all="ignore"):
+        return float(np.float32(as_float(value, name)))
+
+
+def as_axis(value: Any, tensor: Tensor, name: str) -> int:
+    """Return the `axis` argument counted from the first axis of `tensor`, which is called `name`."""
+    axis, rank = as_int(value, "axis"), tensor.ndim
+    if not -rank <= axis < rank:
+        raise AclnnError(f"axis must be {-rank} to {rank - 1} for {name} of shape {tensor.shape}, got {axis}")
+    return axis % rank
+
+
+def check_choice(value: T, name: str, choices: Collection[T], when: str = "") -> T:
+    """Return `value` if it is one of `choices`. `when` is the circumstance that limits them, such as "on A2"."""
+    if value not in choices:
+        raise AclnnError(f"{name} must be {listed(choices)}{when and ' '}{when}, got {listed([value])}")
+    return value
+
+
+def check_dtype(tensor: Tensor, name: str, dtypes: Collection[DType], when: str = "") -> None:
+    if tensor.spec.dtype not in dtypes:
+        check_choice(tensor.spec.dtype, f"the dtype of {name}", dtypes, when)
+
+
+def check_rank(tensor: Tensor, name: str, lowest: int, highest: int | None = None) -> None:
+    highest = lowest if highest is None else highest
+    if not lowest <= len(tensor.spec.shape) <= highest:
+        ranks = lowest if lowest == highest else f"{lowest} to {highest}"
+        raise AclnnError(f"{name} must have rank {ranks}, got shape {tensor.shape}")
+
+
+def check_shape(tensor: Tensor, name: str, shape: Shape, meaning: str = "") -> None:
+    if tensor.spec.shape != shape:
+        raise AclnnError(f"{name} must have shape {meaning}{meaning and ' = '}{shape}, got {tensor.shape}")
+
+
+def check_storage(tensor: Tensor, name: str, shape: Shape, when: str = "") -> None:
+    if tensor.spec.storage_shape != shape:
+        raise AclnnError(f"{name} must have storage shape {shape}{when and ' '}{when}, got {tensor.storage_shape}")
+
+
+def check_format(tensor: Tensor, name: str, *formats: Format) -> None:
+    if tensor.spec.format not in formats:
+        check_choice(tensor.spec.format, f"the format of {name}", formats)
+
+
+def check_unblocked(tensor: Tensor, name: str) -> None:
+    """Refuse FRACTAL_NZ and its kin. Plain labels, such as NCL, count as ND."""
+    if tensor.spec.format in BLOCKED_FORMATS:
+        raise AclnnError(f"the format of {name} must be ACL_FORMAT_ND, got {tensor.format.name}")
+
+
+def check_not_empty(tensor: Tensor, name: str) -> None:
+    if not tensor.spec.size:
+        raise AclnnError(f"{name} must not be empty, got shape {tensor.shape}")
+
+
+def check_contiguous(tensor: Tensor, name: str) -> None:
+    """Refuse a strided descriptor. A bare array is read by logical index, so its strides don't matter."""
+    if not (tensor.spec.bare or tensor.spec.is_contiguous):
+        raise AclnnError(f"{name} must be contiguous, got shape {tensor.shape} with strides {tensor.strides}")

@@ -1,0 +1,58 @@
+"""The integer and 8-bit float types that a quantizer with float scales writes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantemu.errors import AclnnError
+from quantemu.formats import BF16, E4M3, E5M2, ELEMENTS, FP16, FP32, HIF8, INT4, INT8, INT32, DType
+from quantemu.jobs import Quantize, Rounding
+from quantemu.layouts import Shape
+from quantemu.ops.checks import as_float32
+from quantemu.ops.operands import CARRIED
+from quantemu.ops.plan import warn
+from quantemu.ops.results import Result
+
+FLOAT_INPUTS = (FP16, BF16, FP32)
+INTEGER_CODES = (INT8, INT4, INT32)  # INT32 carries eight INT4 codes
+FLOAT8_CODES = (HIF8, E5M2, E4M3)
+
+
+def element_dtype(dst_type: DType) -> DType:
+    """Return the dtype of one code, where a dstType of INT32 means packed INT4."""
+    return INT4 if dst_type is INT32 else dst_type
+
+
+def nearest(dtype: DType) -> Quantize:
+    """Return the usual cast to `dtype`: ties go to even, but away from zero for HiFloat8."""
+    return Quantize(dtype, Rounding.NEAREST_AWAY if dtype is HIF8 else Rounding.NEAREST_EVEN)
+
+
+def codes_result(name: str, dst_type: DType, shape: Shape) -> Result:
+    """Return the output that holds the codes of an x of `shape`, where a dstType of INT32 means packed INT4."""
+    together = CARRIED if dst_type is INT32 else 8 // ELEMENTS[dst_type].bits
+    if shape[-1] % together:
+        raise AclnnError(
+            f"the last axis of x must be a multiple of {together} for dstType {dst_type.name}, got shape {shape}"
+        )
+    return Result(name, dst_type, (*shape[:-1], shape[-1] // CARRIED) if dst_type is INT32 else shape)
+
+
+def code_rows(codes: NDArray[Any], problems: int, rows: int) -> NDArray[np.uint8]:
+    """Return contiguous codes of at most 8 bits as a ConvertJob's output."""
+    return codes.reshape(-1).view(np.uint8).reshape(problems, rows, -1)
+
+
+def scale_limit(dtype: DType, dst_type_max: object) -> float:
+    """Return L, the value that the largest magnitude is scaled to. dstTypeMax sets HiFloat8's."""
+    largest = ELEMENTS[dtype].largest or 0.0
+    limit = as_float32(dst_type_max, "dstTypeMax")
+    if not limit:
+        return largest
+    highest = ELEMENTS[HIF8].largest or 0.0
+    if not 0 < limit <= highest:
+        raise AclnnError(f"dstTypeMax must be 0 to {highest}, got {limit:g}")
+    if dtype is not HIF8:
+        warn(f"dstTypeMax = {limit:g} is ignored: it applies to HiFloat8 only, and the output is {dtype.name}")
+    return limit if dtype is HIF8 else largest
