@@ -13,6 +13,8 @@ from quantemu.reference.exact import Reals, exponent_of
 
 Codes = NDArray[Any]
 
+_finfo: Callable[[Any], Any] = ml_dtypes.finfo  # which has no annotations
+
 _TO_INTEGER: Mapping[Rounding, Callable[[Reals], Reals]] = {
     Rounding.NEAREST_EVEN: np.rint,
     Rounding.NEAREST_AWAY: lambda x: np.trunc(x) + np.sign(x) * (np.abs(x - np.trunc(x)) >= 0.5),
@@ -25,7 +27,7 @@ _TO_INTEGER: Mapping[Rounding, Callable[[Reals], Reals]] = {
 @np.errstate(all="ignore")
 def round_to(values: Floats | Reals, array_type: Any) -> Floats:
     """Round once, ties to even, to a binary float type no wider than float32. Overflow gives infinity."""
-    limits = ml_dtypes.finfo(array_type)
+    limits = _finfo(array_type)
     exact = np.asarray(values, np.float64)
     unit = np.ldexp(1.0, np.maximum(exponent_of(exact), limits.minexp) - limits.nmant)
     nearest = np.rint(exact / unit) * unit
@@ -37,7 +39,7 @@ def narrow(values: Floats, store: Narrow) -> Codes:
     element = ELEMENTS[store.dtype]
     nearest = round_to(values, element.array_type)
     if store.saturate:
-        largest = np.float32(ml_dtypes.finfo(element.array_type).max)
+        largest = np.float32(_finfo(element.array_type).max)
         nearest = np.clip(nearest, -largest, largest)
     nearest = np.where(np.isnan(nearest), np.float32(0.0 if store.nan_to_zero else np.nan), nearest)
     return nearest.astype(element.array_type).view(f"uint{element.bits}")
@@ -52,7 +54,7 @@ def quantize(values: Floats | Reals, store: Quantize) -> Codes:
     if element.lowest is None:
         return _small_float(np.clip(exact, -element.largest, element.largest), store)
     integers = _TO_INTEGER[store.rounding](np.clip(exact, element.lowest, element.largest)).astype(np.int64)
-    return (integers % 2**element.bits).astype(f"uint{max(element.bits, 8)}")
+    return np.asarray(integers % 2**element.bits, f"uint{max(element.bits, 8)}")
 
 
 def _small_float(values: Reals, store: Quantize) -> Bytes:

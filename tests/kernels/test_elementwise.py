@@ -1,0 +1,125 @@
+"""The kernels behind the quantizers: convert, extremes and MX."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.kernel_data import ODD_FLOATS, floats, sprinkle
+from support.kernel_jobs import FLOAT_TYPES, MX_DTYPES, STEP_FORMS, label, mx_rules, random_steps, step, stored_bits
+from support.kernel_memory import ceil_div, choose, guarded, guarded_codes, scattered
+from support.twins import assert_matches_twin
+
+from quantemu.formats import BF16, E2M1, E4M3, ELEMENTS, FP32, INT4, INT8
+from quantemu.jobs import ConvertJob, ExtremesJob, MxJob, Narrow, Op, Quantize, Rounding
+
+every_input = pytest.mark.parametrize("array_type", FLOAT_TYPES, ids=label)
+every_view = pytest.mark.parametrize("view", ["dense", "transposed", "reversed", "spaced", "unaligned"])
+every_rule = pytest.mark.parametrize(
+    ("dtype", "rule"), [(dtype, rule) for dtype in MX_DTYPES for rule in mx_rules(dtype)], ids=label
+)
+
+
+@np.errstate(all="ignore")
+def inputs(rng, shape, array_type, view=None, size=20.0, odd=0.02):
+    return scattered(rng, floats(rng, shape, size, odd).astype(array_type), view)
+
+
+def convert_job(rng, x, steps, store):
+    return ConvertJob(x, steps, store, guarded_codes(rng, x.shape, stored_bits(store)))
+
+
+def mx_job(rng, x, block, rule, store):
+    outer, length, inner = x.shape
+    out = guarded((x.size * ELEMENTS[store.dtype].bits // 8,), np.uint8, offset=choose(rng, [64, 65]))
+    return MxJob(x, block, rule, store, out, guarded((outer, ceil_div(length, 2 * block), inner, 2), np.uint8))
+
+
+@every_input
+@every_view
+def test_convert_shapes_and_views(rng, array_type, view):
+    for shape in [(1, 1, 1), (3, 5, 7), (1, 2, 16), (2, 3, 63), (1, 300, 2), (1, 1, 70002), (2, 150, 258)]:
+        stores = [Narrow(FP32), Narrow(BF16), Quantize(INT8), Quantize(E4M3)]
+        for store in [choose(rng, stores)] + [Quantize(INT4)] * (shape[2] % 2 == 0):
+            steps = random_steps(rng, shape, rng.integers(4))
+            assert_matches_twin(convert_job(rng, inputs(rng, shape, array_type, view), steps, store))
+
+
+@pytest.mark.parametrize("op", Op, ids=label)
+@pytest.mark.parametrize("form", STEP_FORMS, ids=label)
+def test_step_forms(rng, op, form):
+    for shape in [(2, 131, 70), (1, 4, 4300)]:
+        x, steps = inputs(rng, shape, np.float32, odd=0.1), (step(rng, shape, op, form, odd=0.1),)
+        assert_matches_twin(convert_job(rng, x, steps, Narrow(FP32)))
+        assert_matches_twin(ExtremesJob(x, steps, (1, 64)))
+
+
+@every_input
+def test_broadcast_inputs(rng, array_type):
+    for small in [(1, 1, 1), (1, 64, 1), (2, 1, 70)]:
+        x = np.broadcast_to(inputs(rng, small, array_type, odd=0), (2, 64, 70))
+        assert_matches_twin(convert_job(rng, x, (), Quantize(INT8)))
+        assert_matches_twin(ExtremesJob(x, (), (1, 70)))
+        assert_matches_twin(mx_job(rng, x, 32, mx_rules(E4M3)[0], Quantize(E4M3)))
+
+
+@every_input
+@every_view
+def test_extremes_shapes_and_views(rng, array_type, view):
+    for shape in [(1, 1, 1), (3, 5, 7), (2, 3, 65), (1, 300, 2), (1, 2, 70001), (2, 140, 258)]:
+        x = inputs(rng, shape, array_type, view, odd=0.002)
+        for tile in [(1, shape[2]), shape[1:], (1, 64), (128, 128), (64, 192), (512, 256)]:
+            assert_matches_twin(ExtremesJob(x, random_steps(rng, shape, rng.integers(2)), tile))
+
+
+@every_input
+@pytest.mark.parametrize("background", [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf])
+@pytest.mark.parametrize("n", [3, 16, 37])
+def test_extremes_find_one_odd_value_in_any_place(array_type, background, n):
+    x = np.where(np.eye(n, dtype=bool), ODD_FLOATS[:, None, None], np.float32(background))
+    with np.errstate(all="ignore"):
+        assert_matches_twin(ExtremesJob(x.astype(array_type), (), (1, n)))
+
+
+@every_input
+@every_view
+@pytest.mark.parametrize("dtype", [E4M3, E2M1], ids=label)
+def test_mx_shapes_and_views(rng, array_type, view, dtype):
+    shapes = [(1, 2, 1), (3, 30, 1), (2, 96, 1), (5, 130, 1), (1, 40002, 1), (130, 512, 1)]
+    shapes += [(2, 1, 2), (1, 33, 6), (3, 95, 18), (1, 64, 64), (1, 1100, 66), (1, 70, 1030)]
+    shapes += [(3, 1, 1), (2, 33, 1), (2, 65, 3), (1, 31, 17)] if dtype is E4M3 else []
+    for shape in shapes:
+        x = inputs(rng, shape, array_type, view, odd=0.001)
+        block = choose(rng, [32, 32, 32, 64, 96, 1024])
+        assert_matches_twin(mx_job(rng, x, block, choose(rng, mx_rules(dtype)), Quantize(dtype)))
+
+
+@every_rule
+@every_input
+def test_mx_over_every_exponent(rng, dtype, rule, array_type):
+    sizes = 2.0 ** (np.arange(-26, 16) if array_type is np.float16 else np.arange(-150, 128))
+    with np.errstate(all="ignore"):
+        values = sprinkle(rng, floats(rng, (len(sizes), 64), sizes[:, None]), [0.0, -0.0], 0.05)
+        values = np.concatenate([values, floats(rng, (40, 64), odd=0.03), np.repeat(ODD_FLOATS[:, None], 64, 1)])
+        values = values.astype(array_type)
+    for rounding in (Rounding.NEAREST_EVEN, Rounding.NEAREST_AWAY, Rounding.DOWN):
+        for x in (values[:, :, None], np.ascontiguousarray(values.T[None])):
+            assert_matches_twin(mx_job(rng, x, 32, rule, Quantize(dtype, rounding)))
+
+
+@every_rule
+def test_mx_scale_of_every_amax(rng, dtype, rule):
+    patterns = np.arange(2**15, dtype=np.uint16)
+    tails = rng.choice(np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32), 2**15)
+    wide = (patterns.astype(np.uint32) << 16 | tails).view(np.float32)
+    for amax in (patterns.view(np.float16), patterns.view(ml_dtypes.bfloat16), wide):
+        assert_matches_twin(mx_job(rng, amax.reshape(32, 1, -1), 32, rule, Quantize(dtype)))
+
+
+@pytest.mark.parametrize("dtype", MX_DTYPES, ids=label)
+@pytest.mark.parametrize("array_type", FLOAT_TYPES[:2], ids=label)
+def test_mx_code_of_every_16_bit_value(rng, dtype, array_type):
+    values = np.arange(2**16, dtype=np.uint16).view(array_type)
+    with np.errstate(invalid="ignore"):
+        values = values[np.abs(values.astype(np.float32)) <= 8]
+    x = np.insert(np.resize(values, (ceil_div(len(values), 31), 31)), 5, 8, axis=1)
+    for rounding in (Rounding.NEAREST_EVEN, Rounding.NEAREST_AWAY, Rounding.DOWN):
+        assert_matches_twin(mx_job(rng, x[:, :, None], 32, mx_rules(dtype)[0], Quantize(dtype, rounding)))

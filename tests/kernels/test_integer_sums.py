@@ -1,0 +1,102 @@
+"""The sums of integer products, at the edges of their ranges."""
+
+import numpy as np
+import pytest
+from support.kernel_data import random_codes, sprinkle
+from support.kernel_jobs import block_sum, job_from_codes, label, offset_sum, split_sum, with_store
+from support.twins import assert_matches_twin
+
+from quantemu.formats import FP32, INT4, INT8
+from quantemu.jobs import IntegerSum, Narrow
+
+INT32 = np.iinfo(np.int32)
+EXTREMES = {INT8: [0x80, 0x7F, 0xFF, 0x00], INT4: [0x8, 0x7, 0xF, 0x0]}
+
+
+def constant_lines(dtype, lines, k):
+    """Each line repeats one of the dtype's extreme codes."""
+    return np.repeat(np.resize(np.array(EXTREMES[dtype], np.uint8), (1, lines, 1)), k, axis=2)
+
+
+def random_job(rng, dtypes, shape, rule):
+    """Random codes, but for a few lines of extreme ones."""
+    p, m, n, k = shape
+    a, b = random_codes(rng, dtypes[0], (p, m, k)), random_codes(rng, dtypes[1], (p, n, k))
+    a[:, :4], b[:, :4] = constant_lines(dtypes[0], 4, k), constant_lines(dtypes[1], 4, k)
+    return job_from_codes(rng, a, b, dtypes, rule)
+
+
+@pytest.mark.parametrize("m", [1, 4, 20])
+@pytest.mark.parametrize("layout", [("dense", True), ("dense", False), ("nz32", True), ("nz32", False)], ids=label)
+def test_minus_128_squared_does_not_saturate(rng, m, layout):
+    a, b = constant_lines(INT8, m, 1024), constant_lines(INT8, 70, 1024)
+    job = job_from_codes(rng, a, b, (INT8, INT8), IntegerSum(), b_layout=layout)
+    assert_matches_twin(job)
+    assert job.out[0, 0, 0] == 128 * 128 * 1024
+
+
+@pytest.mark.parametrize("dtypes", [(INT8, INT8), (INT4, INT4), (INT8, INT4)], ids=label)
+def test_every_pair_of_codes(rng, dtypes):
+    a, b = (np.arange(256 if dtype is INT8 else 16, dtype=np.uint8)[None, :, None].repeat(4, 2) for dtype in dtypes)
+    assert_matches_twin(job_from_codes(rng, a, b, dtypes, IntegerSum()))
+
+
+@pytest.mark.parametrize("k", [65535, 66000, 131071, 131072, 133000, 270001])
+def test_a_long_sum_is_clamped_once(rng, k):
+    a, b = constant_lines(INT8, 3, k), constant_lines(INT8, 6, k)
+    b[0, 4, k // 2 :] = 0x7F  # passes the limit of int32 on the way, if k is large, and comes back
+    bias = np.array([-5, 5, 0, INT32.max, 0, INT32.max], np.int32)
+    assert_matches_twin(job_from_codes(rng, a, b, (INT8, INT8), IntegerSum(bias)))
+    job = job_from_codes(rng, a, b, (INT8, INT8), IntegerSum())
+    assert_matches_twin(job)
+    assert job.out[0, 0, 0] == min(128 * 128 * k, INT32.max)
+
+
+@pytest.mark.parametrize("dtype", [INT8, INT4], ids=label)
+def test_a_bias_saturates_and_large_sums_round_to_float32(rng, dtype):
+    bias = rng.integers(INT32.min, INT32.max, (2, 1, 70), dtype=np.int32)
+    bias = sprinkle(rng, bias, [INT32.min, INT32.min + 99, INT32.max - 99, INT32.max, 2**24], 0.5)
+    job = random_job(rng, (dtype, dtype), (2, 9, 70, 200), IntegerSum(bias))
+    assert_matches_twin(job)
+    assert_matches_twin(with_store(rng, job, Narrow(FP32)))
+
+
+@pytest.mark.parametrize("bias", [None, np.array([INT32.max, -70000, 3], np.int32).repeat(23)], ids=["plain", "bias"])
+def test_shifts(rng, bias):
+    job = random_job(rng, (INT8, INT8), (1, 9, 69, 700), IntegerSum(bias, np.arange(69, dtype=np.int32) % 17))
+    assert_matches_twin(with_store(rng, job, Narrow(FP32)))
+
+
+@pytest.mark.parametrize("start", [None, 0.0, -0.0])
+@pytest.mark.parametrize("odd", [0, 0.1])
+def test_block_sum(rng, start, odd):
+    shape = (2, 12, 260, 300)
+    rule = block_sum(rng, shape, odd=odd)
+    assert_matches_twin(random_job(rng, (INT8, INT8), shape, rule if start is None else started(rule, start)))
+
+
+def started(rule, start):
+    return rule._replace(start=np.full((1, 1, 1), start, np.float32))
+
+
+@pytest.mark.parametrize("saturate", [True, False])
+@pytest.mark.parametrize("shifted", [True, False])
+@pytest.mark.parametrize(("size", "odd"), [(0.05, 0), (60, 0), (1e-8, 0), (1, 0.2)])
+@pytest.mark.parametrize(("group", "k"), [(256, 256), (256, 1280), (256, 600), (1500, 1500)])
+def test_split_sum(rng, group, k, size, odd, shifted, saturate):
+    shape = (1, 9, 40, k)
+    assert_matches_twin(
+        random_job(rng, (INT8, INT4), shape, split_sum(rng, shape, group, size, odd, shifted, saturate))
+    )
+
+
+def test_a_long_split_sum_rounds_to_float32(rng):
+    shape = (1, 4, 5, 300001)
+    assert_matches_twin(random_job(rng, (INT8, INT4), shape, split_sum(rng, shape, shape[3], 1e-3)))
+
+
+@pytest.mark.parametrize("odd", [0, 0.1])
+@pytest.mark.parametrize("k", [256, 600, 1280])
+def test_offset_sum(rng, k, odd):
+    shape = (1, 9, 70, k)
+    assert_matches_twin(random_job(rng, (INT4, INT4), shape, offset_sum(rng, shape, odd)))
