@@ -1,0 +1,9 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+from quantemu.jobs import ConvertJob, ExtremesJob, Floats
+
+def convert(job: ConvertJob) -> None: ...
+def extremes(job: ExtremesJob) -> tuple[Floats, Floats]: ...
+def gelu(values: Floats) -> NDArray[Any]: ...

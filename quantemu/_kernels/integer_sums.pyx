@@ -1,0 +1,182 @@
+"""The loops over k for integer operands.
+
+A packed band holds each chunk of k in turn, as one row after another, and then each group's row sums.
+A row that is summed by halves packs as two.
+"""
+
+from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t, int64_t
+from libc.string cimport memset
+
+from quantemu._kernels.micro cimport (
+    BLOCK, FOLD_ADD, FOLD_BLOCK, FOLD_OFFSET, FOLD_SPLIT, PANEL, TILE_ROWS,
+    Fold, Kernels, Matrix, Prefetch, ceil_div, plan_prefetch, prefetch_some, round_up
+)
+from quantemu._kernels.product cimport (
+    BY_BLOCK, BY_HALVES, GROUP, SCALE_BLOCK, WHOLE, WITH_OFFSETS,
+    Band, Product, block_scales, fill_rows, gather_columns
+)
+
+cdef enum:
+    SAFE_K = 65536  # so many int8 products cannot overflow int32
+
+
+cdef int64_t packed_row_size(int64_t k, int width) noexcept nogil:
+    """The bytes for a row whose elements, with both halves if it is split, take `width` bytes."""
+    return width * (round_up(k, BLOCK) + 4 * ceil_div(k, SCALE_BLOCK))
+
+
+cdef inline int packed_rows(const Product *product, int rows) noexcept nogil:
+    return 2 * rows if product.kind == BY_HALVES else rows
+
+
+cdef size_t state_size(const Product *product, int rows) noexcept nogil:
+    """The running sums, then room for the 64-bit totals of a long k or the halves of a single group."""
+    cdef bint extra = product.k > SAFE_K or product.one_group
+    return <size_t>packed_rows(product, rows) * PANEL * (12 if extra else 4)
+
+
+cdef inline int group_length(const Product *product) noexcept nogil:
+    if product.kind == WHOLE or product.one_group:
+        return product.kernels.integer_chunk
+    return SCALE_BLOCK if product.kind == BY_BLOCK else GROUP
+
+
+cdef inline char *chunk_start(const Product *product, const Band *band, int64_t k) noexcept nogil:
+    return band.packed + k * packed_rows(product, band.rows) * product.kernels.integer_bytes
+
+
+cdef inline int32_t *row_sums(const Product *product, const Band *band, int64_t group) noexcept nogil:
+    return <int32_t *>chunk_start(product, band, round_up(product.k, BLOCK)) + group * packed_rows(product, band.rows)
+
+
+cdef void pack_rows(const Product *product, const Band *band, int first, int end) noexcept nogil:
+    cdef const Kernels *kernels = product.kernels
+    cdef Matrix a = product.a
+    cdef int row, count, group = group_length(product)
+    cdef int64_t k
+    a.start = band.a_start
+    for row in range(first, end):
+        k = 0
+        while k < product.k:
+            count = <int>min(kernels.integer_chunk, product.k - k)
+            kernels.pack_integer_row(
+                &a, band.row + row, k, count, group, product.kind == BY_HALVES,
+                chunk_start(product, band, k)
+                + packed_rows(product, row) * round_up(count, BLOCK) * kernels.integer_bytes,
+                row_sums(product, band, k // group) + packed_rows(product, row), packed_rows(product, band.rows))
+            k += count
+
+
+cdef struct GroupColumns:
+    float scales[PANEL]
+    float offsets[PANEL]
+    int32_t shifts[PANEL]
+
+
+cdef void load_group(const Product *product, int64_t group, int64_t column, int columns, GroupColumns *values,
+                     Fold *fold) noexcept nogil:
+    gather_columns(&product.scales, 0, group, column, columns, values.scales)
+    gather_columns(&product.offsets, 0, group, column, columns, values.offsets)
+    gather_columns(&product.shifts, 0, group, column, columns, values.shifts)
+    fold.scales, fold.offsets, fold.saturate = values.scales, values.offsets, product.saturate
+    fold.shifts = &values.shifts[0] if product.shifts.data != NULL else NULL
+
+
+cdef void sweep(const Product *product, const Band *band, int64_t column, int columns, int64_t k, int64_t end,
+                Fold *fold, void *panel, float *state) noexcept nogil:
+    """Fold the products from k to `end` into the state."""
+    cdef const Kernels *kernels = product.kernels
+    cdef Matrix b = product.b
+    cdef Prefetch ahead
+    cdef GroupColumns values
+    cdef int rows = packed_rows(product, band.rows), tiles = <int>ceil_div(rows, TILE_ROWS)
+    cdef int length = group_length(product), count, padded, part, parts, tile, row, height
+    cdef int64_t group
+    b.start = band.b_start
+    fold.first = True
+    while k < end:
+        count = <int>min(kernels.integer_chunk, end - k)
+        padded, parts = <int>round_up(count, BLOCK), <int>ceil_div(count, length)
+        kernels.pack_integer_panel(&b, column, columns, k, count, panel)
+        plan_prefetch(&ahead, &b, column, columns, k + count, min(count, end - k - count), parts * tiles)
+        for part in range(parts):
+            group = k // length + part
+            if fold.kind == FOLD_OFFSET or fold.kind == FOLD_SPLIT:
+                load_group(product, group, column, columns, &values, fold)
+            for tile in range(tiles):
+                row = tile * TILE_ROWS
+                height = min(<int>TILE_ROWS, rows - row)
+                if fold.kind == FOLD_BLOCK:
+                    block_scales(product, band, row, height, group, column, fold.row_scales)
+                prefetch_some(&ahead)
+                kernels.integer_tile(
+                    chunk_start(product, band, k) + <int64_t>row * padded * kernels.integer_bytes, padded,
+                    row_sums(product, band, group) + row, height, panel, columns,
+                    part * length, min(length, padded - part * length), fold, state + row * PANEL)
+        fold.first = False
+        k += count
+
+
+cdef void sum_whole(const Product *product, const Band *band, int64_t column, int columns, void *panel,
+                    float *state) noexcept nogil:
+    cdef Fold fold
+    cdef GroupColumns values
+    cdef int32_t bias[PANEL]
+    cdef int32_t *sums = <int32_t *>state
+    cdef int64_t *totals = <int64_t *>(state + band.rows * PANEL)
+    cdef int64_t part
+    cdef int i
+    cdef bint add_bias = product.start.data != NULL
+    fold.kind, fold.shifts = FOLD_ADD, NULL
+    gather_columns(&product.start, band.problem, 0, column, columns, bias)
+    if product.k <= SAFE_K:
+        sweep(product, band, column, columns, 0, product.k, &fold, panel, state)
+    else:
+        for i in range(band.rows * PANEL):
+            totals[i] = bias[i % PANEL]
+        add_bias = False
+        for part in range(ceil_div(product.k, SAFE_K)):
+            sweep(product, band, column, columns, part * SAFE_K, min((part + 1) * SAFE_K, product.k), &fold, panel,
+                  state)
+            for i in range(band.rows * PANEL):
+                totals[i] += sums[i]
+        for i in range(band.rows * PANEL):
+            sums[i] = <int32_t>max(<int64_t>INT32_MIN, min(<int64_t>INT32_MAX, totals[i]))
+    if product.shifts.data != NULL:
+        load_group(product, 0, column, columns, &values, &fold)
+    product.kernels.finish_integers(state, band.rows, &bias[0] if add_bias else NULL, fold.shifts,
+                                    not product.keep_integers)
+
+
+cdef void sum_halves(const Product *product, const Band *band, int64_t column, int columns, void *panel,
+                     float *state) noexcept nogil:
+    cdef Fold fold
+    cdef GroupColumns values
+    cdef int i, size = 2 * band.rows * PANEL
+    for i in range(size):
+        state[i] = -0.0  # the first group's term then arrives unchanged
+    if product.one_group:
+        fold.kind = FOLD_ADD
+        sweep(product, band, column, columns, 0, product.k, &fold, panel, state + size)
+        load_group(product, 0, column, columns, &values, &fold)
+        product.kernels.fold_split(<int32_t *>(state + size), 2 * band.rows, &fold, state)
+    else:
+        fold.kind = FOLD_SPLIT
+        sweep(product, band, column, columns, 0, product.k, &fold, panel, state)
+    product.kernels.join_halves(state, band.rows, state)
+
+
+cdef void sum_panel(const Product *product, const Band *band, int64_t column, int columns, void *panel,
+                    float *state) noexcept nogil:
+    """Leave the band's sums with one panel of columns in `state`, PANEL to a row."""
+    cdef Fold fold
+    if columns < PANEL:  # strips past the last column are never written
+        memset(state, 0, state_size(product, band.rows))
+    if product.kind == WHOLE:
+        sum_whole(product, band, column, columns, panel, state)
+    elif product.kind == BY_HALVES:
+        sum_halves(product, band, column, columns, panel, state)
+    else:
+        fold.kind = FOLD_OFFSET if product.kind == WITH_OFFSETS else FOLD_BLOCK
+        fill_rows(product, band, column, columns, state)
+        sweep(product, band, column, columns, 0, product.k, &fold, panel, state)

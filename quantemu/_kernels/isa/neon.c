@@ -1,0 +1,85 @@
+/* 64-bit Arm with the dot product extension. See portable.c for what the primitives mean. */
+#include <arm_neon.h>
+
+#define PATH neon
+#define LANES 4
+#define TILE_VECTORS 4
+#define BYTE_DOT 1
+#include "../micro/vector.h"
+
+INLINE vi dot_quads(vi sums, vi weights, vi activations)
+{
+    return (vi)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)activations);
+}
+
+INLINE vi dot_pairs(vi sums, vi a, vi b)
+{
+    /* Unzipping depends on one operand only, so across a register tile it costs little. */
+    int16x8_t x = vuzp1q_s16((int16x8_t)a, vrev32q_s16((int16x8_t)a));
+    int16x8_t y = vuzp1q_s16((int16x8_t)b, vrev32q_s16((int16x8_t)b));
+    return (vi)vmlal_high_s16(vmlal_s16((int32x4_t)sums, vget_low_s16(x), vget_low_s16(y)), x, y);
+}
+
+INLINE vf multiply_add(vf sums, vf a, vf b) { return (vf)vfmaq_f32((float32x4_t)sums, (float32x4_t)a, (float32x4_t)b); }
+INLINE vi maximum(vi a, vi b) { return (vi)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
+INLINE vi minimum(vi a, vi b) { return (vi)vminq_s32((int32x4_t)a, (int32x4_t)b); }
+INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)vmaxq_s16((int16x8_t)a, (int16x8_t)b); }
+INLINE vf larger_magnitude(vf magnitude, vf value) { return (vf)maximum((vi)magnitude, (vi)value & MAGNITUDE); }
+INLINE int any_bits(vi value) { return vmaxvq_u32((uint32x4_t)value) != 0; }
+INLINE int32_t fold_maximum(vi value) { return vmaxvq_s32((int32x4_t)value); }
+
+INLINE int32_t fold_byte_maxima(vi value)
+{
+    uint8x16_t bytes = vmaxq_u8((uint8x16_t)value, vextq_u8((uint8x16_t)value, (uint8x16_t)value, 8));
+    return ((vi)vmaxq_u8(bytes, vextq_u8(bytes, bytes, 4)))[0];
+}
+
+INLINE int any_greater(const int8_t *a, const int8_t *b)
+{
+    return any_bits((vi)(vcgtq_s8(vld1q_s8(a), vld1q_s8(b)) | vcgtq_s8(vld1q_s8(a + 16), vld1q_s8(b + 16))));
+}
+
+INLINE vu16 look_up(const uint16_t *table, vu16 codes)
+{
+    vu16 result;
+    UNROLLED for (int i = 0; i < 2 * LANES; i++)
+        result[i] = table[codes[i]];
+    return result;
+}
+
+INLINE void transpose_quads(const uint8_t *from, ptrdiff_t stride, vi quads[4])
+{
+    uint32x4x2_t even = vzipq_u32((uint32x4_t)load(from), (uint32x4_t)load(from + 2 * stride));
+    uint32x4x2_t odd = vzipq_u32((uint32x4_t)load(from + stride), (uint32x4_t)load(from + 3 * stride));
+    UNROLLED for (int i = 0; i < 2; i++) {
+        quads[2 * i] = (vi)vzip1q_u32(even.val[i], odd.val[i]);
+        quads[2 * i + 1] = (vi)vzip2q_u32(even.val[i], odd.val[i]);
+    }
+}
+
+INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t gap, vi quads[4])
+{
+    uint8x16x2_t even = vzipq_u8(vld1q_u8(from), vld1q_u8(from + 2 * stride));
+    uint8x16x2_t odd = vzipq_u8(vld1q_u8(from + stride), vld1q_u8(from + 3 * stride));
+    (void)gap;
+    UNROLLED for (int i = 0; i < 2; i++) {
+        quads[2 * i] = (vi)vzip1q_u8(even.val[i], odd.val[i]);
+        quads[2 * i + 1] = (vi)vzip2q_u8(even.val[i], odd.val[i]);
+    }
+}
+
+INLINE vi load16(const void *from) { return (vi)vmovl_u16((uint16x4_t)vld1_u8(from)); }
+INLINE void store16(void *to, vi value) { vst1_u8(to, (uint8x8_t)vmovn_u32((uint32x4_t)value)); }
+
+INLINE void store8(void *to, vi value)
+{
+    uint16x4_t halves = vmovn_u32((uint32x4_t)value);
+    uint8x8_t bytes = vmovn_u16(vcombine_u16(halves, halves));
+    memcpy(to, &bytes, LANES);
+}
+
+INLINE vf load_float16(const void *from) { return (vf)vcvt_f32_f16((float16x4_t)vld1_u8(from)); }
+INLINE void store_float16(void *to, vf value) { vst1_u8(to, (uint8x8_t)vcvt_f16_f32((float32x4_t)value)); }
+INLINE vf round_to_float16(vf value) { return (vf)vcvt_f32_f16(vcvt_f16_f32((float32x4_t)value)); }
+
+#include "../micro/table.h"

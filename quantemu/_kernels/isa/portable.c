@@ -1,0 +1,124 @@
+/* The code path for any CPU. It also defines, in plain C, what each primitive of the other paths means. */
+#define PATH portable
+#define LANES 4
+#define TILE_VECTORS 2
+#define BYTE_DOT 0
+#include "../micro/vector.h"
+
+#define EACH_LANE(i) UNROLLED for (int i = 0; i < LANES; i++)
+
+/* sums + the dot products of each lane's two int16. */
+INLINE vi dot_pairs(vi sums, vi a, vi b)
+{
+    vi low = ((vi)((vu)a << 16) >> 16) * ((vi)((vu)b << 16) >> 16);
+    return wrapping_add(sums, wrapping_add(low, (a >> 16) * (b >> 16)));
+}
+
+/* Only ever given products that are exact, so fusing changes nothing. */
+INLINE vf multiply_add(vf sums, vf a, vf b) { return sums + a * b; }
+
+INLINE vi maximum(vi a, vi b) { return choose(a > b, a, b); }
+INLINE vi minimum(vi a, vi b) { return choose(a < b, a, b); }
+INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)choose((vi)(a > b), (vi)a, (vi)b); }
+
+/* The larger of a magnitude and |value|. Neither is NaN. */
+INLINE vf larger_magnitude(vf magnitude, vf value) { return (vf)maximum((vi)magnitude, (vi)value & MAGNITUDE); }
+
+INLINE int any_bits(vi value) { return (value[0] | value[1] | value[2] | value[3]) != 0; }
+
+INLINE int32_t fold_maximum(vi value) { return most(most(value[0], value[1]), most(value[2], value[3])); }
+
+/* For each of a lane's four bytes, the largest over all lanes. */
+INLINE int32_t fold_byte_maxima(vi value)
+{
+    uint32_t result = 0;
+    for (int shift = 0; shift < 32; shift += 8)
+        result |= (uint32_t)fold_maximum(value >> shift & 0xFF) << shift;
+    return (int32_t)result;
+}
+
+/* Whether a[i] > b[i] anywhere in a block. */
+INLINE int any_greater(const int8_t *a, const int8_t *b)
+{
+    int8_t found = 0;
+    for (int i = 0; i < BLOCK; i++)
+        found |= a[i] > b[i];
+    return found;
+}
+
+INLINE vu16 look_up(const uint16_t *table, vu16 codes)
+{
+    vu16 result;
+    UNROLLED for (int i = 0; i < 2 * LANES; i++)
+        result[i] = table[codes[i]];
+    return result;
+}
+
+/* Read 16 bytes from each of LANES lines; lane i of quads[q] is bytes 4q to 4q + 3 of line i. */
+INLINE void transpose_quads(const uint8_t *from, ptrdiff_t stride, vi quads[4])
+{
+    UNROLLED for (int q = 0; q < 4; q++)
+        quads[q] = (vi){load_word(from + 4 * q), load_word(from + stride + 4 * q),
+                        load_word(from + 2 * stride + 4 * q), load_word(from + 3 * stride + 4 * q)};
+}
+
+/* Read 4 * LANES bytes from each of four rows; lane i of quads[v] is the four bytes of column v * LANES + i.
+   Columns from 32 on, if a vector has any, start `gap` bytes after the first. */
+INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t gap, vi quads[4])
+{
+    uint8_t bytes[4 * VECTOR_BYTES];
+    (void)gap;
+    for (int column = 0; column < VECTOR_BYTES; column++)
+        UNROLLED for (int row = 0; row < 4; row++)
+            bytes[4 * column + row] = from[row * stride + column];
+    memcpy(quads, bytes, sizeof bytes);
+}
+
+/* Widen LANES uint16; and store lanes that fit as uint16 or uint8. */
+INLINE vi load16(const void *from)
+{
+    uint16_t narrow[LANES];
+    memcpy(narrow, from, sizeof narrow);
+    return (vi){narrow[0], narrow[1], narrow[2], narrow[3]};
+}
+
+INLINE void store16(void *to, vi value)
+{
+    uint16_t narrow[LANES];
+    EACH_LANE(i) narrow[i] = (uint16_t)value[i];
+    memcpy(to, narrow, sizeof narrow);
+}
+
+INLINE void store8(void *to, vi value)
+{
+    EACH_LANE(i) ((uint8_t *)to)[i] = (uint8_t)value[i];
+}
+
+INLINE vf load_float16(const void *from)
+{
+    vi half = load16(from), magnitude = half & 0x7FFF;
+    vi bits = (magnitude << 13) + (112 << 23);
+    bits = choose(magnitude < 0x400, (vi)(to_float(magnitude) * 0x1p-24f), bits);
+    bits = choose(magnitude >= 0x7C00, bits | EXPONENT, bits);
+    return (vf)(bits | sign_of((vi)((vu)half << 16)));
+}
+
+INLINE void store_float16(void *to, vf value)
+{
+    vi magnitude = (vi)value & MAGNITUDE;
+    vi bounded = minimum(magnitude, splat(bits_of(65536)));
+    vi half = (bounded - (112 << 23) + 0xFFF + (bounded >> 13 & 1)) >> 13;
+    /* Adding one half leaves a subnormal's rounded code in the last bits. */
+    half = choose(bounded < bits_of(0x1p-14f), (vi)((vf)bounded + 0.5f) - bits_of(0.5f), half);
+    half = choose(magnitude > EXPONENT, splat(0x7E00), half);
+    store16(to, half | ((vi)value >> 16 & 0x8000));
+}
+
+INLINE vf round_to_float16(vf value)
+{
+    uint16_t halves[LANES];
+    store_float16(halves, value);
+    return load_float16(halves);
+}
+
+#include "../micro/table.h"

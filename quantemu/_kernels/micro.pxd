@@ -1,0 +1,150 @@
+# The C side: kernels.h, fpmode.h and prefetch.h.
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
+
+
+cdef extern from "kernels.h" nogil:
+    enum:
+        TILE_ROWS
+        PANEL
+        BLOCK
+        FLOAT_CHUNK
+        CHUNK_BLOCKS
+        MX_RUN
+        MAX_PATHS
+
+    ctypedef struct Matrix:
+        const uint8_t *data
+        int64_t start, outer_stride, inner_stride, block, block_stride
+        int bits, k_is_inner, is_nibble, is_int4
+
+    ctypedef struct Array:
+        char *data
+        ptrdiff_t stride[4]
+
+    ctypedef enum FoldKind:
+        FOLD_ADD, FOLD_BLOCK, FOLD_OFFSET, FOLD_SPLIT
+
+    ctypedef struct Fold:
+        FoldKind kind
+        int first, saturate
+        float row_scales[TILE_ROWS]
+        const float *scales
+        const float *offsets
+        const int32_t *shifts
+
+    ctypedef enum Accumulator:
+        TRUNCATING, FP32_SUM, ROUNDED
+
+    ctypedef struct CodeTable:
+        float values[256]
+        uint16_t tagged[257]
+
+    ctypedef struct Cube:
+        Accumulator accumulator
+        int exact_blocks
+        const CodeTable *a
+        const CodeTable *b
+
+    ctypedef struct RowChunk:
+        pass
+
+    ctypedef enum Op:
+        pass
+
+    ctypedef struct Step:
+        Op op
+        Array values, factor
+        int64_t tile_rows, tile_columns
+
+    ctypedef enum Encoding:
+        FLOAT32, FLOAT16, BFLOAT16, INTEGER, SMALL_FLOAT, BY_TABLE, REQUANTIZED, RAW
+
+    ctypedef enum Rounding:
+        NEAREST_EVEN
+
+    ctypedef struct Store:
+        Encoding encoding
+        Rounding rounding
+        int bits, nan_to_zero, saturate, fraction_bits, min_exponent
+        float lowest, largest
+        const uint8_t *table
+        const int32_t *offsets
+        const int32_t *is_signed
+
+    ctypedef enum ScaleRule:
+        pass
+
+    ctypedef struct MxRule:
+        ScaleRule rule
+        int emax, subnormal_carry, carry, truncate_amax
+        float inverse_limit, lowest_amax
+
+    ctypedef struct Source:
+        const char *data
+        ptrdiff_t row_stride, column_stride
+        Encoding encoding
+
+    ctypedef struct Kernels:
+        const char *name
+        int integer_bytes, integer_chunk
+        size_t panel_size
+
+        void (*pack_integer_row)(
+            const Matrix *, int64_t, int64_t, int, int, int, char *, int32_t *, ptrdiff_t) noexcept nogil
+        void (*pack_integer_panel)(const Matrix *, int64_t, int, int64_t, int, void *) noexcept nogil
+        void (*integer_tile)(
+            const char *, int, const int32_t *, int, const void *, int, int, int, const Fold *, void *) noexcept nogil
+        void (*fold_split)(const int32_t *, int, const Fold *, float *) noexcept nogil
+        void (*join_halves)(const float *, int, float *) noexcept nogil
+        void (*finish_integers)(void *, int, const int32_t *, const int32_t *, int) noexcept nogil
+
+        void (*pack_float_row)(
+            const Cube *, const Matrix *, int64_t, int64_t, int, const uint8_t *, RowChunk *) noexcept nogil
+        void (*fetch_float_panel)(const Matrix *, int64_t, int, int64_t, int, void *) noexcept nogil
+        void (*rescale_weights)(const CodeTable *, const float *, Encoding, int, void *) noexcept nogil
+        void (*prepare_float_panel)(const Cube *, const uint8_t *, int, void *) noexcept nogil
+        void (*float_tile)(const Cube *, const RowChunk *, int, const void *, int, int, float *) noexcept nogil
+        void (*fold_block)(const float *, int, const float *, float *) noexcept nogil
+
+        void (*load_tile)(const Source *, int, int, float *) noexcept nogil
+        void (*apply_step)(const Step *, int64_t, int64_t, int64_t, int, int, float *) noexcept nogil
+        void (*store_tile)(const Store *, const float *, int, int, char *, ptrdiff_t) noexcept nogil
+        void (*gelu)(float *, int) noexcept nogil
+        void (*widen_extremes)(const float *, int, int, int32_t *, int32_t *) noexcept nogil
+        void (*finish_extremes)(const int32_t *, const int32_t *, int32_t *) noexcept nogil
+        void (*mx_scale_run)(const MxRule *, Rounding, float *, int, int, uint8_t *) noexcept nogil
+        void (*mx_quantize_columns)(
+            const MxRule *, const Store *, const Source *, int, int, char *, ptrdiff_t, uint8_t *) noexcept nogil
+
+        double (*peak_loop)(int, int64_t) noexcept nogil
+
+    int quantemu_usable_paths(const Kernels **)
+
+
+cdef extern from "fpmode.h" nogil:
+    enum:
+        IEEE_MODE
+
+    uint64_t get_fp_mode()
+    void set_fp_mode(uint64_t)
+
+
+cdef extern from "prefetch.h" nogil:
+    ctypedef struct Prefetch:
+        pass
+
+    void plan_prefetch(Prefetch *, const Matrix *, int64_t, int, int64_t, int64_t, int)
+    void prefetch_some(Prefetch *)
+
+
+cdef inline int64_t ceil_div(int64_t value, int64_t step) noexcept nogil:
+    return (value + step - 1) // step
+
+
+cdef inline int64_t round_up(int64_t value, int64_t step) noexcept nogil:
+    return ceil_div(value, step) * step
+
+
+cdef inline char *element(const Array *array, int64_t i, int64_t j, int64_t k) noexcept nogil:
+    return array.data + i * array.stride[0] + j * array.stride[1] + k * array.stride[2]

@@ -1,0 +1,71 @@
+/* The floating-point matrix unit: which kernel serves which accumulator and data. */
+
+typedef enum { FIXED_POINT, SCALED_FLOATS, CODES_ONLY } Preparation;
+
+INLINE Preparation preparation(const Cube *cube)
+{
+    if (cube->accumulator == TRUNCATING || cube->exact_blocks)
+        return FIXED_POINT;
+    return cube->accumulator == FP32_SUM ? SCALED_FLOATS : CODES_ONLY;
+}
+
+/* Prepare `count` elements of a row, with one scale byte for each block. */
+static void pack_float_row(const Cube *cube, const Matrix *matrix, int64_t line, int64_t k, int count,
+                           const uint8_t *scales, RowChunk *row)
+{
+    read_line(matrix, line, k, count, row->codes);
+    row->wild = preparation(cube) == CODES_ONLY;
+    for (int block = 0; block * BLOCK < count; block++) {
+        row->scales[block] = scales[block];
+        if (preparation(cube) == FIXED_POINT)
+            prepare_fixed_row(cube->a, block, row);
+        else if (preparation(cube) == SCALED_FLOATS)
+            prepare_scaled_row(cube->a, block, row);
+    }
+}
+
+/* Prepare a fetched panel. `scales` is [block][PANEL]. */
+static void prepare_float_panel(const Cube *cube, const uint8_t *scales, int blocks, void *memory)
+{
+    FloatPanel *panel = memory;
+    for (int block = 0; block < blocks; block++)
+        for (int column = 0; column < PANEL; column++)
+            panel->scales[block][column] = scales[block * PANEL + column];
+    for (int strip = 0; strip < STRIPS; strip++)
+        if (preparation(cube) == FIXED_POINT)
+            prepare_fixed_strip(cube->b, blocks, strip, panel);
+        else if (preparation(cube) == SCALED_FLOATS)
+            prepare_scaled_strip(cube->b, blocks, strip, panel);
+        else
+            panel->wild[strip] = 1;
+}
+
+/* Add one chunk's blocks to the running sums of up to TILE_ROWS rows. */
+static void float_tile(const Cube *cube, const RowChunk *rows, int height, const void *memory, int columns, int blocks,
+                       float *state)
+{
+    const FloatPanel *panel = memory;
+    int wild_rows = 0, fixed = preparation(cube) == FIXED_POINT;
+    for (int r = 0; r < height; r++)
+        wild_rows |= rows[r].wild;
+    if (cube->accumulator == TRUNCATING)
+        set_fp_mode(TRUNCATING_MODE);
+    for (int strip = 0; strip * STRIP < columns; strip++) {
+        float *sums = state + strip * STRIP;
+        if (wild_rows || panel->wild[strip] || (fixed && !is_tame(sums, height)))
+            careful_tile(cube, rows, height, panel, strip, blocks, state);
+        else if (fixed)
+            fixed_tile(cube, rows, height, panel->as.fixed[strip], blocks, sums);
+        else
+            scaled_tile(rows, height, panel->as.scaled[strip], blocks, sums);
+    }
+    if (cube->accumulator == TRUNCATING)
+        set_fp_mode(IEEE_MODE);
+}
+
+/* FOLD_BLOCK, for floating-point sums. */
+static void fold_block(const float *sums, int rows, const float *row_scales, float *state)
+{
+    for (int at = 0; at < rows * PANEL; at += LANES)
+        store(state + at, (vi)((vf)load(state + at) + (vf)load(sums + at) * row_scales[at / PANEL]));
+}

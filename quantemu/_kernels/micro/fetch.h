@@ -1,0 +1,138 @@
+/* Reading codes from any layout, one to a byte. NZ blocks and nibbles are undone here, a chunk at a time.
+
+   A panel of "quads" holds four consecutive k of one column in each lane, strip by strip:
+   quads[(strip * steps + k / 4) * TILE_VECTORS + vector]. A panel of "pairs" has two 16-bit elements in a lane and
+   twice the steps. Within a block, its steps 0 to 7 hold the even bytes of the eight quads, and 8 to 15 the odd. */
+
+enum { BLOCK_QUADS = BLOCK / 4, BLOCK_PAIRS = BLOCK / 2 };
+
+#ifndef WEIGHT_BIAS
+#define WEIGHT_BIAS 0
+#endif
+
+/* Where element k of a block is among 16-bit elements in the order of pairs. */
+INLINE int pair_position(int k) { return k % 2 * BLOCK_PAIRS + k / 2; }
+
+INLINE uint8_t widen_nibble(int nibble, int sign) { return (uint8_t)(((nibble & 15) ^ sign) - sign); }
+
+INLINE void unpack_nibbles(const uint8_t *restrict from, int bytes, int sign, uint8_t *restrict to)
+{
+    for (int i = 0; i < bytes; i++) {
+        to[2 * i] = widen_nibble(from[i], sign);
+        to[2 * i + 1] = widen_nibble(from[i] >> 4, sign);
+    }
+}
+
+INLINE void read_evenly(const Matrix *matrix, int64_t at, int64_t stride, int count, uint8_t *restrict to)
+{
+    const uint8_t *restrict data = matrix->data;
+    int sign = matrix->is_int4 ? 8 : 0, done = 0;
+    if (matrix->bits == 4) {
+        if (stride == 1 && at % 2 == 0) {
+            for (; done + 64 <= count; done += 64)
+                unpack_nibbles(data + (at + done) / 2, 32, sign, to + done);
+            for (; done + 32 <= count; done += 32)
+                unpack_nibbles(data + (at + done) / 2, 16, sign, to + done);
+        }
+        for (int i = done; i < count; i++)
+            to[i] = widen_nibble(data[(at + i * stride) >> 1] >> ((at + i * stride) & 1) * 4, sign);
+        return;
+    }
+    if (stride == 1)
+        memcpy(to, data + at, (size_t)count);
+    else
+        for (int i = 0; i < count; i++)
+            to[i] = data[at + i * stride];
+    if (matrix->is_nibble)
+        for (int i = 0; i < count; i++)
+            to[i] = widen_nibble(to[i], sign);
+}
+
+INLINE int64_t position(const Matrix *matrix, int64_t outer, int64_t inner)
+{
+    int64_t at = matrix->start + outer * matrix->outer_stride;
+    if (!matrix->block)
+        return at + inner * matrix->inner_stride;
+    return at + inner / matrix->block * matrix->block_stride + inner % matrix->block * matrix->inner_stride;
+}
+
+/* Copy a rectangle, given along the stored axes, to rows `pitch` bytes apart. */
+static void read_rectangle(const Matrix *matrix, int64_t outer, int outers, int64_t inner, int inners, uint8_t *to,
+                           int pitch)
+{
+    for (int done = 0, run; done < inners; done += run) {
+        int64_t at = position(matrix, outer, inner + done);
+        run = inners - done;
+        if (matrix->block && matrix->block - (inner + done) % matrix->block < run)
+            run = (int)(matrix->block - (inner + done) % matrix->block);
+        for (int i = 0; i < outers; i++)
+            read_evenly(matrix, at + i * matrix->outer_stride, matrix->inner_stride, run, to + i * pitch + done);
+    }
+}
+
+/* Copy `count` codes of one line, and pad them to whole blocks. */
+static void read_line(const Matrix *matrix, int64_t line, int64_t k, int count, uint8_t *to)
+{
+    if (matrix->k_is_inner)
+        read_rectangle(matrix, line, 1, k, count, to, 0);
+    else
+        read_evenly(matrix, position(matrix, k, line), matrix->outer_stride, count, to);
+    memset(to + count, 0, (size_t)(round_up(count, BLOCK) - count));
+}
+
+INLINE vi even_integers(vi quads) { return (vi)((vi16)((vu16)quads << 8) >> 8); }
+INLINE vi odd_integers(vi quads) { return (vi)((vi16)quads >> 8); }
+
+/* Write one vector of a panel: as codes, or in the form that this path multiplies integers in. */
+INLINE void emit(vi *panel, int integers, int quads, int quad, int vector, vi value)
+{
+    int strip = vector / TILE_VECTORS, v = vector % TILE_VECTORS;
+    if (integers && !BYTE_DOT) {
+        vi *to = panel + (2 * strip * quads + quad + (quad & -BLOCK_QUADS)) * TILE_VECTORS + v;
+        to[0] = even_integers(value);
+        to[BLOCK_QUADS * TILE_VECTORS] = odd_integers(value);
+    } else {
+        panel[(strip * quads + quad) * TILE_VECTORS + v] = (vi)((vu)value ^ (integers ? WEIGHT_BIAS * 0x01010101u : 0));
+    }
+}
+
+/* Fill a panel from `columns` lines and `count` of k; the rest of the last block and vector is zero.
+   `staging` has PANEL * MAX_CHUNK bytes, for what is not already whole runs of 32 bytes. */
+INLINE void fetch_panel(const Matrix *matrix, int64_t column, int columns, int64_t k, int count, int integers,
+                        uint8_t *staging, vi *panel)
+{
+    int padded = round_up(count, BLOCK), quads = padded / 4, k_is_inner = matrix->k_is_inner;
+    int64_t outer = k_is_inner ? column : k, inner = k_is_inner ? k : column;
+    int whole = columns == PANEL && count == padded;
+    const uint8_t *from = staging;
+    ptrdiff_t stride = k_is_inner ? padded : PANEL, gap = 32;
+
+    if (whole && !matrix->is_nibble && matrix->inner_stride == 1 && (matrix->block == 0 || matrix->block == 32)) {
+        from = matrix->data + position(matrix, outer, inner);
+        stride = matrix->outer_stride;
+        gap = matrix->block ? matrix->block_stride : 32;
+    } else {
+        if (!whole)
+            memset(staging, 0, (size_t)(PANEL * padded));
+        read_rectangle(matrix, outer, k_is_inner ? columns : count, inner, k_is_inner ? count : columns, staging,
+                       (int)stride);
+    }
+
+    vi four[4];
+    if (k_is_inner) {
+        for (int vector = 0; vector < PANEL_VECTORS; vector++)
+            for (int quad = 0; quad < quads; quad += BLOCK_QUADS)
+                UNROLLED for (int half = 0; half < 2; half++) {
+                    transpose_quads(from + vector * LANES * stride + quad / BLOCK_QUADS * gap + 16 * half, stride, four);
+                    UNROLLED for (int i = 0; i < 4; i++)
+                        emit(panel, integers, quads, quad + 4 * half + i, vector, four[i]);
+                }
+    } else {
+        for (int quad = 0; quad < quads; quad++)
+            UNROLLED for (int first = 0; first < PANEL; first += VECTOR_BYTES) {
+                interleave_quads(from + 4 * quad * stride + first / 32 * gap + first % 32, stride, gap, four);
+                UNROLLED for (int i = 0; i < 4; i++)
+                    emit(panel, integers, quads, quad, first / LANES + i, four[i]);
+            }
+    }
+}

@@ -1,0 +1,200 @@
+/* The truncating accumulator as 16-bit integer dot products.
+
+   In a block, `top` is the exponent of the largest element, and an element's `depth` is how far its last set bit lies
+   below `top`. No product reaches 2^(top_a + top_b + 2), so one whose depths add up to at most EXACT_DEPTH keeps
+   every bit when it is cut. If all 32 do, the block's sum is an exact dot product.
+
+   - A column's block is fixed point with its last bit at EXACT_DEPTH. The upper 14 bits are its `integers`. The lower
+     RESIDUAL_BITS are rarely set; the steps that have any are listed, and multiplied first.
+   - A row's block takes the finest unit that keeps the dot product inside int32, and has no residuals.
+   - `depths` is the greatest depth in a vector of columns, and `room` what each element of a row leaves of
+     EXACT_DEPTH. Where a depth exceeds the room, or the row doesn't fit its unit, that vector is redone in two passes.
+
+   Everything that is not `wild` stays a multiple of 2^-100 and below 2^120, so nothing here overflows or underflows. */
+
+enum {
+    EXACT_DEPTH = 22,
+    RESIDUAL_BITS = 10,
+    COLUMN_DEPTH = EXACT_DEPTH - RESIDUAL_BITS,
+    ROW_DEPTH = 14,                     /* the most that int16 holds */
+    ROW_WEIGHT = 1 << (30 - COLUMN_DEPTH), /* a row's magnitudes must sum to less */
+    TAME_LOWEST = 127 - 50,             /* biased exponents of a scaled block's last bit and top */
+    TAME_HIGHEST = 127 + 40
+};
+
+static void prepare_fixed_row(const CodeTable *table, int block, RowChunk *row)
+{
+    const uint8_t *codes = row->codes + block * BLOCK;
+    int8_t *room = row->as.fixed.room + block * BLOCK;
+    int16_t *integers = row->as.fixed.integers + block * BLOCK;
+    int32_t tagged[BLOCK], fixed[BLOCK], top = 0, deepest = 0, weight = 0;
+
+    for (int k = 0; k < BLOCK; k++)
+        tagged[k] = table->tagged[codes[k]];
+    for (int k = 0; k < BLOCK; k++)
+        top = most(top, tagged[k] >> 7 & 0xFF);
+    int scale = row->scales[block];
+    if (top == 0xFF || scale == NAN_SCALE) {
+        row->wild = 1;
+        return;
+    }
+    if (top == 0) /* all zero, so any top and scale will do */
+        top = scale = row->scales[block] = UNIT_SCALE;
+
+    float to_fixed = float_of((254 + ROW_DEPTH - top) << 23);
+    for (int k = 0; k < BLOCK; k++) {
+        int exponent = tagged[k] >> 7 & 0xFF, depth = top - exponent + (tagged[k] & FRACTION_TAG);
+        deepest = most(deepest, exponent ? depth : 0);
+        room[k] = (int8_t)(exponent ? EXACT_DEPTH - depth : INT8_MAX);
+        fixed[k] = (int32_t)(float_of((int32_t)((uint32_t)(tagged[k] & VALUE_BITS) << 16)) * to_fixed);
+        weight += fixed[k] < 0 ? -fixed[k] : fixed[k];
+    }
+    int coarser = (weight >= ROW_WEIGHT) + (weight >= 2 * ROW_WEIGHT), scaled_top = top + scale - UNIT_SCALE;
+    if (scaled_top > TAME_HIGHEST || scaled_top - deepest < TAME_LOWEST) {
+        row->wild = 1;
+        return;
+    }
+    for (int pair = 0; pair < BLOCK_PAIRS; pair++) {
+        integers[pair] = (int16_t)(fixed[2 * pair] >> coarser);
+        integers[BLOCK_PAIRS + pair] = (int16_t)(fixed[2 * pair + 1] >> coarser);
+    }
+    row->units[block] = float_of((scaled_top - ROW_DEPTH + coarser) << 23);
+    if (deepest > ROW_DEPTH - coarser)
+        room[0] = -1;
+}
+
+INLINE vi larger_half(vi16 pairs) { return maximum((vi)pairs & 0xFFFF, (vi)pairs >> 16); }
+
+/* Prepare one vector of a block, mark the steps that have residuals, and return a mask of the wild columns. */
+INLINE vi prepare_fixed_vector(const CodeTable *table, const vi *quads, vi scales, int v, FixedBlock *block,
+                               unsigned *residual_steps)
+{
+    vu16 *pairs = block->values[v];
+    decode_block(table, quads, pairs);
+    vi16 largest = {0}, deepest = {0};
+    for (int step = 0; step < BLOCK_PAIRS; step++)
+        largest = maximum16(largest, (vi16)(pairs[step] & 0x7FFF));
+    vi top = larger_half(largest) >> 7, wild = (top == 0xFF) | (scales == NAN_SCALE);
+    vi idle = (top == 0) | wild;
+    top = choose(idle, splat(UNIT_SCALE), top);
+    scales = choose(idle, splat(UNIT_SCALE), scales);
+
+    vi16 tops = (vi16)(top | top << 16);
+    vf to_fixed = (vf)((254 + EXACT_DEPTH - top) << 23);
+    for (int q = 0; q < BLOCK_QUADS; q++) {
+        vi16 depths[2];
+        UNROLLED for (int odd = 0; odd < 2; odd++) {
+            int step = odd * BLOCK_QUADS + q;
+            vu16 tagged = pairs[step] & ~(vu16)wild;
+            vi16 exponent = (vi16)(tagged >> 7 & 0xFF);
+            depths[odd] = (tops - exponent + (vi16)(tagged & FRACTION_TAG)) & (exponent != 0);
+            deepest = maximum16(deepest, depths[odd]);
+
+            pairs[step] = tagged & VALUE_BITS;
+            vu low = (vu)to_integer(low_value(pairs[step]) * to_fixed);
+            vu high = (vu)to_integer(high_value(pairs[step]) * to_fixed);
+            vi residuals = (vi)((low & 0xFFFF) | high << 16) & ((1 << RESIDUAL_BITS) - 1) * 0x10001;
+            block->integers[step][v] = (vi)((low >> RESIDUAL_BITS & 0xFFFF) | (high << (16 - RESIDUAL_BITS) & 0xFFFF0000));
+            block->residuals[step][v] = residuals;
+            *residual_steps |= (unsigned)any_bits(residuals) << step;
+        }
+        int32_t four_depths = fold_byte_maxima((vi)((vu16)depths[0] | (vu16)depths[1] << 8));
+        memcpy(block->depths[v] + 4 * q, &four_depths, 4);
+    }
+    vi scaled_top = top + scales - UNIT_SCALE;
+    block->units[v] = (vf)((vu)(scaled_top - COLUMN_DEPTH) << 23);
+    block->scales[v] = (vf)(scales << 23);
+    return wild | (scaled_top > TAME_HIGHEST) | (scaled_top - larger_half(deepest) < TAME_LOWEST);
+}
+
+static void prepare_fixed_strip(const CodeTable *table, int blocks, int strip, FloatPanel *panel)
+{
+    vi wild = {0};
+    for (int b = 0; b < blocks; b++) {
+        FixedBlock *block = &panel->as.fixed[strip][b];
+        unsigned steps = 0;
+        for (int v = 0; v < TILE_VECTORS; v++) {
+            int vector = strip * TILE_VECTORS + v;
+            wild |= prepare_fixed_vector(table, panel->quads + first_quad(blocks, b, vector),
+                                         load(panel->scales[b] + vector * LANES), v, block, &steps);
+        }
+        for (block->residual_count = 0; steps; steps &= steps - 1)
+            block->residual_steps[block->residual_count++] = (uint8_t)__builtin_ctz(steps);
+    }
+    panel->wild[strip] = any_bits(wild);
+}
+
+/* Whether running sums are zero, or large enough to be multiples of 2^-100 and far from overflow. */
+INLINE int is_tame(const float *state, int height)
+{
+    vi wild = {0};
+    for (int r = 0; r < height; r++)
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+            vi magnitude = load(state + r * PANEL + v * LANES) & MAGNITUDE;
+            wild |= (magnitude > bits_of(0x1p110f)) | ((vu)magnitude - 1 < (uint32_t)bits_of(0x1p-77f));
+        }
+    return !any_bits(wild);
+}
+
+/* cut(u, u), where u = cut(sum, lead) + cut(term, lead). Needs TRUNCATING_MODE. */
+INLINE vf add_tame(vf sum, vf term)
+{
+    vi lead = maximum((vi)sum & EXPONENT, (vi)term & EXPONENT);
+    vf to_steps = (vf)((277u << 23) - (vu)lead);
+    return to_float(to_integer(sum * to_steps) + to_integer(term * to_steps)) * 0x1p-23f * (vf)lead;
+}
+
+INLINE void fixed_block_terms(const int height, const RowChunk *rows, int b, const FixedBlock *block,
+                              vf terms[TILE_ROWS][TILE_VECTORS])
+{
+#define ROW_PAIR(step) splat(load_word(rows[r].as.fixed.integers + b * BLOCK + 2 * (step)))
+    vi sums[TILE_ROWS][TILE_VECTORS];
+    FOR_TILE(height, r, v) sums[r][v] = (vi){0};
+    if (block->residual_count) {
+        for (int i = 0; i < block->residual_count; i++) {
+            ptrdiff_t step = block->residual_steps[i];
+            FOR_TILE(height, r, v) sums[r][v] = dot_pairs(sums[r][v], block->residuals[step][v], ROW_PAIR(step));
+        }
+        FOR_TILE(height, r, v) sums[r][v] >>= RESIDUAL_BITS;
+    }
+    _Pragma("GCC unroll 2") for (int step = 0; step < BLOCK_PAIRS; step++) {
+        FOR_TILE(height, r, v) sums[r][v] = dot_pairs(sums[r][v], block->integers[step][v], ROW_PAIR(step));
+    }
+    FOR_TILE(height, r, v) terms[r][v] = to_float(sums[r][v]) * rows[r].units[b] * block->units[v];
+#undef ROW_PAIR
+}
+
+NOINLINE void fixed_tile(const Cube *cube, const RowChunk *rows, int height, const FixedBlock *blocks, int count,
+                         float *state)
+{
+    vf terms[CHUNK_BLOCKS][TILE_ROWS][TILE_VECTORS];
+    for (int b = 0; b < count; b++) {
+#define CALL(constant) fixed_block_terms(constant, rows, b, blocks + b, terms[b])
+        FOR_TILE_HEIGHT(height, CALL)
+#undef CALL
+    }
+
+    if (!cube->exact_blocks) {
+        /* Listed without a branch, since which ones need redoing is as good as random. */
+        uint8_t redo[CHUNK_BLOCKS * TILE_ROWS * TILE_VECTORS + 1];
+        int listed = 0;
+        for (int b = 0; b < count; b++)
+            for (int r = 0; r < height; r++)
+                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+                    redo[listed] = (uint8_t)(b << 5 | r << 2 | v);
+                    listed += any_greater(blocks[b].depths[v], rows[r].as.fixed.room + b * BLOCK);
+                }
+        for (int i = 0; i < listed; i++) {
+            int b = redo[i] >> 5, r = redo[i] >> 2 & 7, v = redo[i] & 3;
+            vf sum = truncated_block_sum(cube->a->values, rows[r].codes + b * BLOCK, blocks[b].values[v]);
+            terms[b][r][v] = sum * float_of(rows[r].scales[b] << 23) * blocks[b].scales[v];
+        }
+    }
+
+    for (int b = 0; b < count; b++)
+        for (int r = 0; r < height; r++)
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
+                vf *sum = (vf *)(state + r * PANEL) + v;
+                *sum = cube->accumulator == TRUNCATING ? add_tame(*sum, terms[b][r][v]) : *sum + terms[b][r][v];
+            }
+}

@@ -1,0 +1,87 @@
+/* A panel of small floats, and the pieces of decoding that every accumulator uses. */
+
+enum { VALUE_BITS = 0xFFF0, FRACTION_TAG = 3, NAN_SCALE = 255, UNIT_SCALE = 127 };
+
+/* One block of one strip in fixed point; fixed_point.h explains the fields. */
+typedef struct {
+    vi integers[BLOCK_PAIRS][TILE_VECTORS];
+    vf units[TILE_VECTORS], scales[TILE_VECTORS];
+    int8_t depths[TILE_VECTORS][BLOCK];
+    uint8_t residual_steps[BLOCK_PAIRS];
+    int residual_count;
+    vi residuals[BLOCK_PAIRS][TILE_VECTORS];
+    vu16 values[TILE_VECTORS][BLOCK_PAIRS];
+} FixedBlock;
+
+typedef struct {
+    union {
+        vf scaled[STRIPS][FLOAT_CHUNK][TILE_VECTORS];
+        FixedBlock fixed[STRIPS][CHUNK_BLOCKS];
+        uint8_t staging[PANEL * MAX_CHUNK];
+    } as;
+    vi quads[FLOAT_CHUNK / 4 * PANEL_VECTORS];
+    int32_t scales[CHUNK_BLOCKS][PANEL];
+    int wild[STRIPS];
+} FloatPanel;
+
+static void fetch_float_panel(const Matrix *matrix, int64_t column, int columns, int64_t k, int count, void *memory)
+{
+    FloatPanel *panel = memory;
+    fetch_panel(matrix, column, columns, k, count, 0, panel->as.staging, panel->quads);
+}
+
+/* The first of a block's quads for one vector of columns; the rest follow TILE_VECTORS apart. */
+INLINE int first_quad(int blocks, int block, int vector)
+{
+    return (vector / TILE_VECTORS * blocks + block) * BLOCK_QUADS * TILE_VECTORS + vector % TILE_VECTORS;
+}
+
+/* Decode a block of one vector of columns to pairs of tagged bfloat16. */
+INLINE void decode_block(const CodeTable *table, const vi *quads, vu16 pairs[restrict BLOCK_PAIRS])
+{
+    for (int q = 0; q < BLOCK_QUADS; q++) {
+        vu16 codes = (vu16)quads[q * TILE_VECTORS];
+        pairs[q] = look_up(table->tagged, codes & 0xFF);
+        pairs[BLOCK_QUADS + q] = look_up(table->tagged, codes >> 8);
+    }
+}
+
+INLINE vf low_value(vu16 pair) { return (vf)((vu)pair << 16); }
+INLINE vf high_value(vu16 pair) { return (vf)((vu)pair & 0xFFFF0000); }
+
+/* Element k of a block of pairs whose tags are cleared. */
+INLINE vf value_at(const vu16 *pairs, int k)
+{
+    return pair_position(k) % 2 ? high_value(pairs[pair_position(k) / 2]) : low_value(pairs[pair_position(k) / 2]);
+}
+
+INLINE void decode_values(const CodeTable *table, const vi *quads, vu16 pairs[restrict BLOCK_PAIRS])
+{
+    decode_block(table, quads, pairs);
+    for (int step = 0; step < BLOCK_PAIRS; step++)
+        pairs[step] &= VALUE_BITS;
+}
+
+/* Turn the panel's codes into those of e4m3(T(value * scale)), with NaN above 464. `scales` is [block][PANEL]. */
+static void rescale_weights(const CodeTable *table, const float *scales, Encoding type, int blocks, void *memory)
+{
+    static const Store e4m3 = {.bits = 8, .largest = 448, .fraction_bits = 3, .min_exponent = -6};
+    FloatPanel *panel = memory;
+    for (int block = 0; block < blocks; block++)
+        for (int vector = 0; vector < PANEL_VECTORS; vector++) {
+            vi *quads = panel->quads + first_quad(blocks, block, vector);
+            vf scale = (vf)load(scales + block * PANEL + vector * LANES);
+            vu16 pairs[BLOCK_PAIRS];
+            decode_values(table, quads, pairs);
+            for (int q = 0; q < BLOCK_QUADS; q++) {
+                vu codes = {0};
+                UNROLLED for (int i = 0; i < 4; i++) {
+                    vf product = bounded(value_at(pairs, 4 * q + i) * scale, EXPONENT, EXPONENT);
+                    product = type == FLOAT16 ? round_to_float16(product) : (vf)round_to_bfloat16((vi)product);
+                    vi overflows = ((vi)product & MAGNITUDE) > bits_of(464);
+                    codes |= (vu)(encode_small_float(product, &e4m3, NEAREST_EVEN) | (overflows & 0x7F)) << 8 * i;
+                }
+                quads[q * TILE_VECTORS] = (vi)codes;
+            }
+        }
+}

@@ -1,0 +1,88 @@
+/* Vector types of the width that the including code path chose, and the operations that need no intrinsic.
+
+   A file in isa/ defines LANES (32-bit lanes in a vector), TILE_VECTORS (vectors across a register tile) and
+   BYTE_DOT (whether one instruction sums four byte products exactly), includes this file, defines the primitives
+   that isa/portable.c spells out, and includes table.h. */
+#include <string.h>
+
+#include "../fpmode.h"
+#include "../kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 32")
+
+enum {
+    VECTOR_BYTES = 4 * LANES,
+    PANEL_VECTORS = PANEL / LANES,
+    STRIPS = PANEL_VECTORS / TILE_VECTORS, /* register tiles across a panel */
+    STRIP = TILE_VECTORS * LANES,
+    MAGNITUDE = 0x7FFFFFFF,
+    EXPONENT = 0x7F800000,
+    QUIET_NAN = 0x7FC00000
+};
+
+typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
+typedef int16_t vi16 __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t vu16 __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE vi splat(int32_t value) { return (vi){0} + value; }
+
+INLINE int32_t bits_of(float value)
+{
+    int32_t bits;
+    memcpy(&bits, &value, 4);
+    return bits;
+}
+
+INLINE float float_of(int32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+INLINE vf splat_float(float value) { return (vf)splat(bits_of(value)); }
+
+INLINE int32_t load_word(const void *from)
+{
+    int32_t word;
+    memcpy(&word, from, 4);
+    return word;
+}
+
+INLINE vi load(const void *from)
+{
+    vi value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void store(void *to, vi value) { memcpy(to, &value, sizeof value); }
+INLINE vi choose(vi mask, vi yes, vi no) { return (mask & yes) | (~mask & no); }
+INLINE vi wrapping_add(vi a, vi b) { return (vi)((vu)a + (vu)b); }
+INLINE vi sign_of(vi bits) { return bits & ~MAGNITUDE; }
+INLINE vf to_float(vi value) { return __builtin_convertvector(value, vf); }
+INLINE vi to_integer(vf value) { return __builtin_convertvector(value, vi); }
+INLINE int least(int a, int b) { return a < b ? a : b; }
+INLINE int most(int a, int b) { return a > b ? a : b; }
+INLINE int round_up(int value, int step) { return (value + step - 1) / step * step; }
+
+/* Float32 bits rounded to bfloat16, ties to even, and left in the high half. Not for NaN. */
+INLINE vi round_to_bfloat16(vi bits) { return (vi)(((vu)bits + 0x7FFF + ((vu)bits >> 16 & 1)) & 0xFFFF0000); }
+
+/* Expand CALL(rows) with a constant for each height of a register tile. */
+#define FOR_TILE_HEIGHT(rows, CALL) \
+    switch (rows) {                 \
+    case 1: CALL(1); break;         \
+    case 2: CALL(2); break;         \
+    case 3: CALL(3); break;         \
+    case 4: CALL(4); break;         \
+    case 5: CALL(5); break;         \
+    default: CALL(TILE_ROWS);       \
+    }
+
+#define FOR_TILE(rows, r, v) \
+    UNROLLED for (int r = 0; r < (rows); r++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)

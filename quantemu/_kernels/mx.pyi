@@ -1,0 +1,3 @@
+from quantemu.jobs import MxJob
+
+def mx_quantize(job: MxJob) -> None: ...

@@ -1,0 +1,70 @@
+# A MatmulJob as the drivers see it.
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy, memset
+
+from quantemu._kernels.micro cimport (
+    PANEL, Array, CodeTable, Cube, Encoding, Kernels, Matrix, element
+)
+
+cdef enum SumKind:
+    WHOLE, BY_BLOCK, BY_HALVES, WITH_OFFSETS
+
+cdef enum:
+    SCALE_BLOCK = 128
+    GROUP = 256
+
+cdef struct Product:
+    const Kernels *kernels
+    Matrix a, b
+    int64_t m, n, k
+    SumKind kind
+    bint floats
+    bint keep_integers
+    # Per column, indexed [problem, group, column].
+    Array start, scales, offsets, shifts
+    # Per block: as jobs.BlockSum or jobs.CubeSum has them.
+    Array a_scales, b_scales
+    # BY_HALVES
+    bint one_group, saturate
+    # Floats
+    Cube cube
+    const CodeTable *weight_table
+    Encoding weight_scale_type
+
+# Consecutive rows of one problem. One task multiplies a band by a panel of columns.
+cdef struct Band:
+    int64_t problem, row, a_start, b_start
+    int rows
+    char *packed
+
+
+cdef inline void gather_columns(const Array *array, int64_t problem, int64_t group, int64_t column, int columns,
+                                void *to) noexcept nogil:
+    """Copy 4-byte values for a panel, with zeros after the last column or for an absent array."""
+    cdef int i
+    memset(to, 0, 4 * PANEL)
+    if array.data != NULL:
+        for i in range(columns):
+            memcpy(<char *>to + 4 * i, element(array, problem, group, column + i), 4)
+
+
+cdef inline void fill_rows(const Product *product, const Band *band, int64_t column, int columns,
+                           float *state) noexcept nogil:
+    """Give every row of the state its start values."""
+    cdef int row
+    gather_columns(&product.start, band.problem, 0, column, columns, state)
+    for row in range(1, band.rows):
+        memcpy(state + row * PANEL, state, 4 * PANEL)
+
+
+cdef inline void block_scales(const Product *product, const Band *band, int row, int rows, int64_t group,
+                              int64_t column, float *products) noexcept nogil:
+    cdef float a, b
+    cdef int i
+    memcpy(&b, element(&product.b_scales, band.problem, group, column // SCALE_BLOCK), 4)
+    for i in range(rows):
+        memcpy(&a, element(&product.a_scales, band.problem, band.row + row + i, group), 4)
+        products[i] = a * b
+
+
+cdef int read_product(object job, int64_t problems, Product *product, list keep) except -1

@@ -1,0 +1,167 @@
+"""From the records of quantemu.jobs to those of kernels.h, checking every extent so that no kernel can overrun."""
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t, uint8_t
+from libc.string cimport memset
+
+from quantemu._kernels.micro cimport (
+    BFLOAT16, BY_TABLE, FLOAT16, FLOAT32, INTEGER, PANEL, RAW, REQUANTIZED, SMALL_FLOAT,
+    Array, Encoding, Matrix, MxRule, Step, Store, ceil_div
+)
+
+import math
+
+import numpy as np
+
+from quantemu import jobs
+from quantemu._kernels.tables import nearest_away_table
+from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT4
+
+cnp.import_array()
+
+cdef dict FLOAT_ENCODINGS = {FP32: FLOAT32, FP16: FLOAT16, BF16: BFLOAT16}
+cdef dict SOURCE_ENCODINGS = {np.dtype(ELEMENTS[dtype].array_type): code for dtype, code in FLOAT_ENCODINGS.items()}
+cdef object Narrow = jobs.Narrow, Requantize = jobs.Requantize, KeepSum = jobs.KeepSum
+
+
+cdef int read_array(object given, int width, int rank, int64_t *shape, Array *array) except -1:
+    """Describe an input that broadcasts to `shape`, or None."""
+    memset(array, 0, sizeof(Array))
+    if given is None:
+        return 0
+    cdef cnp.ndarray values = given
+    cdef int axis, missing = rank - values.ndim
+    if missing < 0 or cnp.PyArray_ITEMSIZE(values) != width or not cnp.PyArray_ISNOTSWAPPED(values):
+        raise ValueError(f"a job wants rank {rank} and native {width}-byte elements, not {given.dtype} {given.shape}")
+    for axis in range(values.ndim):
+        if values.shape[axis] == 1:
+            continue
+        if values.shape[axis] != shape[missing + axis]:
+            raise ValueError(f"a job's array {given.shape} does not broadcast to {[shape[i] for i in range(rank)]}")
+        array.stride[missing + axis] = values.strides[axis]
+    array.data = values.data
+    return 0
+
+
+cdef int read_grid(object given, int width, int64_t problems, int64_t rows, int64_t columns, Array *array) except -1:
+    return read_array(given, width, 3, [problems, rows, columns], array)
+
+
+cdef int read_output(object given, int bits, int64_t problems, int64_t rows, int64_t columns, Array *array) except -1:
+    cdef cnp.ndarray out = given
+    cdef int width = max(bits // 8, 1)
+    cdef int64_t length = columns * bits // 8 // width
+    if (out.ndim != 3 or out.shape[0] != problems or out.shape[1] != rows or out.shape[2] != length
+            or columns * bits % 8 or not cnp.PyArray_ISWRITEABLE(out)
+            or (length > 1 and cnp.PyArray_SIZE(out) and out.strides[2] != width)):
+        raise ValueError(f"a job's output must be writable, dense rows of {(problems, rows, columns)} {bits}-bit "
+                         f"elements, not {given.shape} with strides {given.strides}")
+    read_grid(out, width, problems, rows, length, array)
+    return 0
+
+
+cdef char *dense_bytes(object given, int64_t size) except? NULL:
+    cdef cnp.ndarray out = given
+    if cnp.PyArray_NBYTES(out) != size or not (cnp.PyArray_IS_C_CONTIGUOUS(out) and cnp.PyArray_ISWRITEABLE(out)):
+        raise ValueError(f"a job's output must be {size} writable, contiguous bytes, not {given.dtype} {given.shape}")
+    return out.data
+
+
+cdef int read_source(object given, int64_t *shape, Array *array, Encoding *encoding) except -1:
+    """Describe a float array of rank 3, and report its shape."""
+    if given.ndim != 3 or given.dtype not in SOURCE_ENCODINGS:
+        raise ValueError(f"a job's x must be a native float array of rank 3, not {given.dtype} {given.shape}")
+    shape[0], shape[1], shape[2] = given.shape
+    encoding[0] = SOURCE_ENCODINGS[given.dtype]
+    return read_array(given, given.itemsize, 3, shape, array)
+
+
+cdef int read_matrix(object operand, Matrix *matrix) except -1:
+    """Describe an Operand, all but its start."""
+    cdef cnp.ndarray data
+    (data, dtype, matrix.bits, _, matrix.k_is_inner,
+     matrix.outer_stride, matrix.inner_stride, matrix.block, matrix.block_stride) = operand
+    matrix.data = <const uint8_t *>data.data
+    matrix.is_nibble = ELEMENTS[dtype].bits == 4
+    matrix.is_int4 = dtype is INT4
+    if not cnp.PyArray_IS_C_CONTIGUOUS(data) or matrix.block < 0 or matrix.bits not in (8, 8 - 4 * matrix.is_nibble):
+        raise ValueError(f"an operand needs dense bytes that hold {dtype.name} codes of {matrix.bits} bits")
+    return 0
+
+
+cdef int check_reach(const Matrix *matrix, int64_t size, int64_t lines, int64_t k) except -1:
+    """Refuse a matrix that has a code outside `size` bytes. Doubles cannot overflow, and are exact where it counts."""
+    cdef int64_t last = (k if matrix.k_is_inner else lines) - 1, block = matrix.block if matrix.block else last + 1
+    cdef double outer = <double>((lines if matrix.k_is_inner else k) - 1) * matrix.outer_stride
+    cdef double lowest = 0, highest = 0, at
+    cdef int64_t inner, last_block = last // block * block
+    # A position is linear within a block and across blocks, so its extremes are at these corners.
+    for inner in (min(last, block - 1), max(last_block - 1, 0), last_block, last):
+        at = <double>(inner // block) * matrix.block_stride + <double>(inner % block) * matrix.inner_stride
+        lowest, highest = min(lowest, at), max(highest, at)
+    lowest += matrix.start + min(outer, 0.0)
+    highest += matrix.start + max(outer, 0.0)
+    if lowest < 0 or highest >= size * (8 // matrix.bits):
+        raise ValueError(f"an operand reaches codes {lowest:.0f} to {highest:.0f} of a buffer of {size} bytes")
+    return 0
+
+
+cdef int read_steps(tuple steps, int64_t problems, int64_t m, int64_t n, Program *program, list keep) except -1:
+    """Describe the steps. Copies that they point to are added to `keep`."""
+    cdef Step *step
+    cdef int64_t rows, columns
+    if len(steps) > MAX_STEPS:
+        raise ValueError(f"a job has at most {MAX_STEPS} steps, not {len(steps)}")
+    program.count = 0
+    for _, op, values, factor, tile in steps:
+        step = &program.steps[program.count]
+        program.count += 1
+        step.op = op._value_
+        step.tile_rows, step.tile_columns = tile
+        if step.tile_rows < 1 or step.tile_columns < 1 or (1 < step.tile_columns < n and step.tile_columns % PANEL):
+            raise ValueError(f"a step's tile must be 1 or a multiple of {PANEL} wide, not {tile}")
+        rows, columns = ceil_div(m, step.tile_rows), ceil_div(n, step.tile_columns)
+        read_grid(<cnp.ndarray?>values, 4, problems, rows, columns, &step.values)
+        if step.values.stride[2] not in (0, 4):
+            keep.append(np.ascontiguousarray(values))
+            read_grid(keep[len(keep) - 1], 4, problems, rows, columns, &step.values)
+        read_grid(factor, 4, problems, m, 1, &step.factor)
+    return 0
+
+
+cdef int read_store(object given, Store *store) except -1:
+    """Describe a Narrow, Quantize or KeepSum, or a Requantize without its arrays."""
+    memset(store, 0, sizeof(Store))
+    kind = type(given)
+    if kind is KeepSum:
+        store.encoding, store.bits = RAW, 32
+    elif kind is Requantize:
+        store.encoding, store.bits = REQUANTIZED, 8
+    elif kind is Narrow:
+        dtype, store.nan_to_zero, store.saturate = given
+        store.encoding = FLOAT_ENCODINGS[dtype]
+        store.bits = 32 if store.encoding == FLOAT32 else 16
+    else:
+        dtype, rounding = given
+        element = ELEMENTS[dtype]
+        store.rounding, store.bits, store.largest = rounding._value_, element.bits, element.largest
+        if element.lowest is not None:
+            store.encoding, store.lowest = INTEGER, element.lowest
+            if store.bits == 32:
+                store.largest = 2.0 ** 31  # whatever way the host rounds 2 ** 31 - 1
+        elif element.fraction_bits is not None:
+            store.encoding, store.fraction_bits = SMALL_FLOAT, element.fraction_bits
+            store.min_exponent = element.min_exponent
+        elif rounding is jobs.Rounding.NEAREST_AWAY:
+            store.encoding = BY_TABLE
+            store.table = <const uint8_t *>cnp.PyArray_DATA(nearest_away_table(dtype))
+        else:
+            raise ValueError(f"{dtype.name} rounds ties away from zero only, not by {rounding.name}")
+    return 0
+
+
+cdef int read_mx_rule(object given, object dtype, MxRule *rule) except -1:
+    kind, rule.inverse_limit, rule.subnormal_carry, rule.lowest_amax, rule.carry, rule.truncate_amax = given
+    rule.rule = kind._value_
+    rule.emax = math.frexp(ELEMENTS[dtype].largest)[1] - 1
+    return 0

@@ -1,0 +1,207 @@
+"""The chosen code path, the floating-point mode, and the thread team that runs tasks."""
+
+from cpython.exc cimport PyErr_CheckSignals
+from cython.parallel cimport parallel, threadid
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
+from libc.stdlib cimport free, malloc
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from quantemu._kernels.micro cimport (
+    IEEE_MODE, MAX_PATHS, Kernels, get_fp_mode, quantemu_usable_paths, round_up, set_fp_mode
+)
+
+import operator
+import os
+
+from quantemu._kernels import host
+
+
+cdef extern from "<pthread.h>" nogil:
+    """
+    #ifdef _OPENMP
+    #define OPENMP_BUILT 1
+    #else
+    #define OPENMP_BUILT 0
+    #endif
+    #define take_next(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
+    """
+    ctypedef struct pthread_t:
+        pass
+
+    bint OPENMP_BUILT
+    int64_t take_next(int64_t *)
+    int pthread_create(pthread_t *, void *, void *(*)(void *) noexcept nogil, void *)
+    int pthread_join(pthread_t, void **)
+
+
+HAS_OPENMP = OPENMP_BUILT
+MAX_THREADS = 1024
+
+cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.1
+cdef double NANOSECONDS_WORTH_A_THREAD = 8000
+
+cdef const Kernels *paths[MAX_PATHS]
+cdef int path_count = quantemu_usable_paths(paths)
+cdef const Kernels *chosen = paths[path_count - 1]
+cdef int thread_count = 1
+cdef bint forked = host.is_fork_child()
+
+
+def available_isas():
+    """Return the code paths that this CPU can run, slowest first."""
+    return tuple([paths[i].name.decode() for i in range(path_count)])
+
+
+def get_isa():
+    """Return the name of the code path in use."""
+    return chosen.name.decode()
+
+
+def set_isa(name):
+    """Use the named code path from now on, in every thread. Results don't depend on it."""
+    global chosen
+    names = available_isas()
+    if name not in names:
+        raise ValueError(f"the code path must be one that this CPU and build have ({', '.join(names)}), not {name!r}")
+    cdef int index = names.index(name)
+    chosen = paths[index]
+
+
+def get_num_threads():
+    """Return how many threads a kernel may use. It is always 1 in a build without OpenMP."""
+    return thread_count
+
+
+def set_num_threads(n):
+    """Set how many threads a kernel may use, for the whole process. Results don't depend on it."""
+    global thread_count
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"the number of threads must be an integer, not {n!r}")
+    if not 1 <= operator.index(n) <= MAX_THREADS:
+        raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
+    thread_count = n if OPENMP_BUILT else 1
+
+
+cdef class ieee_mode:
+    """Run a block with rounding to nearest and with subnormals, then give the thread its own mode back."""
+
+    cdef uint64_t saved
+
+    def __enter__(self):
+        self.saved = get_fp_mode()
+        set_fp_mode(IEEE_MODE)
+
+    def __exit__(self, _kind, _value, _traceback):
+        set_fp_mode(self.saved)
+
+
+cdef const Kernels *current_kernels() noexcept:
+    return chosen
+
+
+cdef int threads_for(double nanoseconds) noexcept:
+    """How many threads are worth waking for work that takes one about this long."""
+    return <int>max(1.0, min(<double>thread_count, nanoseconds / NANOSECONDS_WORTH_A_THREAD))
+
+
+cdef struct Team:
+    Task task
+    const void *work
+    int64_t next, count
+    int threads
+    char *scratch
+    size_t scratch_size
+    double deadline
+
+
+cdef double now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + 1e-9 * time.tv_nsec
+
+
+cdef void take_tasks(Team *team, int thread) noexcept nogil:
+    cdef uint64_t host_mode = get_fp_mode()
+    set_fp_mode(IEEE_MODE)
+    cdef int64_t index = take_next(&team.next)
+    while index < team.count:
+        team.task(team.work, index, team.scratch + thread * team.scratch_size)
+        if index + 1 == team.count or now() > team.deadline:
+            break
+        index = take_next(&team.next)
+    set_fp_mode(host_mode)
+
+
+cdef void *run_team(void *team) noexcept nogil:
+    with parallel(num_threads=(<Team *>team).threads):
+        take_tasks(<Team *>team, threadid())
+    return NULL
+
+
+cdef void run_until_deadline(Team *team) noexcept nogil:
+    cdef pthread_t leader
+    if team.threads > 1 and not forked:
+        run_team(team)
+    # After a fork, GNU OpenMP waits for ever on the workers that this thread had. A new thread gets new ones.
+    elif team.threads > 1 and pthread_create(&leader, NULL, run_team, team) == 0:
+        pthread_join(leader, NULL)
+    else:
+        take_tasks(team, 0)
+
+
+cdef int run_tasks(Task task, const void *work, int64_t count, int threads, size_t scratch_size) except -1:
+    """Run task(work, 0) to task(work, count - 1) in IEEE mode, without the GIL, and stop for Ctrl-C between them."""
+    cdef Team team
+    team.task, team.work, team.next, team.count = task, work, 0, count
+    team.threads = <int>min(threads, count)
+    team.scratch_size = round_up(scratch_size, 128)
+    cdef void *memory = malloc(team.threads * team.scratch_size + 128)
+    if memory == NULL:
+        raise MemoryError(f"cannot allocate {team.threads * team.scratch_size} bytes of scratch memory")
+    team.scratch = <char *>((<uintptr_t>memory + 127) & ~<uintptr_t>127)
+    try:
+        while team.next < count:
+            with nogil:
+                team.deadline = now() + SECONDS_BETWEEN_SIGNAL_CHECKS
+                run_until_deadline(&team)
+            PyErr_CheckSignals()
+    finally:
+        free(memory)
+    return 0
+
+
+cdef struct PeakWork:
+    const Kernels *kernels
+    int integers
+    int64_t rounds
+
+
+cdef void spin(const void *work, int64_t _index, char *_scratch) noexcept nogil:
+    cdef const PeakWork *peak = <const PeakWork *>work
+    peak.kernels.peak_loop(peak.integers, peak.rounds)
+
+
+def measure_peak(kind):
+    """Return the operations per second of this path's innermost "int8" or "float32" instruction, on all threads."""
+    cdef PeakWork work = PeakWork(chosen, ("float32", "int8").index(kind), 100_000)
+    cdef int64_t tasks = 50 * thread_count
+    cdef double operations = chosen.peak_loop(work.integers, work.rounds) * tasks, best = 0, start
+    for _ in range(5):
+        start = now()
+        run_tasks(spin, &work, tasks, thread_count, 0)
+        best = max(best, operations / (now() - start))
+    return best
+
+
+def _note_fork():
+    global forked
+    forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)
+set_num_threads(min(host.default_threads(), MAX_THREADS))
+if os.environ.get("QUANTEMU_ISA", "").strip():
+    try:
+        set_isa(os.environ["QUANTEMU_ISA"].strip().lower())
+    except ValueError as error:
+        raise RuntimeError(f"QUANTEMU_ISA: {error}") from None

@@ -1,0 +1,36 @@
+"""Look-up tables that the microkernels take, derived from the formats' values."""
+
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantemu.formats import DType, code_values
+
+_CODE_TABLE = np.dtype([("values", np.float32, 256), ("tagged", np.uint16, 257)], align=True)
+
+
+@cache
+def code_table(dtype: DType, exponent: int = 0) -> NDArray[np.void]:
+    """Return kernels.h's CodeTable for the dtype's values times 2 ** exponent."""
+    values = np.resize(code_values(dtype), 256) * np.float32(2.0**exponent)
+    bfloat16 = np.where(np.isnan(values), 0x7FC0, values.view(np.uint32) >> 16)
+    fraction_bits_used = sum((bfloat16 & tail) != 0 for tail in (0x10, 0x30, 0x70))
+    table = np.zeros(1, _CODE_TABLE)
+    table["values"] = values
+    table["tagged"][0, :256] = bfloat16 | fraction_bits_used
+    return table
+
+
+@cache
+def nearest_away_table(dtype: DType) -> NDArray[np.uint8]:
+    """Return the saturating cast, ties away from zero, for each value of a float32's top 13 bits.
+
+    Those bits decide it for a format with at most three fraction bits. Zero has one code, with no sign.
+    """
+    magnitudes = code_values(dtype)[:128]
+    codes = np.flatnonzero(np.isfinite(magnitudes))
+    codes = codes[np.argsort(magnitudes[codes])]
+    midpoints = (magnitudes[codes[:-1]] + magnitudes[codes[1:]]) / np.float32(2)
+    positive = codes[np.searchsorted(midpoints.view(np.uint32) >> 19, np.arange(4096), side="right")]
+    return np.concatenate([positive, np.where(positive, positive | 0x80, 0)]).astype(np.uint8)
