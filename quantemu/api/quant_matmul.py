@@ -28,6 +28,8 @@ def _side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
     if value is None:
         return None
     tensor = input_tensor(numbers_as(value, name, numbers), name)
+    if tensor.spec.is_nz:
+        raise AclnnError(f"{name} must be an array, got an NZ tensor")
     if tensor.dtype is UINT8 and name.endswith("scale"):
         return as_tensor(tensor.array(name), name, E8M0)
     return tensor if tensor.shape else _reshaped(tensor, name, (1,))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from quantemu.formats import DType
 from quantemu.jobs import Bytes, Operand
 from quantemu.layouts import NZ_ROWS, Shape, contiguous_strides, nz_shape, swapped
-from quantemu.tensor import Spec, Tensor
+from quantemu.tensor import Spec, Tensor, describe
 
 CARRIED = 8  # 4-bit codes in an INT32 or FLOAT32 carrier
 _KEPT_STARTS = 64  # layouts live in caches, so they keep only short tables
@@ -28,14 +28,15 @@ class MatrixLayout:
     def __init__(self, spec: Spec, dtype: DType, batch: Shape, k_axis: int, folded: bool = False, c0: int = 0) -> None:
         codes = CARRIED if spec.bits == 32 else 1
         shape, strides = spec.shape, spec.live_strides
-        self._unlabelled_size = block = block_stride = 0
+        self._spec = spec
+        block = block_stride = 0
         if c0 and not spec.nz_pending:
             *_, rows, columns = swapped(shape) if folded else shape
             fractals = nz_shape((rows, columns * codes), c0)
             outer, inner, block, block_stride = c0, 1, c0, fractals[1] * NZ_ROWS * c0
             batch_strides = contiguous_strides((*shape[:-2], prod(fractals)))[:-1]
-            if not spec.is_nz:
-                self._unlabelled_size = prod(shape[:-2]) * prod(fractals) // codes
+            if not spec.is_nz:  # read as NZ without the label, so its view says nothing of the bytes it takes
+                self._spec = describe(spec.dtype, (prod(shape[:-2]) * prod(fractals) // codes,), None, spec.offset)
         else:
             if codes == 1:  # either axis may be called inner, and kernels are fastest when it is the dense one
                 folded = strides[-1] != 1 and (strides[-2] == 1 or abs(strides[-2]) < abs(strides[-1]))
@@ -63,14 +64,14 @@ class MatrixLayout:
         return starts
 
     def source(self, tensor: Tensor) -> Tensor:
-        """Return `tensor`, or the bytes that it takes as NZ if it is read as NZ without the label."""
-        return tensor.dense((self._unlabelled_size,)) if self._unlabelled_size else tensor
+        """Return the tensor as this layout reads it, even if its descriptor has been changed since."""
+        return tensor if tensor.spec is self._spec else Tensor(self._spec, tensor.data)
 
     def operand(self, tensor: Tensor, name: str) -> Operand:
-        """Return the kernel's view of a tensor that `source` returned."""
-        data = tensor.bytes(name)
+        """Return the kernel's view of the tensor's data, once that is known to be large enough."""
+        data = self.source(tensor).bytes(name)
         starts = self._starts if self._starts is not None else self._find_starts()
-        return Operand._make((data, self._dtype, self._bits, starts, *self._axes))
+        return Operand(data, self._dtype, self._bits, starts, *self._axes)
 
 
 def usable_workspace(workspace: Bytes | None, tensors: Iterable[Tensor | None]) -> Bytes | None:

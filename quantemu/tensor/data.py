@@ -152,4 +152,4 @@ class Tensor:
         data, spec = self.checked_data(name), self.spec
         if spec.is_array:
             return data
-        return data[slice(*spec.byte_range)] if spec.holds_nz or spec.bits == 4 else self.array(name)
+        return data[slice(*spec.byte_range)] if spec.holds_nz or spec.bits == 4 or not spec.size else self.array(name)

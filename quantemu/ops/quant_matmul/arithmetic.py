@@ -83,6 +83,7 @@ def premultiplies(problem: Problem) -> bool:
 
 
 def _unscaled(problem: Problem, inputs: Inputs) -> Recipe:
+    inputs.check_unread("x2Scale")
     return _integer_sum(inputs), (), KeepSum()
 
 

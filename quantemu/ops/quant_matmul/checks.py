@@ -1,7 +1,7 @@
 """Phase 1: from descriptors to a checked problem. It is a pure function, so its results are remembered."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import prod
 
 from quantemu.chips import ASCEND_910B, Target
@@ -17,6 +17,8 @@ from quantemu.ops.quant_matmul.rows import Row, Scaling
 from quantemu.ops.quant_matmul.scales import check_side_inputs
 from quantemu.ops.quant_matmul.shapes import batch_shape, check_matrices, check_ranks, group_choices, orient
 from quantemu.tensor import Spec
+
+_LARGEST_MATRIX = 2**56  # elements; beyond any machine, and below it no size in a kernel can overflow
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,15 @@ class Problem:
     swaps: dict[str, int]  # see check_side_inputs
     first_scale_only: bool  # a (1, n) x2Scale, which the chip takes for a per-tensor one
     warnings: tuple[str, ...]
+
+    @cached_property
+    def feasible(self) -> bool:
+        return max(self.count * self.m, self.n) * self.k < _LARGEST_MATRIX
+
+    @cached_property
+    def inputs(self) -> tuple[tuple[int, str], ...]:
+        """The position in `NAMES` and the name of each input in use."""
+        return tuple((position, name) for position, name in enumerate(NAMES[:-1]) if name in self.specs)
 
 
 def _reads_first_scale_only(call: Call, row: Row) -> bool:

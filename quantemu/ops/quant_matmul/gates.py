@@ -79,7 +79,7 @@ def _is_empty_call(call: Call) -> bool:
     if _is_a8w4(call) or min(len(call.specs["x1"].shape), len(call.specs["x2"].shape)) < 2:
         return False
     x1, x2 = matrices(call)
-    return x1.lines == 0 or (x2.lines == 0 and not call.reads_nz)
+    return x1.lines == 0 or (x2.lines == 0 and not call.reads_nz and not x2.spec.is_nz)
 
 
 def _refuse_other_chips_a8w4(call: Call) -> None:

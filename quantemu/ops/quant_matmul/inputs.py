@@ -49,6 +49,11 @@ class Inputs:
             array = array.swapaxes(problem.swaps[name] - 1, problem.swaps[name])
         return array[0, :1] if problem.first_scale_only and name == "x2Scale" else array
 
+    def check_unread(self, name: str) -> bool:
+        """Return whether a tensor that the chip never reads has data. If so, it must fit its buffer like any other."""
+        tensor = self.tensors[_POSITIONS[name]]
+        return tensor is not None and tensor.data is not None and tensor.checked_data(name) is not None
+
     def floats(self, name: str) -> Floats:
         array = self.array(name)
         return array if self.problem.specs[name].dtype is FP32 else array.astype(np.float32)

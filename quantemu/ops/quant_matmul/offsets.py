@@ -16,8 +16,7 @@ _ONES = Operand(np.ones(1, np.uint8), INT4, 8, np.zeros(1, np.int64), True, 0, 0
 
 def warn_of_unread_offset(inputs: Inputs, packed: Ints) -> None:
     """Warn if x2Offset differs from the offsets in the scale words, which alone count."""
-    tensor = inputs.tensors.x2_offset
-    if tensor is None or tensor.data is None:
+    if not inputs.check_unread("x2Offset"):
         return
     given, packed = np.broadcast_arrays(word_offsets(inputs.array("x2Offset")), packed)
     if (differing := np.flatnonzero(given != packed)).size:

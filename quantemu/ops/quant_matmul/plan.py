@@ -11,15 +11,13 @@ from quantemu.formats import ELEMENTS
 from quantemu.jobs import Bytes, MatmulJob
 from quantemu.ops.operands import usable_workspace
 from quantemu.ops.plan import NothingToDo, warn
-from quantemu.ops.quant_matmul.arguments import NAMES, Arguments
+from quantemu.ops.quant_matmul.arguments import Arguments
 from quantemu.ops.quant_matmul.arithmetic import RECIPES
 from quantemu.ops.quant_matmul.checks import Problem, check
 from quantemu.ops.quant_matmul.entries import Entry
 from quantemu.ops.quant_matmul.inputs import Inputs
 from quantemu.ops.quant_matmul.rows import Row
 from quantemu.tensor import Output
-
-_LARGEST_PRODUCT = 2**56  # elements of x1 or out, over all batches; no machine has the memory, and sizes stay in int64
 
 
 class QuantMatmulPlan:
@@ -30,8 +28,7 @@ class QuantMatmulPlan:
     def __init__(self, problem: Problem, tensors: Arguments) -> None:
         self.problem, self.tensors = problem, tensors
         rows = problem.count * problem.m
-        feasible = rows * problem.k < _LARGEST_PRODUCT
-        self.workspace_size: int = _kernels.workspace_size(problem.x1_dtype, rows, problem.k) if feasible else 0
+        self.workspace_size: int = _kernels.workspace_size(problem.x1_dtype, rows, problem.k) if problem.feasible else 0
 
     @property
     def row(self) -> Row:
@@ -47,30 +44,27 @@ class QuantMatmulPlan:
         if out is None:
             out = np.empty((problem.count, problem.m, problem.n), ELEMENTS[problem.out_dtype].array_type)
         with _kernels.ieee_mode(), np.errstate(all="ignore"):
-            return self._job(self._sources(), out, cut_scales)
+            return self._job(out, cut_scales)
 
-    def _sources(self) -> Arguments:
-        tensors = self.tensors
+    def _job(self, out: NDArray[Any], cut_scales: bool = True) -> MatmulJob:
+        problem, tensors = self.problem, self.tensors
+        assert tensors.x1 is not None
         assert tensors.x2 is not None
-        weight = self.problem.x2.source(tensors.x2)
-        return tensors if weight is tensors.x2 else tensors._replace(x2=weight)
-
-    def _job(self, tensors: Arguments, out: NDArray[Any], cut_scales: bool = True) -> MatmulJob:
-        problem, x1, x2 = self.problem, tensors.x1, tensors.x2
-        assert x1 is not None
-        assert x2 is not None
-        a, b = problem.x1.operand(x1, "x1"), problem.x2.operand(x2, "x2")
+        a, b = problem.x1.operand(tensors.x1, "x1"), problem.x2.operand(tensors.x2, "x2")
         total, steps, store = RECIPES[problem.row.mode](problem, Inputs(problem, tensors, cut_scales))
         return MatmulJob(a, b, problem.m, problem.n, problem.k, total, steps, store, out)
 
     def run(self, workspace: Bytes | None) -> None:
-        problem, tensors = self.problem, self._sources()
+        problem, tensors = self.problem, self.tensors
+        assert tensors.x2 is not None
         assert tensors.out is not None
-        if max(problem.count * problem.m, problem.n) * problem.k >= _LARGEST_PRODUCT:
+        if not problem.feasible:
             raise MemoryError(f"m = {problem.m}, n = {problem.n} and k = {problem.k} are too large")
-        others = zip(NAMES[:-1], tensors, strict=False)
+        if (weight := problem.x2.source(tensors.x2)) is not tensors.x2:
+            tensors = tensors._replace(x2=weight)
+        others = [(name, tensors[position]) for position, name in problem.inputs]
         with Output(tensors.out, "out", others, contiguous=len(problem.batch) > 1) as out:
-            job = self._job(tensors, out.reshape(problem.count, problem.m, problem.n))
+            job = self._job(out.reshape(problem.count, problem.m, problem.n))
             _kernels.matmul(job, usable_workspace(workspace, tensors))
 
 

@@ -40,7 +40,7 @@ def _wanted_shapes(
             wanted["x1Scale"].append((1,))
         elif call.chip is ASCEND_910B and call.is_v5:
             wanted["x1Scale"].append((m, 1))
-        elif call.chip is ASCEND_910B and not x2.batch:
+        elif call.chip is ASCEND_910B and not x2.batch and not call.entry.logical:
             wanted["x2Scale"].append((1, n))
     return wanted
 

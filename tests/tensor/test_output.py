@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from support.quant_matmul import INT4
+
+from quantemu import pack_int4, unpack_int4
+from quantemu.formats import DType
+from quantemu.tensor import Output, Tensor, as_tensor, describe
+
+VALUES = np.arange(-6, 6).reshape(3, 4).astype(INT4)
+
+
+@pytest.mark.parametrize(("strides", "offset"), [((4, 1), 0), ((6, 1), 2), ((5, 1), 0), ((4, 1), 1), ((-1, 4), 5)])
+def test_packed_nibbles_leave_their_neighbours(strides, offset):
+    data = np.full(10, 0x77, np.uint8)
+    tensor = Tensor(describe(DType.ACL_INT4, (3, 4), strides, offset), data)
+    with Output(tensor, "y") as array:
+        array[...] = pack_int4(VALUES, np.uint8)
+    wanted = np.full(20, 7)
+    wanted[offset + np.tensordot(strides, np.indices((3, 4)), 1)] = VALUES.astype(int)
+    np.testing.assert_array_equal(unpack_int4(data).astype(int), wanted)
+    np.testing.assert_array_equal(tensor.array("y"), VALUES)
+
+
+def test_an_unpacked_array_keeps_what_is_not_written():
+    values = VALUES.copy(order="F")
+    with Output(as_tensor(values, "y"), "y", keep=True) as array:
+        array[0] = 0x21
+    assert values.astype(int).tolist() == [[1, 2, 1, 2], [-2, -1, 0, 1], [2, 3, 4, 5]]
+
+
+def test_rows_with_gaps_are_written_in_place_unless_contiguity_is_asked_for():
+    rows = np.zeros((3, 8), np.float32)[:, :4]
+    assert np.shares_memory(Output(as_tensor(rows, "y"), "y").array, rows)
+    assert Output(as_tensor(rows, "y"), "y", contiguous=True).array.flags.c_contiguous
+
+
+def test_an_error_discards_the_temporary():
+    columns = np.zeros((3, 4), order="F")
+    output = Output(as_tensor(columns, "y"), "y")
+    output.array[...] = 1
+    with pytest.raises(KeyError), output:
+        raise KeyError
+    assert not columns.any()
