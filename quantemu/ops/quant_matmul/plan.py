@@ -57,11 +57,11 @@ class QuantMatmulPlan:
     def run(self, workspace: Bytes | None) -> None:
         problem, tensors = self.problem, self.tensors
         assert tensors.x2 is not None
-        assert tensors.out is not None
         if not problem.feasible:
             raise MemoryError(f"m = {problem.m}, n = {problem.n} and k = {problem.k} are too large")
         if (weight := problem.x2.source(tensors.x2)) is not tensors.x2:
             tensors = tensors._replace(x2=weight)
+        assert tensors.out is not None
         others = [(name, tensors[position]) for position, name in problem.inputs]
         with Output(tensors.out, "out", others, contiguous=len(problem.batch) > 1) as out:
             job = self._job(out.reshape(problem.count, problem.m, problem.n))
