@@ -40,7 +40,8 @@ def npu_trans_quant_param(
     scale: torch.Tensor, offset: torch.Tensor | None = None, round_mode: int | None = 0
 ) -> torch.Tensor:
     """Pack float32 scales and offsets into int64 scale words. `round_mode` 0 truncates the scale and 1 rounds it."""
-    return scale_words(descriptor(scale, "scale"), optional_descriptor(offset, "offset"), round_mode or 0)[0]
+    mode = 0 if round_mode is None else round_mode
+    return scale_words(descriptor(scale, "scale"), optional_descriptor(offset, "offset"), mode)[0]
 
 
 @entry_point

@@ -105,7 +105,7 @@ def npu_dynamic_mx_quant(
         "roundModeOptional": round_mode,
         "dstType": y_out.dtype,
         "blocksize": block_size,
-        "scaleAlg": scale_alg or 0,
+        "scaleAlg": 0 if scale_alg is None else scale_alg,
         "dstTypeMax": dst_type_max,
         "maxLowBound": max_low_bound,
         "yOut": y_out,

@@ -1,0 +1,209 @@
+import importlib.util
+import inspect
+import os
+import pickle
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import pytest
+from support.stand_in import A2, A5, NZ, assert_same, gaussian, integers, npu, refused, scales, torch
+
+import quantemu
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch_npu") is not None, reason="torch_npu is installed")
+OPERATORS = [name for name in npu.__all__ if "npu_" in name]
+
+
+def run_python(folder, *arguments):
+    environment = os.environ | {"QUANTEMU_SOC": A2, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    done = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def run_script(folder, script):
+    code, output = run_python(folder, "-c", textwrap.dedent(script))
+    assert code == 0, output
+
+
+def run_pytest(folder, tests, *options):
+    (folder / "test_user.py").write_text(textwrap.dedent(tests))
+    return run_python(folder, "-m", "pytest", "-q", "-p", "quantemu_pytest", *options)[1]
+
+
+@pytest.fixture
+def real_package(tmp_path):
+    (tmp_path / "torch_npu").mkdir()
+    (tmp_path / "torch_npu" / "__init__.py").write_text("REAL = True")
+    (tmp_path / "torch_npu" / "utils.py").touch()
+    yield tmp_path
+    for name in ("torch_npu", "torch_npu.utils"):
+        sys.modules.pop(name, None)
+
+
+def assert_not_installed():
+    assert importlib.util.find_spec("torch_npu") is importlib.util.find_spec("cann_ops_transformer") is None
+    assert not hasattr(torch.ops.npu, "npu_quant_matmul")
+    assert not hasattr(torch.Tensor, "npu")
+
+
+def test_install_and_undo():
+    assert_not_installed()
+    for _ in range(2):
+        with npu.installed():
+            with npu.installed():
+                assert npu.install() is npu
+            import torch_npu
+            from cann_ops_transformer import grouped_matmul_activation_quant
+
+            assert torch_npu is npu
+            assert grouped_matmul_activation_quant is npu.grouped_matmul_activation_quant
+            tensor, module = torch.ones(1), torch.nn.Linear(1, 1)
+            assert tensor.npu() is tensor
+            assert module.npu(0) is module
+        assert_not_installed()
+        npu.uninstall()
+
+
+@pytest.mark.parametrize("package", ["torch_npu", "cann_ops_transformer"])
+def test_a_function_that_we_lack_is_named(package):
+    with npu.installed():
+        module = importlib.import_module(package)
+        assert not hasattr(module, "npu_grouped_matmul")
+        with pytest.raises(AttributeError, match=f"{package}.npu_grouped_matmul is not emulated"):
+            module.npu_grouped_matmul()
+        with pytest.raises(ImportError, match="npu_grouped_matmul"):
+            exec(f"from {package} import npu_grouped_matmul")
+        with pytest.raises(ModuleNotFoundError, match=f"{package}.optim"):
+            importlib.import_module(f"{package}.optim")
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_a_real_package_is_hidden_only_by_force(real_package, monkeypatch, imported):
+    monkeypatch.syspath_prepend(real_package)
+    utils = importlib.import_module("torch_npu.utils") if imported else None
+    with pytest.raises(RuntimeError, match=r"torch_npu already exists.*force=True"):
+        npu.install()
+    assert "cann_ops_transformer" not in sys.modules
+    with npu.installed(force=True):
+        assert importlib.import_module("torch_npu") is npu
+        assert "torch_npu.utils" not in sys.modules
+    assert importlib.import_module("torch_npu").REAL
+    assert sys.modules.get("torch_npu.utils") is utils
+
+
+def test_a_mock_is_hidden_only_by_force(monkeypatch):
+    mock = MagicMock()
+    monkeypatch.setitem(sys.modules, "torch_npu", mock)
+    with pytest.raises(RuntimeError, match="MagicMock"):
+        npu.install()
+    with npu.installed(force=True):
+        assert sys.modules["torch_npu"] is npu
+    assert sys.modules["torch_npu"] is mock
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_torch_ops_have_the_functions_signatures(name):
+    with npu.installed():
+        declared = getattr(torch.ops.npu, name).default._schema.arguments
+    assert [
+        (a.name, a.kwarg_only, a.default_value if a.has_default_value() else inspect.Parameter.empty) for a in declared
+    ] == [
+        (p.name, p.kind is p.KEYWORD_ONLY, p.default) for p in inspect.signature(getattr(npu, name)).parameters.values()
+    ]
+
+
+def test_torch_ops_give_the_same_bits(rng):
+    x, weight, scale = gaussian(rng, (4, 64), torch.bfloat16), integers(rng, (16, 64)), scales(rng, 16)
+
+    def layer(ops):
+        prepared = ops.npu_format_cast(weight, NZ).t()
+        assert ops.get_npu_format(prepared) == NZ
+        y, token_scale = ops.npu_dynamic_quant(x)
+        return ops.npu_quant_matmul(y, prepared, scale, pertoken_scale=token_scale, output_dtype=torch.bfloat16)
+
+    with npu.installed(), quantemu.soc(A5):
+        assert_same(layer(torch.ops.npu), layer(npu))
+        for dtype in (torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e5m2):
+            assert_same(
+                torch.ops.npu.npu_dynamic_mx_quant(x, dst_type=dtype)[0], npu.npu_dynamic_mx_quant(x, dst_type=dtype)[0]
+            )
+        with refused("npu_dynamic_quant"):
+            torch.ops.npu.npu_dynamic_quant(weight)
+
+
+def test_a_refusal_crosses_processes():
+    error = pickle.loads(pickle.dumps(npu.NpuError("why", quantemu.Status.ACLNN_ERR_PARAM_INVALID)))
+    assert str(error) == "why (error code is 161002, ACLNN_ERR_PARAM_INVALID)"
+
+
+@pytest.mark.slow
+def test_transformers_sees_no_device(tmp_path):
+    if importlib.util.find_spec("transformers") is None:
+        pytest.skip("transformers is not installed")
+    script = """
+        import quantemu.torch
+        quantemu.torch.install()
+        import torch, transformers
+        assert not transformers.utils.is_torch_npu_available()
+        assert not transformers.utils.is_torch_npu_available(check_device=True)
+        config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=16)
+        assert transformers.GPT2LMHeadModel(config)(torch.tensor([[1, 2]])).logits.shape == (1, 2, 16)
+    """
+    run_script(tmp_path, script)
+
+
+@pytest.mark.slow
+def test_torch_compile_leaves_the_operators_alone(tmp_path):
+    script = """
+        import torch, quantemu.torch
+        torch_npu = quantemu.torch.install()
+        x, weight = torch.randn(4, 64).half(), torch_npu.npu_format_cast(torch.ones(64, 8).char(), 29)
+
+        def layer(x):
+            y, scale = torch_npu.npu_dynamic_quant(x * 2)
+            return torch_npu.npu_quant_matmul(y, weight, torch.ones(8), pertoken_scale=scale, output_dtype=5) + 1
+
+        graphs = []
+        compiled = torch.compile(layer, backend=lambda graph, inputs: graphs.append(graph.code) or graph)
+        assert torch.equal(compiled(x), layer(x))
+        assert graphs and not any("numpy" in code or "empty" in code for code in graphs), graphs
+    """
+    run_script(tmp_path, script)
+
+
+USER_TESTS = """
+    import importlib.util, sys
+
+    def test_nothing_heavy_is_imported_unasked():
+        assert not {"numpy", "torch", "quantemu", "torch_npu"} & set(sys.modules)
+
+    def test_with_the_fixture(quantemu_torch_npu):
+        import torch, torch_npu
+        assert torch_npu is quantemu_torch_npu
+        assert torch_npu.npu_dynamic_quant(torch.tensor([[11, 5.5]]).half())[0].tolist() == [[127, 64]]
+
+    def test_afterwards():
+        assert "torch_npu" not in sys.modules
+"""
+
+
+def test_the_fixture(tmp_path):
+    assert "3 passed" in run_pytest(tmp_path, USER_TESTS)
+
+
+@pytest.mark.slow
+def test_the_fixture_hides_a_real_package_only_by_force(real_package):
+    output = run_pytest(real_package, USER_TESTS)
+    assert "2 passed, 1 error" in output
+    assert "--quantemu-force" in output
+    assert "3 passed" in run_pytest(real_package, USER_TESTS, "--quantemu-force")
+
+
+def test_the_examples_in_the_docs_run(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "torch.md").read_text(encoding="utf-8")
+    examples = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    assert "1 passed" in run_pytest(tmp_path, examples)
