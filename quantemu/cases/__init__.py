@@ -3,17 +3,28 @@
 from quantemu.cases.case import Case, Tolerance
 from quantemu.cases.case_file import case_files, save_case
 from quantemu.cases.errors import CaseError
-from quantemu.cases.loading import load_case, read_dump, read_tensor
+from quantemu.cases.installation import describe_installation
+from quantemu.cases.loading import find_cases, load_case, read_dump, read_tensor
+from quantemu.cases.modes import MODES, new_case
+from quantemu.cases.results import read_record, save_results
 from quantemu.cases.tensors import CaseTensor
+from quantemu.cases.writing import write_tensor
 
 __all__ = [
+    "MODES",
     "Case",
     "CaseError",
     "CaseTensor",
     "Tolerance",
     "case_files",
+    "describe_installation",
+    "find_cases",
     "load_case",
+    "new_case",
     "read_dump",
+    "read_record",
     "read_tensor",
     "save_case",
+    "save_results",
+    "write_tensor",
 ]

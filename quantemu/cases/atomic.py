@@ -8,19 +8,29 @@ from pathlib import Path
 from quantemu.cases.errors import CaseError
 
 
+def _refuse_to_touch(paths: Iterable[Path], keep: Iterable[Path]) -> None:
+    kept = [path for path in keep if path.exists()]
+    for path in paths:
+        if path.exists() and not path.is_file():
+            raise CaseError(f"{path} is in the way, and is not a regular file")
+        if path.exists() and any(path.samefile(other) for other in kept):
+            raise CaseError(f"{path} is one of the case's own files and is never overwritten; write somewhere else")
+
+
+def refuse_to_replace(contents: Mapping[Path, bytes], keep: Iterable[Path] = ()) -> None:
+    """Raise if writing would change a file that exists."""
+    _refuse_to_touch(contents, keep)
+    for path, content in contents.items():
+        if os.path.lexists(path) and not _holds(path, content):
+            raise CaseError(f"{path} already exists; write somewhere else, or replace it with --force")
+
+
 def write_files(contents: Mapping[Path, bytes], *, replace: bool = False, keep: Iterable[Path] = ()) -> None:
     """Write every file, or none if one cannot be written.
 
     A file that exists with other contents is refused unless `replace` is set. One in `keep` is always refused.
     """
-    kept = [path for path in keep if path.exists()]
-    for path, content in contents.items():
-        if path.is_dir():
-            raise CaseError(f"{path} is a folder")
-        if path.exists() and any(path.samefile(other) for other in kept):
-            raise CaseError(f"{path} is one of the case's own files and is never overwritten; write somewhere else")
-        if os.path.lexists(path) and not replace and not holds(path, content):
-            raise CaseError(f"{path} already exists; write somewhere else, or replace it with --force")
+    (_refuse_to_touch if replace else refuse_to_replace)(contents, keep)
     staged: dict[Path, Path] = {}
     try:
         for path, content in contents.items():
@@ -37,6 +47,5 @@ def write_files(contents: Mapping[Path, bytes], *, replace: bool = False, keep: 
             temporary.unlink(missing_ok=True)
 
 
-def holds(path: Path, content: bytes) -> bool:
-    """Whether `path` is a file with exactly this content."""
+def _holds(path: Path, content: bytes) -> bool:
     return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content

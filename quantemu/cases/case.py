@@ -1,6 +1,7 @@
 """One call of an operator, with everything that decides its outputs."""
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,11 @@ from quantemu.ops.plan import Plan, execute
 from quantemu.tensor import Tensor
 
 StrPath = str | os.PathLike[str]
+
+
+def folder_name(name: str) -> str:
+    """Return a case's name as one component of a path."""
+    return re.sub(r"[^\w.+=@-]|^\.", "_", name) or "_"
 
 
 class Tolerance(NamedTuple):

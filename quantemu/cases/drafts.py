@@ -1,9 +1,10 @@
 """A case as its file describes it, before any tensor is read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantemu import chips
 from quantemu.cases import shapes
@@ -12,7 +13,7 @@ from quantemu.cases.attributes import checked_attributes
 from quantemu.cases.case import Case
 from quantemu.cases.entries import Entry
 from quantemu.cases.errors import CaseError, about, unknown
-from quantemu.cases.inputs import read_input
+from quantemu.cases.inputs import WEIGHT_SCALES, read_input
 from quantemu.cases.operators import Operator
 from quantemu.cases.tensors import CaseTensor
 from quantemu.formats import DType
@@ -44,7 +45,22 @@ class Changes:
         return {"soc": soc, "options": {**ambient, **options, **self.options}}
 
 
-Loader = Callable[[Changes], Case]
+class Found(NamedTuple):
+    """A case whose tensors have not been read."""
+
+    name: str
+    load: Callable[[], Case]
+    skipped: str | None = None  # why its file says not to run it
+
+
+def selected(names: Sequence[str], select: str | None, what: str) -> list[str]:
+    """Return the names that a name or a pattern picks. None picks them all."""
+    if select is None:
+        return list(names)
+    picked = [select] if select in names else [name for name in names if fnmatchcase(name, select)]
+    if not picked:
+        raise unknown(what, select, names)
+    return picked
 
 
 @dataclass(frozen=True)
@@ -98,7 +114,7 @@ class Draft:
                         name,
                         entries[name],
                         left,
-                        either_way=name in changes.tensors and (parameter.is_weight or name in _WEIGHT_SCALES),
+                        either_way=name in changes.tensors and (parameter.is_weight or name in WEIGHT_SCALES),
                         n_first=bool(self.attributes.get("transposeX2")),
                     )
             elif parameter.required:
@@ -123,6 +139,3 @@ class Draft:
                     shape = shapes.output_shape(self.operator, name, dtype, inputs, attributes)
                 outputs[name] = describe_argument(self.operator, name, replace(entry, dtype=dtype, shape=shape))
         return outputs
-
-
-_WEIGHT_SCALES = ("x2Scale", "weightScale")

@@ -1,5 +1,6 @@
 """Turning an entry into an input tensor."""
 
+import re
 from dataclasses import replace
 from math import prod
 
@@ -15,7 +16,10 @@ from quantemu.cases.entries import Entry
 from quantemu.cases.errors import CaseError, about
 from quantemu.cases.operators import Operator
 from quantemu.cases.tensors import CaseTensor, last_matrix_axis
-from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
+from quantemu.formats import BF16, E8M0, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
+
+WEIGHT_SCALES = ("x2Scale", "weightScale")
+_CHECKPOINT_KEY = re.compile(r"\.weight(_scale\w*)?$")
 
 
 def _from_values(entry: Entry, name: str) -> Stored:
@@ -67,7 +71,7 @@ def _refuse_square(tensor: CaseTensor, carried: DType | None) -> None:
     shape = reading.unpacked_shape(tensor) if carried else tensor.shape
     if len(shape) > 1 and shape[-1] == shape[-2] > 1:
         raise CaseError(
-            "the weight is square, so its shape doesn't show the order of its axes: "
+            "it is square, so its shape doesn't show the order of its axes: "
             "say swap_axes=true for a checkpoint's [N, K], or swap_axes=false for [K, N]"
         )
 
@@ -88,7 +92,7 @@ def read_input(
     """
     if entry.file is None:
         if entry.values is None:
-            if entry.dtype is None or entry.shape is None or prod(entry.shape):
+            if entry.dtype is None or entry.shape is None or 0 not in entry.shape:
                 raise CaseError("it needs a file or values")
             return replace(describe_argument(operator, name, entry, left), data=np.zeros(0, np.uint8))
         stored = _from_values(entry, name)
@@ -108,8 +112,9 @@ def read_input(
         stored = reading.read_stored(entry, name)
         tensor = describe_argument(operator, name, _completed(entry, stored), left)
         carried = carried_dtype(operator, name, tensor.dtype) if tensor.shape else None
-        from_checkpoint = from_checkpoint or (entry.key or "").endswith(".weight")
+        from_checkpoint = from_checkpoint or bool(_CHECKPOINT_KEY.search(stored.key))
         undecided = entry.swap_axes is None and entry.layout is None and stored.codes.ndim == len(tensor.shape)
-        if operator.inputs[name].is_weight and from_checkpoint and undecided and not n_first:
+        of_weight = operator.inputs[name].is_weight or (name in WEIGHT_SCALES and tensor.dtype is not E8M0)
+        if of_weight and from_checkpoint and undecided and not n_first:
             _refuse_square(tensor, carried)
         return reading.fit(stored, tensor, entry, carried, either_way)

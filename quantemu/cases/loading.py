@@ -1,28 +1,90 @@
 """Finding the cases that a path holds, and reading dumps of their outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quantemu.cases import reading
+from quantemu.cases import msprobe, reading, ttk
 from quantemu.cases.case import Case, StrPath
 from quantemu.cases.case_file import CASE_FILE, read_case_file
-from quantemu.cases.drafts import Changes, Loader
-from quantemu.cases.entries import Entry, parse_entry
-from quantemu.cases.errors import CaseError, about, unknown
+from quantemu.cases.drafts import Changes, Found, selected
+from quantemu.cases.entries import DESCRIPTOR_KEYS, Entry, parse_entry
+from quantemu.cases.errors import CaseError, about, listing, unknown
 from quantemu.cases.tensors import CaseTensor
 
+_TENSOR_FILES = (".bin", ".npy", ".safetensors", ".pt", ".pth")
 
-def _loaders(path: Path, changes: Changes) -> dict[str, Loader]:
+
+def _file_in(folder: Path) -> Path:
+    """Return the file that describes the cases of a folder."""
+    for pattern in (CASE_FILE, "*.toml", *msprobe.PATTERNS, "*.csv"):
+        files = sorted(folder.glob(pattern))
+        if len(files) > 1:
+            raise CaseError(f"the folder has {listing(str(file.relative_to(folder)) for file in files)}; name one")
+        if files:
+            return files[0]
+    raise CaseError(f"the folder has no {CASE_FILE}, TTK csv or msprobe dump.json")
+
+
+def _find(path: Path, select: str | None, changes: Changes) -> list[Found]:
     path.stat()
-    if path.is_dir():
-        path = path / CASE_FILE
+    if ttk.is_data_folder(path) and not (path / CASE_FILE).exists():
+        changes = replace(changes, data=changes.data or path)
+        path, name = ttk.find_csv(path)
+        select = select or name
+    elif path.is_dir():
+        path = _file_in(path.resolve().parent if path.resolve().name == msprobe.DATA_FOLDER else path)
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return ttk.find_rows(path, select, changes)
+    if changes.data is not None:
+        raise CaseError("--data goes with a TTK csv only")
+    if suffix == ".json":
+        return msprobe.find_calls(path, select, changes)
+    if suffix in _TENSOR_FILES:
+        raise CaseError(
+            "this is a tensor file; name the case file, TTK csv or msprobe dump.json that describes the call"
+        )
     draft = read_case_file(path)
-    return {draft.name: draft.load}
+    selected([draft.name], select, "case")
+    return [Found(draft.name, partial(draft.load, changes))]
 
 
 def _entry(source: StrPath) -> Entry:
     return parse_entry(source) if isinstance(source, str) else Entry(file=Path(source))
+
+
+def _load(path: StrPath, load: Callable[[], Case]) -> Case:
+    with about(path):
+        return load()
+
+
+def find_cases(
+    path: StrPath,
+    *,
+    select: str | None = None,
+    soc: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    tensors: Mapping[str, StrPath] | None = None,
+    data: StrPath | None = None,
+) -> list[Found]:
+    """List the cases of a case file, a TTK csv or data folder, or an msprobe dump, without reading their tensors.
+
+    `select` is a name or a pattern with wildcards. `soc` and `options` overrule the file's. `tensors` supplies or
+    replaces inputs, each as a path or as a string `FILE[:KEY][,key=value...]`. `data` is a TTK csv's data folder.
+    """
+    entries = {}
+    for name, source in (tensors or {}).items():
+        with about(name):
+            entries[name] = _entry(source)
+    with about(path):
+        found = _find(Path(path), select, Changes(soc, options or {}, entries, None if data is None else Path(data)))
+        if all(case.skipped for case in found):
+            reasons = listing(f"{case.name} is skipped because {case.skipped}" for case in found)
+            raise CaseError(f"there is no case to run{reasons and ': '}{reasons}")
+    return [case._replace(load=partial(_load, path, case.load)) for case in found]
 
 
 def load_case(
@@ -34,10 +96,12 @@ def load_case(
     tensors: Mapping[str, StrPath] | None = None,
     data: StrPath | None = None,
 ) -> Case:
-    changes = Changes(soc, options or {}, {n: _entry(s) for n, s in (tensors or {}).items()}, data and Path(data))
-    with about(path):
-        (load,) = _loaders(Path(path), changes).values()
-        return load(changes)
+    """Read one case with its tensors. The arguments are those of `find_cases`, and must leave only one."""
+    found = find_cases(path, select=select, soc=soc, options=options, tensors=tensors, data=data)
+    found = [case for case in found if not case.skipped]
+    if len(found) > 1:
+        raise CaseError(f"{path}: it has {len(found)} cases; pick one with --case: {listing(c.name for c in found)}")
+    return found[0].load()
 
 
 def read_tensor(source: StrPath, like: CaseTensor, name: str = "") -> CaseTensor:
@@ -45,8 +109,11 @@ def read_tensor(source: StrPath, like: CaseTensor, name: str = "") -> CaseTensor
     entry = _entry(source)
     assert entry.file is not None
     with about(entry.file):
+        for key in DESCRIPTOR_KEYS:
+            if getattr(entry, key) is not None:
+                raise CaseError(f"{key} cannot be set here: the file is read as {like}")
         if reading.is_raw(entry.file):
-            return reading.read_raw(entry, like)
+            return reading.read_raw(ttk.informed(entry, like), like)
         return reading.fit(reading.read_stored(entry, name), like, entry)
 
 

@@ -1,12 +1,15 @@
 """A tensor as the contents of a file."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from quantemu import layouts
 from quantemu.cases import array_files
 from quantemu.cases.array_files import Stored
+from quantemu.cases.atomic import write_files
+from quantemu.cases.case import StrPath
 from quantemu.cases.errors import CaseError, unknown
 from quantemu.cases.tensors import ND, CaseTensor
 from quantemu.formats import E1M2, E2M1, HIF8, INT4, INT8, UINT8
@@ -40,3 +43,8 @@ def encode_tensor(tensor: CaseTensor, name: str, suffix: str) -> bytes:
         tensor = replace(CaseTensor(tensor.dtype, tensor.buffer_shape, format=ND), data=tensor.data)
     stored = Stored(np.array(tensor.codes(), order="C"), tensor.dtype)
     return encode(stored if suffix.lower() == ".npy" else _for_torch(stored), name)
+
+
+def write_tensor(path: StrPath, tensor: CaseTensor, name: str = "tensor", *, force: bool = False) -> None:
+    """Write a tensor in the form that the suffix names. `name` is its key in a .safetensors file."""
+    write_files({Path(path): encode_tensor(tensor, name, Path(path).suffix)}, replace=force)

@@ -22,10 +22,14 @@ INTERNAL_ERROR = 3  # so that CI never takes a crash for a mismatch
 BAD_INPUT_ERRORS = (ValueError, OSError, MemoryError, SocNotChosenError)
 
 
+def printable(message: object) -> str:
+    """Return one line in which control characters from a file are shown, not obeyed."""
+    return "".join(c if c.isprintable() else " " if c == "\n" else repr(c)[1:-1] for c in str(message))
+
+
 def say(kind: str, message: object) -> None:
-    """Print one line to stderr. Control characters from a file are shown, not obeyed."""
-    line = "".join(c if c.isprintable() else " " if c == "\n" else repr(c)[1:-1] for c in str(message))
-    typer.echo(f"{kind}: {line}", err=True)
+    """Print one line to stderr."""
+    typer.echo(f"{kind}: {printable(message)}", err=True)
 
 
 def explain_error(error: BaseException) -> str:

@@ -1,16 +1,71 @@
 """quantemu run."""
 
-from quantemu.cli.shared import CasePath, Data, Options, Select, Soc, Tensors, console, open_case
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from quantemu.cli import failures
+from quantemu.cli.shared import CasePath, Data, Force, Form, Json, Options, Select, Soc, Tensors, load_arguments
+
+if TYPE_CHECKING:
+    from quantemu.cases import Case
+
+
+def _run_one(case: "Case", folder: Path | None, form: Form | None, force: bool, quiet: bool) -> dict[str, Any]:
+    from quantemu.cases import read_record, save_results
+
+    paths = save_results(case, case.run(), folder, form=form and form.value, force=force)
+    if case.seeded:
+        failures.say(
+            "note", f"{case.name} has no data for {', '.join(case.seeded)}; seeded data is saved with the outputs"
+        )
+    if not quiet:
+        options = "".join(f", {name}={value}" for name, value in case.options.items())
+        typer.echo(failures.printable(f"{case.name}: {case.operator} on {case.soc}{options}"))
+        for name, path in paths.items():
+            typer.echo(failures.printable(f"  {name}: {case.outputs[name]} -> {path}"))
+    return {"outputs": {name: {"file": str(path), "record": read_record(path)} for name, path in paths.items()}}
 
 
 def run(
     path: CasePath,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", metavar="FOLDER", help="Where to write. The default is golden/ beside the case."),
+    ] = None,
+    form: Annotated[Form | None, typer.Option("--as", help="The outputs' file form. The default is bin.")] = None,
     select: Select = None,
     soc: Soc = None,
     options: Options = None,
     tensors: Tensors = None,
     data: Data = None,
+    force: Force = False,
+    as_json: Json = False,
 ) -> None:
-    """Compute a case's golden outputs."""
-    for name, tensor in open_case(path, select, soc, options, tensors, data).run().items():
-        console().print(name, str(tensor))
+    """Compute a case's golden outputs, or those of every case in a csv or dump."""
+    from quantemu.cases import find_cases
+    from quantemu.cases.case import folder_name
+
+    found = find_cases(path, **load_arguments(select, soc, options, tensors, data))
+    wanted = sum(not case.skipped for case in found)
+    if tensors and wanted > 1:
+        raise ValueError(f"--tensor is for one case, but {path} has {wanted}; pick one with --case")
+    reports: list[dict[str, Any]] = []
+    for name, load, skipped in found:
+        if skipped:
+            failures.say("note", f"{name} is skipped because {skipped}")
+            reports.append({"case": name, "skipped": skipped})
+            continue
+        folder = out / folder_name(name) if out and wanted > 1 else out
+        try:
+            reports.append({"case": name, **_run_one(load(), folder, form, force, as_json)})
+        except failures.BAD_INPUT_ERRORS as error:
+            message = failures.explain_error(error)
+            failures.say("error", message if wanted == 1 or name in message else f"{name}: {message}")
+            reports.append({"case": name, "error": message})
+    if as_json:
+        typer.echo(json.dumps({"version": 1, "cases": reports}, indent=2))
+    if any("error" in report for report in reports):
+        raise typer.Exit(failures.BAD_INPUT)

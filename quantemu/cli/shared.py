@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +14,14 @@ if TYPE_CHECKING:
     from quantemu.cases import Case
 
 _CHOICES = "; ".join(f"{name}: {', '.join(map(str, values))}" for name, values in OPTIONS.items())
+
+
+class Form(str, Enum):
+    bin = "bin"
+    npy = "npy"
+    safetensors = "safetensors"
+    pt = "pt"
+
 
 CasePath = Annotated[
     Path,

@@ -36,8 +36,8 @@ def _tensors(value: object, path: tuple[str, ...] = ()) -> Iterator[tuple[str, "
             yield from _tensors(item, (*path, str(key)))
 
 
-def load_tensor(path: Path, key: str | None, argument: str) -> "Tensor":
-    """Return one tensor of a file, with the strides that it was saved with. No code in the file runs."""
+def load_tensor(path: Path, key: str | None, argument: str) -> tuple[str, "Tensor"]:
+    """Return a key and its tensor, with the strides that it was saved with. No code in the file runs."""
     torch = import_torch()
     path.stat()
     try:
@@ -52,10 +52,11 @@ def load_tensor(path: Path, key: str | None, argument: str) -> "Tensor":
     except Exception as error:  # a damaged file can make the unpickler raise anything
         raise CaseError(f"PyTorch cannot read it: {str(error).partition('. ')[0] or type(error).__name__}") from None
     tensors = dict(_tensors(loaded))
-    tensor = tensors[choose_key(tensors, key, argument)].detach()
+    key = choose_key(tensors, key, argument)
+    tensor = tensors[key].detach()
     if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
         raise CaseError("the tensor is not dense, or has no data")
-    return tensor.int_repr() if tensor.is_quantized else tensor.resolve_neg()
+    return key, tensor.int_repr() if tensor.is_quantized else tensor.resolve_neg()
 
 
 def to_stored(tensor: "Tensor") -> Stored:
@@ -73,7 +74,8 @@ def to_torch(stored: Stored) -> "Tensor":
 
 
 def read(path: Path, key: str | None, argument: str) -> Stored:
-    return to_stored(load_tensor(path, key, argument))
+    key, tensor = load_tensor(path, key, argument)
+    return to_stored(tensor)._replace(key=key)
 
 
 def encode(stored: Stored, name: str) -> bytes:

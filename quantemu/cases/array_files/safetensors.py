@@ -66,7 +66,8 @@ def read(path: Path, key: str | None, argument: str) -> Stored:
             raise CaseError(f"{key!r} needs {size} bytes, but the header gives it {first} to {end}")
         if start + end > path.stat().st_size:
             raise CaseError(f"{key!r} ends at byte {start + end}, but the file has {path.stat().st_size}")
-        return Stored(np.fromfile(path, code_type(dtype), math.prod(shape), offset=start + first).reshape(shape), dtype)
+        codes = np.fromfile(path, code_type(dtype), math.prod(shape), offset=start + first)
+        return Stored(codes.reshape(shape), dtype, key)
     except CaseError:
         raise
     except (KeyError, IndexError, TypeError, ValueError, OverflowError):

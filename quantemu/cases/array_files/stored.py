@@ -12,6 +12,7 @@ from quantemu.formats import DType
 class Stored(NamedTuple):
     codes: NDArray[Any]  # unsigned bit patterns in native byte order, one to an element
     dtype: DType | None  # None where the file gives only the width
+    key: str = ""  # its name in the file
 
 
 def choose_key(keys: Collection[str], key: str | None, argument: str) -> str:
