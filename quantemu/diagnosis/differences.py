@@ -15,7 +15,7 @@ ULP_BINS = {"0": 0, "1": 1, "2": 2, "3-4": 4, "5-16": 16, "17-256": 256, ">256":
 
 
 class Element(NamedTuple):
-    index: tuple[int, ...]
+    at: tuple[int, ...]
     golden: float
     golden_bits: str
     dump: float
@@ -79,16 +79,17 @@ def measure(
         ulps=ulps,
         other_nans=int(np.count_nonzero((golden.codes != actual.codes) & ~different)),
         histogram=dict(zip(ULP_BINS, counts.tolist(), strict=True)),
-        spans=_spans(different) if ulps.size else (),
+        spans=spans(different),
         worst=_worst(errors, ulps, worst),
         verdicts=judge(errors),
     )
 
 
-def _spans(different: Mask) -> tuple[Span, ...]:
+def spans(different: Mask) -> tuple[Span, ...]:
+    """Return a span for each axis, or none if nothing differs."""
     axes = range(different.ndim)
     hits = (np.flatnonzero(different.any(axis=tuple(other for other in axes if other != axis))) for axis in axes)
-    return tuple(Span(int(hit[0]), int(hit[-1]), hit.size) for hit in hits)
+    return tuple(Span(int(hit[0]), int(hit[-1]), hit.size) for hit in hits if hit.size)
 
 
 def _worst(errors: Errors, ulps: Doubles, count: int) -> tuple[Element, ...]:

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from quantemu.diagnosis.differences import ULP_BINS, Difference, ulp_bins
 
 MOST_CELLS = 128  # along an axis, so that a cell is always several pixels wide
 MOST_CIRCLES = 24
+_SIGNATURE = "quantemu mismatch map"
 _BIN_COLOURS = ("#9e9ac8", "#4292c6", "#1b9e77", "#e6ab02", "#f16913", "#e31a1c", "#800026", "#000000")
 _SHARE_COLOURS = ("#fdb863", "#f16913", "#d7301f", "#99000d", "#3f0010")
 
@@ -29,8 +31,17 @@ def draw(differences: Sequence[Difference]) -> Figure:
 
 def png(differences: Sequence[Difference]) -> bytes:
     buffer = io.BytesIO()
-    draw(differences).savefig(buffer, format="png")
+    draw(differences).savefig(buffer, format="png", metadata={"Software": _SIGNATURE})
     return buffer.getvalue()
+
+
+def is_map(path: Path) -> bool:
+    """Tell whether `png` made a file."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(256)
+    return head.startswith(b"\x89PNG") and _SIGNATURE.encode() in head
 
 
 def _pool(reduce: np.ufunc, grid: NDArray[Any], cell: tuple[int, int]) -> NDArray[Any]:
@@ -101,7 +112,7 @@ def _circle_few(axes: Axes, different: NDArray[np.bool_], counts: NDArray[Any], 
 
 
 def _label_worst(axes: Axes, difference: Difference) -> None:
-    index, shape = difference.worst[0].index, difference.shape
+    index, shape = difference.worst[0].at, difference.shape
     row, column = divmod(int(np.ravel_multi_index(index, shape)), shape[-1])
     inward = (1 if column < shape[-1] / 2 else -1, -1 if row < math.prod(shape[:-1]) / 2 else 1)
     axes.annotate(

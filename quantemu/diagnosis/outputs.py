@@ -55,7 +55,7 @@ def decode(codes: NDArray[Any], dtype: DType) -> Doubles:
     with _kernels.ieee_mode(), np.errstate(invalid="ignore"):
         if element.bits <= 8:
             return np.asarray(code_values(dtype).astype(np.float64)[codes])
-        return codes.view(element.array_type).astype(np.float64)
+        return np.asarray(codes.view(element.array_type), np.float64)
 
 
 def differing(golden: Output, actual: Output) -> Mask:
@@ -92,7 +92,7 @@ def _position(values: Doubles, dtype: DType) -> Doubles:
         grid = np.unique(code_values(dtype).astype(np.float64))
         return np.searchsorted(grid, values).astype(np.float64)
     if dtype in WIDE_FLOATS:
-        info = ml_dtypes.finfo(element.array_type)
+        info = ml_dtypes.finfo(element.array_type)  # type: ignore[no-untyped-call]
         fraction_bits, min_exponent = int(info.nmant), int(info.minexp)
     elif element.fraction_bits is not None and element.min_exponent is not None:
         fraction_bits, min_exponent = element.fraction_bits, element.min_exponent

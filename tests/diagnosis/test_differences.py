@@ -35,7 +35,7 @@ def test_histogram_and_worst_elements():
         "NaN or Inf": 1,
     }
     assert (found.mismatches, found.other_nans) == (4, 1)
-    assert [(each.index, each.ulp) for each in found.worst] == [((1, 2, 3), np.inf), ((1, 0, 2), 300), ((1, 0, 1), 1)]
+    assert [(each.at, each.ulp) for each in found.worst] == [((1, 2, 3), np.inf), ((1, 0, 2), 300), ((1, 0, 1), 1)]
     assert (found.worst[1].golden_bits, found.worst[1].dump_bits) == ("0x3F800000", "0x3F80012C")
     assert found.spans == (Span(0, 1, 2), Span(0, 2, 2), Span(0, 3, 4))
 

@@ -1,0 +1,99 @@
+"""quantemu compare."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from quantemu.cli import failures
+from quantemu.cli.shared import CasePath, Data, Force, Json, Options, Select, Soc, Tensors, load_arguments, pairs
+
+
+def _dumps(items: list[str] | None, what: str) -> list[str] | dict[str, str] | None:
+    named = [item for item in items or () if re.match(r"\w+=", item) and not Path(item).exists()]
+    if named and named != items:
+        raise ValueError(f"{what} takes either files in the order of the outputs or NAME=FILE for each, got both")
+    return pairs(named, what) or items or None
+
+
+def _judging(*names: str, **settings: Any) -> Any:
+    return typer.Option(*names, rich_help_panel="What counts as a match", **settings)
+
+
+def compare(
+    path: CasePath,
+    dumps: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="DUMP...",
+            help="A file for each output, in order or as NAME=FILE, or a folder. The default is the case's own.",
+        ),
+    ] = None,
+    map_file: Annotated[
+        Path | None, typer.Option("--map", metavar="FILE.png", help="Draw where the outputs differ.")
+    ] = None,
+    worst: Annotated[int, typer.Option(metavar="COUNT", help="How many of the worst elements to list.")] = 5,
+    causes: Annotated[bool, typer.Option(help="Search for the cause of a mismatch.")] = True,
+    verdict: Annotated[
+        str,
+        _judging(
+            metavar="RULE",
+            help="bits, ttk, mix_tolerance, stat_rel_err, close, cosine, requant, quant, double_thousandth, msprobe "
+            "or cross_check.",
+        ),
+    ] = "bits",
+    rtol: Annotated[float | None, _judging(help="The relative tolerance of close.")] = None,
+    atol: Annotated[float | None, _judging(help="The absolute tolerance of close.")] = None,
+    ptol: Annotated[float | None, _judging(help="The share of elements that may fail close or quant.")] = None,
+    third: Annotated[
+        list[str] | None, _judging(metavar="DUMP", help="The same output from other hardware, for cross_check.")
+    ] = None,
+    level: Annotated[str, _judging(metavar="L0|L1|L2", help="The level of cross_check.")] = "L1",
+    select: Select = None,
+    soc: Soc = None,
+    options: Options = None,
+    tensors: Tensors = None,
+    data: Data = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Compare dumped outputs with the golden, and say why they differ. Exits with 0 for a match and 1 for none."""
+    from quantemu import diagnosis
+    from quantemu.cases import find_cases
+    from quantemu.cli.compare_report import print_comparison
+    from quantemu.diagnosis.records import VERSION
+
+    given, others = _dumps(dumps, "DUMP"), _dumps(third, "--third")
+    found = find_cases(path, **load_arguments(select, soc, options, tensors, data))
+    wanted = sum(not case.skipped for case in found)
+    if wanted > 1 and (given or others or tensors or map_file):
+        raise ValueError(f"DUMP, --third, --tensor and --map are for one case, but {path} has {wanted}; use --case")
+    settings: dict[str, Any] = {"rtol": rtol, "ptol": ptol, "atol": atol, "level": level, "worst": worst}
+    reports: list[dict[str, Any]] = []
+    for name, load, skipped in found:
+        if skipped:
+            failures.say("note", f"{name} is skipped because {skipped}")
+            reports.append({"case": name, "skipped": skipped})
+            continue
+        try:
+            comparison = diagnosis.compare(load(), given, verdict=verdict, third=others, causes=causes, **settings)
+            if map_file:
+                comparison.save_map(map_file, force=force)
+        except failures.BAD_INPUT_ERRORS as error:
+            message = failures.explain_error(error)
+            failures.say("error", message if wanted == 1 or name in message else f"{name}: {message}")
+            reports.append({"case": name, "error": message})
+            continue
+        reports.append(comparison.to_dict())
+        if not as_json:
+            print_comparison(comparison, causes)
+            typer.echo("\n" * (wanted > 1), nl=False)
+    matches = sum(report.get("match", False) for report in reports)
+    if as_json:
+        typer.echo(json.dumps({"version": VERSION, "match": matches == wanted, "cases": reports}, indent=2))
+    elif wanted > 1:
+        typer.echo(f"{matches} of {wanted} cases match")
+    if matches < wanted:
+        raise typer.Exit(failures.BAD_INPUT if any("error" in report for report in reports) else failures.MISMATCH)

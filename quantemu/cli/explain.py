@@ -1,0 +1,49 @@
+"""quantemu explain."""
+
+import json
+import re
+from typing import Annotated
+
+import typer
+
+from quantemu.cli.shared import CasePath, Data, Json, Options, Select, Soc, Tensors, open_case
+from quantemu.cli.tables import number, paragraph, table, title
+
+
+def _index(text: str) -> tuple[int, ...]:
+    """Take an index as it is typed, or as `compare` prints it."""
+    if not re.fullmatch(r"\s*[\[(]?\s*-?\d{1,18}(\s*,\s*-?\d{1,18})*\s*[\])]?\s*", text):
+        raise ValueError(f"--at takes an index for each axis of the output, such as 3,17, got {text!r}")
+    return tuple(map(int, re.findall(r"-?\d+", text)))
+
+
+def explain(
+    path: CasePath,
+    at: Annotated[str, typer.Option(metavar="M,N", help="The element's row and column, after any batch indices.")],
+    brief: Annotated[bool, typer.Option("--brief", help="Leave out the blocks along k, and the evidence.")] = False,
+    select: Select = None,
+    soc: Soc = None,
+    options: Options = None,
+    tensors: Tensors = None,
+    data: Data = None,
+    as_json: Json = False,
+) -> None:
+    """Show one output element's way through every rounding, with the evidence for each step."""
+    from quantemu import diagnosis
+
+    index = _index(at)
+    explanation = diagnosis.explain(open_case(path, select, soc, options, tensors, data), index)
+    if as_json:
+        typer.echo(json.dumps(explanation.to_dict(), indent=2))
+        return
+    typer.echo(f"{title(explanation.case)}\n{explanation.output}{list(index)}")
+    stages = [stage for stage in explanation.stages if not (brief and stage.k)]
+    headers = ["k", "Step", "Value", "Hex", "Evidence"]
+    rows = [[f"{s.k[0]}-{s.k[1]}" if s.k else "", s.step, number(s.value), s.hex, s.level] for s in stages]
+    first = 0 if any(stage.k for stage in stages) else 1
+    table(headers[first:], (row[first:] for row in rows), right=(2 - first,))
+    if not brief:
+        typer.echo()
+        for evidence in explanation.evidence:
+            typer.echo(f"{evidence.step} ({evidence.level})")
+            paragraph(f"{evidence.basis} Not known: {evidence.unknown}", "  ")
