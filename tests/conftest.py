@@ -1,4 +1,5 @@
 import zlib
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -6,6 +7,24 @@ from hypothesis import settings
 
 settings.register_profile("quantemu", derandomize=True, deadline=None, database=None)
 settings.load_profile("quantemu")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run one in N of each test's parameter sets")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    families = defaultdict(list)
+    for item in items:
+        families[item.nodeid.partition("[")[0]].append(item)
+    dropped = set()
+    for family in families.values():
+        # A stride would fall in step with the parameter lists, and never meet some of their values.
+        family.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
+        dropped.update(family[-(-len(family) // config.getoption("one_in")) :])
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture
