@@ -5,7 +5,7 @@ from typing import Any
 from quantemu.aclnn.messages import report
 from quantemu.errors import AclnnError, Status
 from quantemu.ops.plan import Plan
-from quantemu.tensor import Tensor
+from quantemu.tensor import Tensor, required
 
 __all__ = [
     "aclDestroyAclOpExecutor",
@@ -42,8 +42,7 @@ class Executor:
 def as_executor(value: object, null_status: Status = Status.ACLNN_ERR_INNER_NULLPTR) -> Executor:
     if isinstance(value, Executor):
         return value
-    if value is None:
-        raise AclnnError("executor is required, got None", null_status)
+    required(value, "executor", null_status)
     raise AclnnError(f"executor must come from phase 1, got {type(value).__name__}", Status.ACLNN_ERR_INNER)
 
 
@@ -69,8 +68,7 @@ def aclDestroyAclOpExecutor(executor: Executor | None) -> Status:
 
 def _set_address(call: str, executor: Executor | None, tensor: object, addr: Any) -> Status:
     try:
-        if tensor is None:
-            raise AclnnError("tensor is required, got None", Status.ACLNN_ERR_INNER_NULLPTR)
+        required(tensor, "tensor", Status.ACLNN_ERR_INNER_NULLPTR)
         as_executor(executor).plan()
         if not isinstance(tensor, Tensor):
             raise AclnnError(f"tensor must come from aclCreateTensor, got {type(tensor).__name__}")

@@ -9,7 +9,7 @@ from quantemu.aclnn.executors import Executor, as_executor
 from quantemu.aclnn.messages import report
 from quantemu.errors import AclnnError, Status
 from quantemu.jobs import Bytes
-from quantemu.ops.plan import Plan, execute
+from quantemu.ops.plan import Plan, exactly
 from quantemu.tensor import as_bytes, as_int
 
 P = ParamSpec("P")
@@ -70,7 +70,7 @@ def phase_two(operator: str) -> PhaseTwo:
             plan = live.plan(missing or not live.repeatable)
             if missing:
                 raise AclnnError(f"workspace is required when workspaceSize is {declared}, got None", _NULLPTR)
-            execute(plan, _workspace(workspace, declared, plan.workspace_size))
+            exactly(plan.run, _workspace(workspace, declared, plan.workspace_size))
         except (AclnnError, MemoryError) as error:
             return report(operator, error)
         return _SUCCESS

@@ -40,10 +40,7 @@ def _plan_words(scale: TensorLike, offset: TensorLike, round_mode: int, out: Ten
 
 def _cast_tensor(value: TensorLike, name: str, null_status: Status) -> Tensor:
     """The format casts report a null with other statuses than the usual one."""
-    tensor = as_tensor(value, name)
-    if tensor is None:
-        raise AclnnError(f"{name} is required, got None", null_status)
-    return tensor
+    return required(as_tensor(value, name), name, null_status)
 
 
 @phase_one

@@ -7,7 +7,7 @@ from quantemu.chips import current_target
 from quantemu.ops.plan import Plan
 from quantemu.ops.quant_matmul import V3, V4, V5, WEIGHT_NZ, Arguments, Entry, plan_quant_matmul
 from quantemu.ops.quant_matmul.arguments import NAMES
-from quantemu.tensor import Tensor, TensorLike, as_bool, as_int, as_tensor
+from quantemu.tensor import TensorLike, as_bool, as_int, as_tensor
 
 __all__ = [
     "aclnnQuantMatmulV3",
@@ -22,15 +22,10 @@ __all__ = [
 
 
 def _plan(entry: Entry, values: tuple[Any, ...], transpose_x1: bool, transpose_x2: bool, group_size: int) -> Plan:
-    target = current_target()
-    tensors = [
-        value if value is None or type(value) is Tensor else as_tensor(value, name)
-        for value, name in zip(values, NAMES, strict=True)
-    ]
     return plan_quant_matmul(
         entry,
-        target,
-        Arguments._make(tensors),
+        current_target(),
+        Arguments._make(map(as_tensor, values, NAMES)),
         as_bool(transpose_x1, "transposeX1"),
         as_bool(transpose_x2, "transposeX2"),
         as_int(group_size, "groupSize"),

@@ -4,14 +4,12 @@ In each, `dtype` says what a y of uint8 codes holds, as in `dtype="hifloat8"`. A
 `dequantize`, and as int4 values packed eight to an element by `dynamic_dequant` and `ascend_dequant`.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu import _kernels
 from quantemu.api.arrays import input_tensor, numbers_as
 from quantemu.api.quantizers import as_block
 from quantemu.chips import ASCEND_950
@@ -19,23 +17,26 @@ from quantemu.errors import AclnnError
 from quantemu.formats import E8M0, FP32, INT4, INT8, INT32, UINT8, DType, code_values
 from quantemu.jobs import Floats
 from quantemu.layouts import Shape, ceil_div, mx_scale_shape, unpack_nibbles, unpair_mx_scales
-from quantemu.ops.checks import as_axis, check_choice, check_dtype, check_rank, check_shape, check_unblocked
+from quantemu.ops.checks import (
+    as_axis,
+    check_choice,
+    check_dtype,
+    check_rank,
+    check_shape,
+    check_unblocked,
+    given_tensor,
+)
+from quantemu.ops.plan import exact_arithmetic
 from quantemu.ops.quantizers import block as tiled
 from quantemu.ops.quantizers import dynamic, mx, static
 from quantemu.ops.quantizers.codes import FLOAT_INPUTS
-from quantemu.tensor import Tensor, as_bool, as_dtype, as_int, as_str, as_tensor, required
+from quantemu.tensor import Tensor, as_bool, as_dtype, as_int, as_str
 
 _VECTORS = (*FLOAT_INPUTS, INT8, UINT8, INT32)
 
 
-@contextmanager
-def _exact_arithmetic() -> Iterator[None]:
-    with _kernels.ieee_mode(), np.errstate(all="ignore"):
-        yield
-
-
 def _codes(y: Any, dtype: Any, choices: Sequence[DType], lowest_rank: int, packed: bool = False) -> Tensor:
-    codes = required(as_tensor(y, "y", None if dtype is None else as_dtype(dtype, "dtype")), "y")
+    codes = given_tensor(y, "y", None if dtype is None else as_dtype(dtype, "dtype"))
     check_dtype(codes, "y", choices, "(name what uint8 codes hold with dtype=)" if codes.dtype is UINT8 else "")
     check_rank(codes, "y", lowest_rank, 8)
     check_unblocked(codes, "y")
@@ -83,7 +84,7 @@ def _scale_blocks(values: Floats, scales: Floats, axis: int, size: int) -> Float
     return values
 
 
-@_exact_arithmetic()
+@exact_arithmetic()
 def dynamic_dequant(
     y: NDArray[Any],
     scale: ArrayLike,
@@ -103,7 +104,7 @@ def dynamic_dequant(
     return values
 
 
-@_exact_arithmetic()
+@exact_arithmetic()
 def mx_dequant(
     y: NDArray[Any], scale: NDArray[Any], *, axis: int = -1, block_size: int = 32, dtype: Any = None
 ) -> Floats:
@@ -120,7 +121,7 @@ def mx_dequant(
     return _scale_blocks(_decode(codes, "y"), factors, axis, size)
 
 
-@_exact_arithmetic()
+@exact_arithmetic()
 def block_dequant(y: NDArray[Any], scale: ArrayLike, *, block: Sequence[int] = (1, 128), dtype: Any = None) -> Floats:
     """Return y times the scale of its tile, for the results of `dynamic_block_quant`."""
     codes, tile = _codes(y, dtype, tiled.SUPPORT[ASCEND_950].outputs, 2), as_block(block)
@@ -129,7 +130,7 @@ def block_dequant(y: NDArray[Any], scale: ArrayLike, *, block: Sequence[int] = (
     return _scale_blocks(_decode(codes, "y"), by_row, -1, tile[1])
 
 
-@_exact_arithmetic()
+@exact_arithmetic()
 def ascend_dequant(
     y: NDArray[Any],
     scale: ArrayLike,
@@ -148,7 +149,7 @@ def ascend_dequant(
     return values
 
 
-@_exact_arithmetic()
+@exact_arithmetic()
 def dequantize(
     y: NDArray[Any], scale: ArrayLike, zero_point: ArrayLike | None = None, *, axis: int = -1, dtype: Any = None
 ) -> Floats:

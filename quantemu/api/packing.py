@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu import _kernels
 from quantemu.api.arrays import input_tensor
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, ELEMENTS, FP32, INT4, INT8, INT32, UINT8, DType
 from quantemu.layouts import pack_nibbles, unpack_nibbles
+from quantemu.ops.plan import exact_arithmetic
 from quantemu.tensor import NzWeight, as_bool, as_dtype, as_int
 from quantemu.tensor.spec import element_type
 
@@ -61,7 +61,7 @@ def _pack(values: Any, dtype: DType, carrier: Any, carriers: tuple[DType, ...]) 
     if kind is not dtype:
         if values.dtype.kind not in "iuf" and kind is not BF16:
             raise AclnnError(f"values must be {element.name}, integers or floats, got {values.dtype}")
-        with _kernels.ieee_mode(), np.errstate(all="ignore"):
+        with exact_arithmetic():
             codes = array.astype(element.array_type)
             inexact = codes.astype(array.dtype) != array
             if array.dtype.kind == "u":  # a large one wraps to a negative code and back

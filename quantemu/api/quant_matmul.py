@@ -7,32 +7,33 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.api.arrays import allocate, input_tensor, numbers_as
+from quantemu.api.arrays import input_tensor, numbers_as
 from quantemu.chips import current_target
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, UINT8, DType
 from quantemu.layouts import Shape
-from quantemu.ops.plan import execute
-from quantemu.ops.quant_matmul import V5, WEIGHT_NZ, Arguments, pack_group_size, plan_quant_matmul
+from quantemu.ops.checks import given_tensor
+from quantemu.ops.quant_matmul import V5, WEIGHT_NZ, Arguments, QuantMatmulPlan, pack_group_size, plan_quant_matmul
 from quantemu.ops.quant_matmul.checks import product_shape
 from quantemu.ops.quant_matmul.rows import WORD
-from quantemu.ops.scale_words import build_scale_words
+from quantemu.ops.results import Result
+from quantemu.ops.scale_words import build_scale_words, with_offsets
 from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_int, as_ints, as_tensor, describe, required
 
 _ND_ENTRY = replace(V5, logical=True)
 _NZ_ENTRY = replace(WEIGHT_NZ, logical=True)
-_OFFSET_FIELD = np.uint64(0x1FF << 37)
 
 
 def _side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
     if value is None:
         return None
-    tensor = input_tensor(numbers_as(value, name, numbers), name)
-    if tensor.spec.is_nz:
+    tensor = given_tensor(numbers_as(value, name, numbers), name)
+    spec = tensor.spec
+    if spec.is_nz:
         raise AclnnError(f"{name} must be an array, got an NZ tensor")
-    if tensor.dtype is UINT8 and name.endswith("scale"):
+    if spec.dtype is UINT8 and name.endswith("scale"):
         return as_tensor(tensor.array(name), name, E8M0)
-    return tensor if tensor.shape else _reshaped(tensor, name, (1,))
+    return tensor if spec.shape else _reshaped(tensor, name, (1,))
 
 
 def _reshaped(tensor: Tensor, name: str, shape: Shape) -> Tensor:
@@ -51,8 +52,7 @@ def _as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
     if scale.dtype is FP32:
         return input_tensor(build_scale_words(scale.array(name), offsets), name)
     if scale.dtype in WORD and offsets is not None:
-        field = build_scale_words(np.zeros(1, np.float32), offsets) & _OFFSET_FIELD
-        return input_tensor(scale.array(name).view(np.uint64) & ~_OFFSET_FIELD | field, name)
+        return input_tensor(with_offsets(scale.array(name).view(np.uint64), offsets), name)
     return scale
 
 
@@ -65,9 +65,10 @@ def _group_size(value: Any) -> int | None:
     return pack_group_size(*fields)
 
 
-def _bias_numbers(bias: Any) -> DType:
-    whole = isinstance(bias, list | tuple) and all(isinstance(value, int) for value in bias)
-    return INT32 if whole else FP32
+def _bias_numbers(bias: Any, activations: DType) -> DType:
+    """Return the dtype that a bias of Python numbers stands for. Only an integer sum takes an integer bias."""
+    whole = isinstance(bias, (list, tuple)) and all(isinstance(value, int) for value in bias)
+    return INT32 if whole and activations in (INT8, INT4, INT32) else FP32
 
 
 def quant_matmul(
@@ -116,14 +117,15 @@ def quant_matmul(
     offset = _side_input(x2_offset, "x2_offset", FP32 if left_scale is None else FP16)
     output_scale = _as_row(_side_input(y_scale, "y_scale"), "y_scale")
 
-    int4_weight = right.dtype in (INT4, INT32)
-    fp4_weight = right.dtype in (E2M1, FP32) and left.dtype is not E2M1
-    addend = _side_input(bias, "bias", result_dtype if fp4_weight else _bias_numbers(bias))
+    activations, weights = left.spec.dtype, right.spec.dtype
+    int4_weight = weights in (INT4, INT32)
+    fp4_weight = weights in (E2M1, FP32) and activations is not E2M1
+    addend = _side_input(bias, "bias", result_dtype if fp4_weight else _bias_numbers(bias, activations))
     if fp4_weight:
         addend, output_scale = _as_row(addend, "bias"), output_scale and _as_words(output_scale, "y_scale")
-    elif left.dtype is INT8 and int4_weight:
+    elif activations is INT8 and int4_weight:
         right_scale = _as_words(right_scale, "x2_scale")
-    elif left_scale is None and not (left.dtype is INT8 and result_dtype in (BF16, INT32)):
+    elif left_scale is None and not (activations is INT8 and result_dtype in (BF16, INT32)):
         right_scale = _as_words(right_scale, "x2_scale", offset)
     if int4_weight and left_scale is not None and left_scale.ndim == 1 and right_scale.ndim == 2:
         left_scale = _reshaped(left_scale, "x1_scale", (left_scale.size, 1))
@@ -133,7 +135,4 @@ def quant_matmul(
     shift = _side_input(y_offset, "y_offset")
     tensors = Arguments(left, right, left_scale, right_scale, output_scale, None, offset, shift, addend, out)
     plan = plan_quant_matmul(entry, target, tensors, *flags, _group_size(group_size))
-    result, allocated = allocate(out.shape, result_dtype)
-    out.spec, out.data = allocated.spec, allocated.data
-    execute(plan)
-    return result
+    return plan.result() if isinstance(plan, QuantMatmulPlan) else Result("out", result_dtype, out.shape).allocate()

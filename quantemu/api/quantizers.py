@@ -7,15 +7,14 @@ hold one value to an element. HiFloat8 and E1M2 results are uint8 codes.
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu import _kernels
 from quantemu.api.arrays import input_tensor, numbers_as
 from quantemu.chips import ASCEND_950, current_target
 from quantemu.errors import AclnnError
 from quantemu.formats import INT32, DType
 from quantemu.ops.checks import check_dtype
+from quantemu.ops.plan import exactly
 from quantemu.ops.quantizers import (
     BlockQuantizer,
     DividingQuantizer,
@@ -33,8 +32,7 @@ Array = NDArray[Any]
 def _run(quantizer: Quantizer) -> list[Array]:
     outputs = quantizer.allocate()
     if quantizer.x.spec.size:
-        with _kernels.ieee_mode(), np.errstate(all="ignore"):
-            quantizer.fill(outputs)
+        exactly(quantizer.fill, outputs)
     outputs[0] = quantizer.results[0].logical(outputs[0])
     return outputs
 

@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from quantemu import _kernels
 from quantemu.errors import AclnnError
 from quantemu.formats import DType, Format
 from quantemu.layouts import BLOCKED_FORMATS, Shape
+from quantemu.ops.plan import exact_arithmetic
 from quantemu.tensor import Tensor, as_float, as_int, as_tensor, required
 
 T = TypeVar("T")
@@ -20,16 +20,16 @@ def listed(choices: Collection[Any]) -> str:
     return f"{', '.join(others)} or {last}" if others else str(last)
 
 
-def given_tensor(value: Any, name: str) -> Tensor:
-    """Return a required argument as a tensor."""
-    return required(as_tensor(value, name), name)
+def given_tensor(value: Any, name: str, dtype: DType | None = None) -> Tensor:
+    """Return a required argument as a tensor. `dtype` says what an array of uint8 codes holds."""
+    return as_tensor(value, name, dtype) or required(None, name)
 
 
 def as_float32(value: Any, name: str) -> float:
     """Return a number as a C float parameter would receive it."""
     if type(value) is float and value == 0:
         return 0.0
-    with _kernels.ieee_mode(), np.errstate(all="ignore"):
+    with exact_arithmetic():
         return float(np.float32(as_float(value, name)))
 
 

@@ -4,9 +4,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from quantemu import _kernels
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, ELEMENTS, DType
 from quantemu.jobs import MxRule, ScaleRule
+from quantemu.ops.plan import exact_arithmetic
 
 SCALE_ALGS: dict[DType, tuple[int, ...]] = {E4M3: (0, 1), E5M2: (0, 1), E2M1: (0, 2), E1M2: (0,)}
 LOWEST_DST_TYPE_MAX, HIGHEST_DST_TYPE_MAX = 6, 12
@@ -22,6 +22,6 @@ def mx_rule(dtype: DType, scale_alg: int, dst_type_max: float) -> MxRule:
         return MxRule(ScaleRule.FLOOR)
     if scale_alg == 2 and dst_type_max in _CARRIES:
         return MxRule(ScaleRule.CARRY, carry=_CARRIES[dst_type_max])
-    with _kernels.ieee_mode():
+    with exact_arithmetic():
         limit = np.float32(ELEMENTS[dtype].largest if scale_alg == 1 else dst_type_max)
         return MxRule(ScaleRule.CEILING, inverse_limit=float(np.reciprocal(limit)))

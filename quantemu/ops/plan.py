@@ -2,14 +2,19 @@
 
 import sys
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from quantemu import _kernels
 from quantemu.errors import QuantemuWarning
 from quantemu.jobs import Bytes
+
+A = TypeVar("A")
+T = TypeVar("T")
 
 
 class Plan(Protocol):
@@ -32,10 +37,22 @@ class NothingToDo:
         pass
 
 
-def execute(plan: Plan, workspace: Bytes | None = None) -> None:
-    """Run a plan, whatever floating-point mode and NumPy error settings the caller is in."""
+@contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    """Compute by IEEE 754 and in silence, whatever floating-point mode and NumPy error settings the caller is in."""
     with _kernels.ieee_mode(), np.errstate(all="ignore"):
-        plan.run(workspace)
+        yield
+
+
+def exactly(function: Callable[[A], T], argument: A) -> T:
+    """Call a function as if inside `exact_arithmetic`, whose generator is too slow for the path of every call."""
+    with _kernels.ieee_mode(), np.errstate(all="ignore"):
+        return function(argument)
+
+
+def execute(plan: Plan, workspace: Bytes | None = None) -> None:
+    """Run a plan."""
+    exactly(plan.run, workspace)
 
 
 def warn(message: str) -> None:

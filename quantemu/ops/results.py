@@ -10,8 +10,7 @@ from quantemu.formats import ELEMENTS, UINT8, DType
 from quantemu.layouts import Shape, unpack_nibbles
 from quantemu.ops.checks import check_dtype, check_shape, check_unblocked
 from quantemu.tensor import Tensor, as_tensor
-
-_LARGEST_SIZE = 2**60  # NumPy can't describe an array of 8-byte elements from here on
+from quantemu.tensor.data import LARGEST_SIZE
 
 
 class Result(NamedTuple):
@@ -33,7 +32,7 @@ class Result(NamedTuple):
     def allocate(self, zeros: bool = False) -> NDArray[Any]:
         """Return an array for a kernel to fill, with 4-bit codes two to a byte."""
         element, shape = ELEMENTS[self.dtype], self.shape
-        if prod(filter(None, shape)) >= _LARGEST_SIZE:
+        if prod(filter(None, shape)) >= LARGEST_SIZE:
             raise MemoryError(f"{self.name} of shape {shape} is too large to allocate")
         make = np.zeros if zeros else np.empty
         return make((*shape[:-1], shape[-1] // 2), np.uint8) if element.bits == 4 else make(shape, element.array_type)

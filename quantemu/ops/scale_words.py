@@ -1,15 +1,51 @@
-"""Build the 64-bit words that carry a scale and an offset to Fixpipe."""
+"""The 64-bit words that carry a scale and an offset to Fixpipe: building them and reading them."""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu import _kernels
+from quantemu.ops.plan import exact_arithmetic
 
 _SIGN = np.uint32(0x80000000)
 _EXPONENT = np.uint32(0x7F800000)
 _KEPT_BITS = np.uint32(0xFFFFE000)  # a sign, 8 exponent bits and 10 fraction bits
 _OFFSET_SHIFT = np.uint64(37)
+_OFFSET_FIELD = np.uint64(0x1FF) << _OFFSET_SHIFT
 _SIGNED_OUTPUT = np.uint64(1 << 46)
+_SHIFT_ON = np.uint32(1 << 4)  # of the high half
+_HALVES = np.dtype([("low", "<u4"), ("high", "<u4")])
+
+
+class Words(NamedTuple):
+    """Scale words, split at bit 32."""
+
+    low: NDArray[np.uint32]
+    high: NDArray[np.uint32]
+
+    @classmethod
+    def split(cls, words: NDArray[Any]) -> "Words":
+        halves = words.view(_HALVES)
+        return cls(halves["low"], halves["high"])
+
+    @property
+    def offsets(self) -> NDArray[np.int32]:
+        return (self.high << np.uint32(18)).view(np.int32) >> 23  # bits 37 to 45, with their sign
+
+    @property
+    def signed(self) -> NDArray[np.int32]:
+        return self.high.view(np.int32) >> 14 & 1
+
+    @property
+    def shifts(self) -> NDArray[np.int32] | None:
+        """The right shift that each word asks of the sum, if any does."""
+        shifted = self.high & _SHIFT_ON
+        return np.where(shifted, (self.high & 15) + 1, 0).astype(np.int32) if np.count_nonzero(shifted) else None
+
+
+def cut_scale(bits: NDArray[Any]) -> NDArray[np.float32]:
+    """Return float32 values or bit patterns as Fixpipe holds them, with ten fraction bits."""
+    return (bits.view(np.uint32) & _KEPT_BITS).view(np.float32)
 
 
 def build_scale_words(
@@ -20,15 +56,17 @@ def build_scale_words(
     if round_mode == 1:
         bits = _round_scale(bits)
     words: NDArray[np.uint64] = (bits & _KEPT_BITS).astype(np.uint64) | _SIGNED_OUTPUT
-    if offset is None:
-        return words
-    field = (word_offsets(offset) & 0x1FF).astype(np.uint64)
-    return words | (field << _OFFSET_SHIFT)
+    return words if offset is None else with_offsets(words, offset)
+
+
+def with_offsets(words: NDArray[np.uint64], offset: NDArray[np.float32]) -> NDArray[np.uint64]:
+    """Return the words with these offsets, which broadcast, in place of their own."""
+    return words & ~_OFFSET_FIELD | (word_offsets(offset) & 0x1FF).astype(np.uint64) << _OFFSET_SHIFT
 
 
 def word_offsets(offset: NDArray[np.float32]) -> NDArray[np.int32]:
     """Return offsets as a word holds them: rounded to even, clamped to nine bits, and 0 for NaN."""
-    with _kernels.ieee_mode(), np.errstate(invalid="ignore"):
+    with exact_arithmetic():
         clamped = np.clip(np.rint(offset), -256, 255)
         return np.where(np.isnan(clamped), 0, clamped).astype(np.int32)
 

@@ -35,18 +35,20 @@ def _wrong_type(name: str, wanted: str, value: object) -> AclnnError:
     return AclnnError(f"{name} must be {wanted}, got {type(value).__name__} {value!r:.60}")
 
 
-def required(value: T | None, name: str) -> T:
+def required(value: T | None, name: str, status: Status = Status.ACLNN_ERR_PARAM_NULLPTR) -> T:
     """Return `value`, or raise the null-pointer error."""
     if value is None:
-        raise AclnnError(f"{name} is required, got None", Status.ACLNN_ERR_PARAM_NULLPTR)
+        raise AclnnError(f"{name} is required, got None", status)
     return value
 
 
 def as_tensor(value: Any, name: str, dtype: DType | None = None) -> Tensor | None:
     """Accept a descriptor, an array, an NzWeight or None. `dtype` says what an array of uint8 codes holds."""
+    if value is None:
+        return None
     kind = type(value)
-    if value is None or kind is Tensor:
-        tensor: Tensor | None = value
+    if kind is Tensor:
+        tensor: Tensor = value
     elif kind is np.ndarray:
         tensor = Tensor(describe_array(value.dtype, value.shape, value.strides), value)
         if tensor.spec.dtype < 0:
@@ -59,7 +61,7 @@ def as_tensor(value: Any, name: str, dtype: DType | None = None) -> Tensor | Non
         raise AclnnError(f"{name} is malformed: aclCreateTensor's {value.fault}")
     else:
         raise _wrong_type(name, "an aclTensor, a NumPy array or an NzWeight", value)
-    if dtype is None or tensor is None or tensor.dtype is dtype:
+    if dtype is None or tensor.dtype is dtype:
         return tensor
     if kind is not np.ndarray or tensor.dtype is not UINT8 or ELEMENTS[dtype].bits > 8:
         raise AclnnError(f"{name} is named as {dtype.name}, so it must be that or uint8 codes, got {tensor.dtype.name}")
@@ -126,7 +128,7 @@ def as_dtype(value: Any, name: str) -> DType:
     dtype = DType.ACL_DT_UNDEFINED
     if isinstance(value, str):
         dtype = _DTYPE_NAMES.get(value.lower(), dtype)
-    elif isinstance(value, int | np.integer):
+    elif isinstance(value, (int, np.integer)):
         dtype = DType(int(value)) if value in ELEMENTS else dtype
     elif isinstance(value, np.dtype):
         dtype = dtype_of(value)

@@ -12,7 +12,7 @@ from quantemu.layouts import Shape, unpack_nibbles
 from quantemu.tensor.spec import Spec, describe, dtype_of
 
 _BYTE = np.dtype(np.uint8)
-_LARGEST_SIZE = 2**60  # NumPy can't describe an array of 8-byte elements from here on
+LARGEST_SIZE = 2**60  # NumPy can't describe an array of 8-byte elements from here on
 
 
 def as_bytes(buffer: Any, name: str) -> NDArray[np.uint8]:
@@ -106,7 +106,7 @@ class Tensor:
                     f"{name} ({spec}, {layout}, offset {spec.offset}) takes bytes {start} to {stop}, "
                     f"but its buffer has {len(data)}"
                 )
-            if spec.size >= _LARGEST_SIZE:
+            if spec.size >= LARGEST_SIZE:
                 raise MemoryError(f"{name} has {spec.size} elements")
         return data
 
@@ -130,12 +130,14 @@ class Tensor:
 
         It is a view, unless the data is byte-swapped or is 4-bit and packed. HiFloat8 and E1M2 come as uint8 codes.
         """
+        if self.spec.ready and self.data is not None:
+            return self.data
         data, spec = self.checked_data(name), self.spec
         if spec.is_array:
             if spec.foreign:
                 patterns = np.dtype(f"u{data.itemsize}")
                 data = data.view(patterns.newbyteorder(data.dtype.byteorder)).astype(patterns)
-            return data if data.dtype is spec.array_type else data.view(spec.array_type)
+            return data.view(spec.array_type)
         if not spec.size:
             return np.empty(spec.shape, spec.array_type)
         if spec.bits == 4:

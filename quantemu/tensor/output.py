@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu.errors import AclnnError
-from quantemu.formats import ELEMENTS
 from quantemu.layouts import pack_nibbles, unpack_nibbles
 from quantemu.tensor.data import Tensor
 
@@ -19,8 +18,8 @@ class Output:
 
     The array has the tensor's shape and a dense last axis, and is C-contiguous if `contiguous` is set. A 4-bit dtype
     comes as uint8 with the last axis, which must be even, halved. It is the tensor's own memory where that will do;
-    otherwise it is a temporary, copied over when the block ends without an error, which starts with the tensor's
-    old contents if `keep` is set. Making an Output writes nothing, so make all of a call's before filling any.
+    otherwise it is a temporary, copied over when the block ends without an error. Making an Output writes nothing,
+    so make all of a call's before filling any.
 
     `others` names the call's other tensors, none of which the output may overlap.
     """
@@ -34,10 +33,10 @@ class Output:
         others: Iterable[tuple[str, Tensor | None]] = (),
         *,
         contiguous: bool = False,
-        keep: bool = False,
     ) -> None:
         data, spec = tensor.checked_data(name), tensor.spec
-        if not data.flags.writeable:
+        flags = data.flags
+        if not flags.writeable:
             raise AclnnError(f"{name} must be writable, got a read-only buffer")
         direct = not spec.foreign
         if not spec.is_contiguous:
@@ -45,22 +44,25 @@ class Output:
                 raise AclnnError(f"{name} must not overlap itself, got shape {spec.shape} with strides {spec.strides}")
             direct &= spec.strides[-1] == 1 and not contiguous
         for other_name, other in others:
-            if other is not None and other.data is not None and np.may_share_memory(data, other.data):
+            if other is None or (memory := other.data) is None:
+                continue
+            separate = flags.owndata and memory.flags.owndata and memory is not data  # much the cheaper test
+            if not separate and np.may_share_memory(data, memory):
                 direct &= _apart(tensor, name, other, other_name)
 
         self._staged_for: Tensor | None = None
         self.array: NDArray[Any]
-        if ELEMENTS[spec.dtype].bits == 4:
+        if spec.is_four_bit:
             shape = (*spec.shape[:-1], spec.shape[-1] // 2)
             if direct and spec.bits == 4 and spec.size and not any(s % 2 for s in (spec.offset, *spec.strides[:-1])):
                 self.array = np.ndarray(shape, np.uint8, data, spec.offset // 2, (*spec.byte_strides[:-1], 1))
                 return
-            self.array = pack_nibbles(tensor.array(name)) if keep else np.empty(shape, np.uint8)
+            self.array = np.empty(shape, np.uint8)
         elif direct:
             self.array = tensor.array(name)
             return
         else:
-            self.array = tensor.array(name).copy() if keep else np.empty(spec.shape, spec.array_type)
+            self.array = np.empty(spec.shape, spec.array_type)
         self._staged_for = tensor
 
     def __enter__(self) -> NDArray[Any]:
@@ -86,7 +88,7 @@ def _copy_to(tensor: Tensor, staged: NDArray[Any]) -> None:
     data, spec = tensor.checked_data("output"), tensor.spec
     if not spec.size:
         return
-    if ELEMENTS[spec.dtype].bits == 4:
+    if spec.is_four_bit:
         staged = unpack_nibbles(staged)
     if spec.bits == 4:
         span = data[slice(*spec.byte_range)]

@@ -46,6 +46,7 @@ class Spec:
     bare: bool = False  # an array or an NzWeight: read by logical index, without the chip's stride quirks
     is_array: bool = False  # the data is an array of this shape rather than a flat buffer
     foreign: bool = False  # that array is byte-swapped or its strides split elements, so its bytes need a copy
+    ready: bool = False  # that array is not foreign and has `array_type`, so it is read just as it is
     nz_pending: bool = False  # checked as the NZ tensor it is labelled as, but the data still follows the strides
 
     @cached_property
@@ -56,6 +57,11 @@ class Spec:
     def is_contiguous(self) -> bool:
         dense = contiguous_strides(self.shape)
         return not self.size or all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True))
+
+    @cached_property
+    def is_four_bit(self) -> bool:
+        """Whether the dtype has four bits, be they packed or one to a byte."""
+        return ELEMENTS[self.dtype].bits == 4
 
     @cached_property
     def is_nz(self) -> bool:
@@ -146,8 +152,10 @@ def describe_array(array_dtype: np.dtype[Any], shape: Shape, byte_strides: Shape
     whole = not any(stride % width for stride in byte_strides)
     strides = tuple(stride // width for stride in byte_strides) if whole else contiguous_strides(shape)
     offset = -sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True) if stride < 0 < length)
+    dtype = dtype_of(array_dtype) if dtype is None else dtype
+    foreign = not (whole and array_dtype.isnative)
     return Spec(
-        dtype_of(array_dtype) if dtype is None else dtype,
+        dtype,
         shape,
         strides,
         offset,
@@ -156,5 +164,6 @@ def describe_array(array_dtype: np.dtype[Any], shape: Shape, byte_strides: Shape
         8 * width,
         bare=True,
         is_array=True,
-        foreign=not (whole and array_dtype.isnative),
+        foreign=foreign,
+        ready=not foreign and dtype in ELEMENTS and array_dtype == element_type(dtype),
     )

@@ -137,3 +137,10 @@ def test_a_result_too_large_to_allocate():
 
 def test_everything_exported_exists():
     assert all(hasattr(quantemu, name) for name in quantemu.__all__)
+
+
+def test_whole_numbers_are_a_float_bias_beside_float_matrices():
+    x = np.ones((2, 2), E4M3)
+    with quantemu.soc(A5):
+        out = quantemu.quant_matmul(x, x, 0.5, x1_scale=1.0, bias=[1, 2], out_dtype="float32")
+    assert out.tolist() == [[2, 3], [2, 3]]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support.quant_matmul import INT4
 
-from quantemu import pack_int4, unpack_int4
+from quantemu import AclnnError, pack_int4, unpack_int4
 from quantemu.formats import DType
 from quantemu.tensor import Output, Tensor, as_tensor, describe
 
@@ -21,11 +21,19 @@ def test_packed_nibbles_leave_their_neighbours(strides, offset):
     np.testing.assert_array_equal(tensor.array("y"), VALUES)
 
 
-def test_an_unpacked_array_keeps_what_is_not_written():
-    values = VALUES.copy(order="F")
-    with Output(as_tensor(values, "y"), "y", keep=True) as array:
-        array[0] = 0x21
-    assert values.astype(int).tolist() == [[1, 2, 1, 2], [-2, -1, 0, 1], [2, 3, 4, 5]]
+def test_an_unpacked_array_gets_one_value_to_an_element():
+    values = np.zeros_like(VALUES, order="F")
+    with Output(as_tensor(values, "y"), "y") as array:
+        array[...] = pack_int4(VALUES, np.uint8)
+    np.testing.assert_array_equal(values, VALUES)
+
+
+@pytest.mark.parametrize("other", [lambda array: array, np.transpose, lambda array: array[2:]])
+def test_an_array_that_owns_its_memory_still_overlaps_itself_and_its_views(other):
+    array = np.zeros((3, 4), np.float32)
+    for first, second in ((array, other(array)), (other(array), array)):
+        with pytest.raises(AclnnError, match="y must not overlap x"):
+            Output(as_tensor(first, "y"), "y", [("x", as_tensor(second, "x"))])
 
 
 def test_rows_with_gaps_are_written_in_place_unless_contiguity_is_asked_for():

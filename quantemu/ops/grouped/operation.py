@@ -13,9 +13,10 @@ from quantemu.chips import Target
 from quantemu.errors import AclnnError
 from quantemu.formats import E8M0, DType
 from quantemu.jobs import MX_BLOCK, Bytes, CubeSum, GeluMx, MatmulJob, MxRule
+from quantemu.ops.checks import given_tensor
 from quantemu.ops.operands import MatrixLayout, usable_workspace
 from quantemu.ops.results import Result
-from quantemu.tensor import Output, Spec, Tensor, as_tensor, describe, required
+from quantemu.tensor import Output, Spec, Tensor, describe
 
 
 @lru_cache(1024)
@@ -101,7 +102,7 @@ def _first_rows(tensor: Tensor, name: str, rows: int) -> Tensor:
     if rows == spec.shape[0]:
         return tensor
     if spec.is_array:
-        return required(as_tensor(data[:rows], name, spec.dtype), name)
+        return given_tensor(data[:rows], name, spec.dtype)
     return Tensor(describe(spec.dtype, (rows, *spec.shape[1:]), spec.strides, spec.offset), data)
 
 

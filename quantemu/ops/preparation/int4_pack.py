@@ -71,7 +71,7 @@ class Int4PackPlan:
                 f"got shape {weight.shape}"
             )
         check_shape(packed, _NAME, (*rows, columns // self.carried))
-        if not packed.spec.is_array and not packed.spec.is_contiguous:
+        if not (packed.spec.is_array or packed.spec.is_contiguous):  # a transposed NzWeight won't do either
             raise AclnnError(f"{_NAME} must be contiguous, got shape {packed.shape} with strides {packed.strides}")
         if packed.spec.is_nz:
             lasts = [width // self.carried for width in packings[packed.dtype]]

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from quantemu.errors import AclnnError
 from quantemu.formats import INT4, INT8, DType
+from quantemu.ops.checks import listed
 from quantemu.ops.quant_matmul.arguments import Call, Matrix
 from quantemu.ops.quant_matmul.entries import ENTRIES
 from quantemu.ops.quant_matmul.rows import ROWS, Choices, Row, Scaling, rows_on
@@ -21,7 +22,7 @@ _COLUMNS = {
 
 
 def _listed(dtypes: Iterable[DType | None]) -> str:
-    return " or ".join(dict.fromkeys("None" if dtype is None else dtype.name for dtype in dtypes))
+    return listed(dict.fromkeys(dtypes))
 
 
 def _choices(call: Call, row: Row, name: str) -> Choices:

@@ -1,7 +1,7 @@
 """Reading a checked call's scales, offsets and bias."""
 
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,26 +11,9 @@ from quantemu.formats import FP32, INT32
 from quantemu.jobs import Floats, Ints
 from quantemu.ops.quant_matmul.arguments import NAMES, Arguments
 from quantemu.ops.quant_matmul.checks import Problem
+from quantemu.ops.scale_words import Words, cut_scale
 
 _POSITIONS = {name: position for position, name in enumerate(NAMES)}
-_CUT_BITS = np.uint32(0xFFFFE000)
-_WORD_HALVES = np.dtype([("low", "<u4"), ("high", "<u4")])
-_SHIFT_ON = np.uint32(1 << 4)
-
-
-class Words(NamedTuple):
-    """Scale words, split at bit 32."""
-
-    low: NDArray[np.uint32]
-    high: NDArray[np.uint32]
-
-    @property
-    def offsets(self) -> Ints:
-        return (self.high << np.uint32(18)).view(np.int32) >> 23  # bits 37 to 45, with their sign
-
-    @property
-    def signed(self) -> Ints:
-        return self.high.view(np.int32) >> 14 & 1
 
 
 class Inputs:
@@ -80,16 +63,11 @@ class Inputs:
         return array.reshape(-1, *own)
 
     def words(self, name: str) -> Words:
-        halves = self.array(name).view(_WORD_HALVES)
-        return Words(halves["low"], halves["high"])
+        return Words.split(self.array(name))
 
     def cut(self, bits: NDArray[Any]) -> Floats:
         """Return float32 bit patterns as Fixpipe holds them, with ten fraction bits."""
-        return (bits.view(np.uint32) & _CUT_BITS if self.cut_scales else bits).view(np.float32)
+        return cut_scale(bits) if self.cut_scales else bits.view(np.float32)
 
     def shifts(self, words: Words) -> Ints | None:
-        """Return the right shift that each word asks of the sum, if any does."""
-        if self.problem.target.chip is not ASCEND_910B:
-            return None
-        shifted = words.high & _SHIFT_ON
-        return np.where(shifted, (words.high & 15) + 1, 0).astype(np.int32) if np.count_nonzero(shifted) else None
+        return words.shifts if self.problem.target.chip is ASCEND_910B else None

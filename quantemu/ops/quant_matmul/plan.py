@@ -2,21 +2,20 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from quantemu import _kernels
 from quantemu.chips import Target
-from quantemu.formats import ELEMENTS
 from quantemu.jobs import Bytes, MatmulJob
 from quantemu.ops.operands import usable_workspace
-from quantemu.ops.plan import NothingToDo, warn
+from quantemu.ops.plan import NothingToDo, exact_arithmetic, exactly, warn
 from quantemu.ops.quant_matmul.arguments import Arguments
 from quantemu.ops.quant_matmul.arithmetic import RECIPES
 from quantemu.ops.quant_matmul.checks import Problem, check
 from quantemu.ops.quant_matmul.entries import Entry
 from quantemu.ops.quant_matmul.inputs import Inputs
 from quantemu.ops.quant_matmul.rows import Row
+from quantemu.ops.results import Result
 from quantemu.tensor import Output
 
 
@@ -40,11 +39,24 @@ class QuantMatmulPlan:
         It writes to `out`, of shape (P, m, n), or to a new array, never to the call's own output. With `cut_scales`
         off, Fixpipe's scales keep all their fraction bits, which no chip does.
         """
+        with exact_arithmetic():
+            return self._job(self._allocate() if out is None else out, cut_scales)
+
+    def result(self) -> NDArray[Any]:
+        """Run the call into a new array of its output's shape, which spares it the checks of a caller's memory."""
+        out = self._allocate()
+        _kernels.matmul(exactly(self._job, out))
+        return out.reshape(self.problem.specs["out"].shape)
+
+    def _check_size(self) -> None:
         problem = self.problem
-        if out is None:
-            out = np.empty((problem.count, problem.m, problem.n), ELEMENTS[problem.out_dtype].array_type)
-        with _kernels.ieee_mode(), np.errstate(all="ignore"):
-            return self._job(out, cut_scales)
+        if not problem.feasible:
+            raise MemoryError(f"m = {problem.m}, n = {problem.n} and k = {problem.k} are too large")
+
+    def _allocate(self) -> NDArray[Any]:
+        problem = self.problem
+        self._check_size()
+        return Result("out", problem.out_dtype, (problem.count, problem.m, problem.n)).allocate()
 
     def _job(self, out: NDArray[Any], cut_scales: bool = True) -> MatmulJob:
         problem, tensors = self.problem, self.tensors
@@ -57,8 +69,7 @@ class QuantMatmulPlan:
     def run(self, workspace: Bytes | None) -> None:
         problem, tensors = self.problem, self.tensors
         assert tensors.x2 is not None
-        if not problem.feasible:
-            raise MemoryError(f"m = {problem.m}, n = {problem.n} and k = {problem.k} are too large")
+        self._check_size()
         if (weight := problem.x2.source(tensors.x2)) is not tensors.x2:
             tensors = tensors._replace(x2=weight)
         assert tensors.out is not None

@@ -1,5 +1,6 @@
 """The integer and 8-bit float types that a quantizer with float scales writes."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ def element_dtype(dst_type: DType) -> DType:
     return INT4 if dst_type is INT32 else dst_type
 
 
+@cache
 def nearest(dtype: DType) -> Quantize:
     """Return the usual cast to `dtype`: ties go to even, but away from zero for HiFloat8."""
     return Quantize(dtype, Rounding.NEAREST_AWAY if dtype is HIF8 else Rounding.NEAREST_EVEN)
@@ -41,7 +43,7 @@ def codes_result(name: str, dst_type: DType, shape: Shape) -> Result:
 
 def code_rows(codes: NDArray[Any], problems: int, rows: int) -> NDArray[np.uint8]:
     """Return contiguous codes of at most 8 bits as a ConvertJob's output."""
-    return codes.reshape(-1).view(np.uint8).reshape(problems, rows, -1)
+    return codes.reshape(problems, rows, -1).view(np.uint8)
 
 
 def scale_limit(dtype: DType, dst_type_max: object) -> float:
