@@ -14,6 +14,7 @@ from quantemu.layouts import contiguous_strides, swapped
 pytestmark = pytest.mark.filterwarnings("ignore::quantemu.QuantemuWarning")
 
 OPERATORS = [name.removesuffix("GetWorkspaceSize") for name in dir(aclnn) if name.endswith("GetWorkspaceSize")]
+TRIALS = 500
 MARGIN = 64
 NUMBERS = (0, 1, -1, 2, 3, 29, 32, 36, 40, 64, 128, 256, 2**31, 2**32 + 2**16 + 32, 2**63 - 1, -(2**63))
 JUNK = (
@@ -131,10 +132,9 @@ class Trial:
         return outcome
 
 
-@pytest.mark.parametrize("trials", [250, pytest.param(2000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_random_descriptors(rng, operator, trials):
+def test_random_descriptors(rng, operator):
     aclnn.aclGetRecentErrMsg()
-    outcomes = Counter(Trial(rng, operator).run(operator) for _ in range(trials))
-    assert min(outcomes["ran"], outcomes["refused"]) > trials / 20
+    outcomes = Counter(Trial(rng, operator).run(operator) for _ in range(TRIALS))
+    assert min(outcomes["ran"], outcomes["refused"]) > TRIALS / 20
     assert outcomes["stopped"]

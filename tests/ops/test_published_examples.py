@@ -40,6 +40,12 @@ def test_the_divide_that_keeps_subnormals():
     assert quantemu.quantize(dividend * 2**26, divisor, dtype="int32")[0] == quotient[0] * 2**26
 
 
+def test_the_divide_by_a_subnormal():
+    # The quotient, 0xFF15E301, is -0x95E301 * 2 ** 104, so this dividend makes an integer of all its bits.
+    divisor = np.array([0x8036A794], np.uint32).view(F32)
+    assert quantemu.quantize(np.array([2.0**-104], F32), divisor, dtype="int32")[0] == -0x95E301
+
+
 def test_a_zero_point_rounds_to_the_nearest_float32():
     assert quantemu.quantize(np.zeros(1, F32), 1, 2**25 + 3, "int32")[0] == 2**25 + 4
 
@@ -61,15 +67,27 @@ def test_gelu_times_a_gate():
     x, gate, product = np.array(
         [
             (-0.6015625, 1.6025391, -0.263916015625),
-            (0.5878906, -1.3330078, -0.5654296875),
+            (1.9589844, 3.4765625, 6.640625),
+            (1.9257812, 3.4316406, 6.4296875),
             (3.8769531, 3.7539062, 14.5546875),
+            (0.5878906, -1.3330078, -0.5654296875),
+            (2.9179688, 0.72314453, 2.107421875),
+            (-1.8847656, -3.0078125, 0.1685791015625),
+            (3.2304688, 0.85498047, 2.759765625),
+            (2.8945312, -1.3691406, -3.95703125),
+            (2.4550781, 2.6894531, 6.55859375),
+            (1.3730469, -2.9101562, -3.65625),
+            (-1.9248047, -3.6992188, 0.1929931640625),
+            (0.7919922, -2.2734375, -1.4150390625),
+            (-2.5332031, -2.859375, 0.039642333984375),
+            (-2.1425781, 2.5683594, -0.087890625),
             (-2.9433594, -1.7802734, 0.007740020751953125),
         ],
         np.float16,
     ).T
     call, outputs = Experts.with_sums(x), (unwritten(E4M3, (1, 64)), unwritten(E8M0, (1, 1, 2)))
     job = getattr(aclnn, f"{OPERATOR}GetWorkspaceSize")(*call.arguments(*outputs))[1].plan().job()
-    activations = gelu_quotient(evaluate(job, next(windows(job))))[:, :4]
+    activations = gelu_quotient(evaluate(job, next(windows(job))))[:, : len(x)]
     np.testing.assert_array_equal((gate * activations[0]).astype(np.float16), product)
     wanted, _ = mx_quantize(activations.astype(ml_dtypes.bfloat16), E4M3, 0)
-    np.testing.assert_array_equal(call.through_numpy(out_dtype=E4M3)[0][:, :4], wanted.view(np.uint8))
+    np.testing.assert_array_equal(call.through_numpy(out_dtype=E4M3)[0][:, : len(x)], wanted.view(np.uint8))
