@@ -2,6 +2,7 @@
 
 from quantemu.cases.case import Case, Tolerance
 from quantemu.cases.case_file import case_files, save_case
+from quantemu.cases.drafts import Found
 from quantemu.cases.errors import CaseError
 from quantemu.cases.installation import describe_installation
 from quantemu.cases.loading import find_cases, load_case, read_dump, read_tensor
@@ -15,6 +16,7 @@ __all__ = [
     "Case",
     "CaseError",
     "CaseTensor",
+    "Found",
     "Tolerance",
     "case_files",
     "describe_installation",

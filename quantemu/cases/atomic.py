@@ -8,7 +8,8 @@ from pathlib import Path
 from quantemu.cases.errors import CaseError
 
 
-def _refuse_to_touch(paths: Iterable[Path], keep: Iterable[Path]) -> None:
+def refuse_to_touch(paths: Iterable[Path], keep: Iterable[Path]) -> None:
+    """Raise if a path is one of `keep`, under any name, or is not a regular file."""
     kept = [path for path in keep if path.exists()]
     for path in paths:
         if path.exists() and not path.is_file():
@@ -17,20 +18,15 @@ def _refuse_to_touch(paths: Iterable[Path], keep: Iterable[Path]) -> None:
             raise CaseError(f"{path} is one of the case's own files and is never overwritten; write somewhere else")
 
 
-def refuse_to_replace(contents: Mapping[Path, bytes], keep: Iterable[Path] = ()) -> None:
-    """Raise if writing would change a file that exists."""
-    _refuse_to_touch(contents, keep)
-    for path, content in contents.items():
-        if os.path.lexists(path) and not _holds(path, content):
-            raise CaseError(f"{path} already exists; write somewhere else, or replace it with --force")
-
-
 def write_files(contents: Mapping[Path, bytes], *, replace: bool = False, keep: Iterable[Path] = ()) -> None:
     """Write every file, or none if one cannot be written.
 
     A file that exists with other contents is refused unless `replace` is set. One in `keep` is always refused.
     """
-    (_refuse_to_touch if replace else refuse_to_replace)(contents, keep)
+    refuse_to_touch(contents, keep)
+    for path, content in contents.items():
+        if not replace and os.path.lexists(path) and not _holds(path, content):
+            raise CaseError(f"{path} already exists; write somewhere else, or replace it with --force")
     staged: dict[Path, Path] = {}
     try:
         for path, content in contents.items():

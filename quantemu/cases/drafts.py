@@ -13,7 +13,7 @@ from quantemu.cases.attributes import checked_attributes
 from quantemu.cases.case import Case
 from quantemu.cases.entries import Entry
 from quantemu.cases.errors import CaseError, about, unknown
-from quantemu.cases.inputs import WEIGHT_SCALES, read_input
+from quantemu.cases.inputs import is_of_weight, read_input
 from quantemu.cases.operators import Operator
 from quantemu.cases.tensors import CaseTensor
 from quantemu.formats import DType
@@ -114,7 +114,7 @@ class Draft:
                         name,
                         entries[name],
                         left,
-                        either_way=name in changes.tensors and (parameter.is_weight or name in WEIGHT_SCALES),
+                        either_way=name in changes.tensors and is_of_weight(self.operator, name),
                         n_first=bool(self.attributes.get("transposeX2")),
                     )
             elif parameter.required:

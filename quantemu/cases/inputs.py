@@ -16,10 +16,15 @@ from quantemu.cases.entries import Entry
 from quantemu.cases.errors import CaseError, about
 from quantemu.cases.operators import Operator
 from quantemu.cases.tensors import CaseTensor, last_matrix_axis
-from quantemu.formats import BF16, E8M0, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
+from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
 
-WEIGHT_SCALES = ("x2Scale", "weightScale")
+_WEIGHT_SCALES = ("x2Scale", "weightScale")
 _CHECKPOINT_KEY = re.compile(r"\.weight(_scale\w*)?$")
+
+
+def is_of_weight(operator: Operator, name: str) -> bool:
+    """Whether an input is one that a checkpoint holds with N first."""
+    return operator.inputs[name].is_weight or name in _WEIGHT_SCALES
 
 
 def _from_values(entry: Entry, name: str) -> Stored:
@@ -67,15 +72,6 @@ def _completed(entry: Entry, stored: Stored) -> Entry:
     return replace(entry, dtype=dtype, shape=shape)
 
 
-def _refuse_square(tensor: CaseTensor, carried: DType | None) -> None:
-    shape = reading.unpacked_shape(tensor) if carried else tensor.shape
-    if len(shape) > 1 and shape[-1] == shape[-2] > 1:
-        raise CaseError(
-            "it is square, so its shape doesn't show the order of its axes: "
-            "say swap_axes=true for a checkpoint's [N, K], or swap_axes=false for [K, N]"
-        )
-
-
 def read_input(
     operator: Operator,
     name: str,
@@ -112,9 +108,14 @@ def read_input(
         stored = reading.read_stored(entry, name)
         tensor = describe_argument(operator, name, _completed(entry, stored), left)
         carried = carried_dtype(operator, name, tensor.dtype) if tensor.shape else None
-        from_checkpoint = from_checkpoint or bool(_CHECKPOINT_KEY.search(stored.key))
-        undecided = entry.swap_axes is None and entry.layout is None and stored.codes.ndim == len(tensor.shape)
-        of_weight = operator.inputs[name].is_weight or (name in WEIGHT_SCALES and tensor.dtype is not E8M0)
-        if of_weight and from_checkpoint and undecided and not n_first:
-            _refuse_square(tensor, carried)
+        if entry.swap_axes is None and entry.layout is None and is_of_weight(operator, name):
+            # A checkpoint is [N, K]. Any other file is in the argument's order, unless packing hides that too.
+            foreign = (from_checkpoint or _CHECKPOINT_KEY.search(stored.key)) and not n_first
+            hidden = stored.codes.shape != tensor.shape and len(set(stored.codes.shape[-2:])) == 1
+            if (foreign or hidden) and reading.fits_both_ways(stored, tensor, entry.packed, carried):
+                for_checkpoint, for_other = ("false", "true") if n_first else ("true", "false")
+                raise CaseError(
+                    "it is square, so its shape doesn't show the order of its axes: "
+                    f"say swap_axes={for_checkpoint} for a checkpoint's [N, K], or swap_axes={for_other} for [K, N]"
+                )
         return reading.fit(stored, tensor, entry, carried, either_way)

@@ -18,6 +18,13 @@ from quantemu.layouts import ceil_div, nz_shape
 
 _FRACTAL_BITS = 256  # of one row of an NZ block
 _BLOCK_BYTES = 32  # the chip moves data in blocks of this size
+_OTHER_FORMS = (".npz", ".pkl", ".pickle", ".csv", ".txt", ".json", ".toml")
+
+
+def check_suffix(suffix: str) -> None:
+    """Any name may hold raw bytes, except one that promises another format."""
+    if suffix.lower() in _OTHER_FORMS:
+        raise CaseError(f"a tensor file must be raw bytes (.bin), .npy, .safetensors or .pt, got {suffix}")
 
 
 def _causes(size: int, tensor: CaseTensor, packed: bool, carrier: bool) -> Iterator[str]:

@@ -17,11 +17,10 @@ from quantemu.cases.elements import as_codes, stored_name
 from quantemu.cases.entries import Entry
 from quantemu.cases.errors import CaseError
 from quantemu.cases.tensors import CaseTensor, last_matrix_axis, pack
-from quantemu.formats import E8M0, FP32, INT8, INT32, UINT8, DType
+from quantemu.formats import E8M0, FP32, INT4, INT8, INT32, UINT8, DType
 from quantemu.layouts import Shape
 
 _PACKING = (INT8, UINT8, INT32, FP32)  # the dtypes that 4-bit values travel in
-_OTHER_ARRAY_FILES = (".npz", ".pkl", ".pickle", ".csv", ".txt", ".json", ".toml")
 
 
 def is_raw(path: Path) -> bool:
@@ -71,6 +70,8 @@ def _readings(stored: Stored, element: DType | None, packed: bool | None) -> Ite
         yield Stored(layouts.pair_mx_scales(as_codes(stored, E8M0), -1), E8M0)
     elif packed is not False and stored.dtype in _PACKING:
         yield Stored(layouts.unpack_nibbles(np.ascontiguousarray(stored.codes).view(np.uint8)), element)
+        if (element, stored.dtype) == (INT4, INT8) and stored.codes.ndim > 1:  # msmodelslim's W4A8 pairs up rows
+            yield Stored(layouts.unpack_nibbles(stored.codes.swapaxes(-1, -2).copy()).swapaxes(-1, -2), element)
 
 
 def _as_logical(
@@ -98,6 +99,12 @@ def _as_logical(
         if fitted := oriented(reading, unpacked_shape(tensor)):
             return _with_nibbles(tensor, as_codes(fitted, carried))
     return None
+
+
+def fits_both_ways(stored: Stored, tensor: CaseTensor, packed: bool | None, carried: DType | None) -> bool:
+    """Whether an array fills a tensor with its matrix axes in either order, and the order matters."""
+    straight, swapped = (_as_logical(stored, tensor, swap, packed, carried) for swap in (False, True))
+    return bool(straight and swapped and not np.array_equal(straight.codes(), swapped.codes()))
 
 
 def _as_device(stored: Stored, tensor: CaseTensor, any_shape: bool) -> CaseTensor | None:
@@ -140,8 +147,7 @@ def read_raw(entry: Entry, tensor: CaseTensor, carried: DType | None = None) -> 
     """Fill a tensor from a file with no header, which holds the device's bytes unless the entry says otherwise."""
     assert entry.file is not None
     _require_file(entry.file)
-    if entry.file.suffix.lower() in _OTHER_ARRAY_FILES:
-        raise CaseError("a tensor file must be raw bytes (.bin), .npy, .safetensors or .pt")
+    raw.check_suffix(entry.file.suffix)
     if entry.key is not None:
         raise CaseError(f"a raw file holds one tensor, so it has no key {entry.key!r}")
     nibble = tensor.dtype if tensor.bits == 4 else carried

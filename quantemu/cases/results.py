@@ -2,17 +2,18 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import quantemu
-from quantemu.cases.atomic import refuse_to_replace, write_files
+from quantemu.cases.atomic import refuse_to_touch, write_files
 from quantemu.cases.case import Case, StrPath, folder_name
 from quantemu.cases.case_file import CASE_FILE, attribute_table, case_files, descriptor_table
 from quantemu.cases.errors import CaseError, about
 from quantemu.cases.tensors import CaseTensor
-from quantemu.cases.text import read_text
+from quantemu.cases.text import read_json
 from quantemu.cases.writing import encode_tensor, suffix_of
 from quantemu.chips import Options
 
@@ -29,7 +30,11 @@ def record_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.json")
 
 
-def _record(case: Case, name: str, content: bytes) -> bytes:
+def _inputs(case: Case) -> dict[str, Any]:
+    return {name: descriptor_table(tensor) | {"sha256": _digest(tensor.data)} for name, tensor in case.inputs.items()}
+
+
+def _record(case: Case, name: str, content: bytes, beside: Mapping[Path, bytes]) -> bytes:
     record = {
         "kind": _KIND,
         "version": VERSION,
@@ -40,7 +45,9 @@ def _record(case: Case, name: str, content: bytes) -> bytes:
         "options": Options(**case.options)._asdict(),
         # JSON has no infinity or NaN.
         "attributes": json.loads(json.dumps(attribute_table(case)), parse_constant=str),
-        "inputs": {key: descriptor_table(t) | {"sha256": _digest(t.data)} for key, t in case.inputs.items()},
+        "inputs": _inputs(case),
+        "seeded": list(case.seeded),
+        "files": {path.name: _digest(content) for path, content in beside.items()},
         "output": {"name": name, **descriptor_table(case.outputs[name]), "sha256": _digest(content)},
     }
     return json.dumps(record, indent=2).encode() + b"\n"
@@ -50,10 +57,7 @@ def read_record(path: StrPath) -> dict[str, Any]:
     """Return the record of a saved output, given the output's file or the record's."""
     file = Path(path) if Path(path).suffix == ".json" else record_path(Path(path))
     with about(file):
-        try:
-            record = json.loads(read_text(file, _LARGEST))
-        except (json.JSONDecodeError, RecursionError):
-            record = None
+        record = read_json(file, _LARGEST)
         if not isinstance(record, dict) or record.get("kind") != _KIND or not isinstance(record.get("output"), dict):
             raise CaseError("this is not the record of a saved output")
         if record.get("version") != VERSION:
@@ -63,13 +67,19 @@ def read_record(path: StrPath) -> dict[str, Any]:
     return record
 
 
-def _is_earlier_result(path: Path) -> bool:
-    """Whether a file and its record are as `save_results` left them, so that replacing them loses nothing."""
+def _written_before(case: Case, path: Path) -> set[Path]:
+    """Return the files that an earlier run of a case left for an output, unless they have changed since."""
     try:
-        digest = read_record(record_path(path))["output"].get("sha256")
+        record = read_record(record_path(path))
     except CaseError:
-        return False
-    return not path.exists() or (path.is_file() and digest == _digest(path.read_bytes()))
+        return set()
+    if record.get("case") != case.name and record.get("inputs") != _inputs(case):
+        return set()
+    beside = record["files"] if isinstance(record.get("files"), dict) else {}
+    digests = {path.parent / name: digest for name, digest in beside.items()} | {path: record["output"].get("sha256")}
+    return {record_path(path)} | {
+        f for f, digest in digests.items() if f.is_file() and _digest(f.read_bytes()) == digest
+    }
 
 
 def default_folder(case: Case) -> Path:
@@ -89,23 +99,26 @@ def save_results(
 ) -> dict[str, Path]:
     """Write what `case.run()` returned, and return the files by output name.
 
-    Without `form`, a file has the name that the case gives it, or else is a .bin. An earlier result is replaced,
-    another file only with `force`, and one of the case's own files never. If inputs were made up, they are saved too.
+    Without `form`, a file has the name that the case gives it, or else is a .bin. An earlier result of the case is
+    replaced, another file only with `force`, and one of the case's own files never. If inputs were made up, the whole
+    case is saved too.
     """
     folder = default_folder(case) if folder is None else Path(folder)
-    contents = {folder / name: content for name, content in case_files(case).items()} if case.seeded else {}
-    if not force:
-        refuse_to_replace(contents)
-    paths: dict[str, Path] = {}
+    beside = {folder / name: content for name, content in case_files(case).items()} if case.seeded else {}
+    contents, paths, ours = dict(beside), {}, set()
     for name, tensor in outputs.items():
         path = folder / case.result_names.get(name, f"{name}.bin")
         path = paths[name] = path.with_suffix(suffix_of(form)) if form else path
-        content = encode_tensor(tensor, name, path.suffix)
-        files = {record_path(path): _record(case, name, content), path: content}
-        if {file.name.lower() for file in files} & {file.name.lower() for file in contents}:
+        with about(name):
+            content = encode_tensor(tensor, name, path.suffix)
+        if path.name.lower() in {file.name.lower() for file in contents}:
             raise CaseError(f"{name} and another tensor would both be written to {path}")
-        if not force and not _is_earlier_result(path):
-            refuse_to_replace(dict(reversed(files.items())), keep=case.files)
-        contents |= files
-    write_files(contents, replace=True, keep=case.files)
+        contents |= {path: content, record_path(path): _record(case, name, content, beside)}
+        ours |= _written_before(case, path)
+    refuse_to_touch(contents, case.files)
+    for path in contents:
+        # Even one with the same bytes, which may be a device's: with a record beside it, the next run would replace it.
+        if not force and path not in ours and os.path.lexists(path):
+            raise CaseError(f"{path} is not an earlier result of this case; write somewhere else, or use --force")
+    write_files(contents, replace=True)
     return paths

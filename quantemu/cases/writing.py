@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from quantemu import layouts
-from quantemu.cases import array_files
+from quantemu.cases import array_files, raw
 from quantemu.cases.array_files import Stored
 from quantemu.cases.atomic import write_files
 from quantemu.cases.case import StrPath
@@ -38,6 +38,7 @@ def encode_tensor(tensor: CaseTensor, name: str, suffix: str) -> bytes:
         raise CaseError(f"{name} has no data to write")
     encode = array_files.ENCODERS.get(suffix.lower())
     if encode is None:
+        raw.check_suffix(suffix)
         return tensor.data.tobytes()
     if tensor.is_nz:
         tensor = replace(CaseTensor(tensor.dtype, tensor.buffer_shape, format=ND), data=tensor.data)

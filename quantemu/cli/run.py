@@ -7,7 +7,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from quantemu.cli import failures
-from quantemu.cli.shared import CasePath, Data, Force, Form, Json, Options, Select, Soc, Tensors, load_arguments
+from quantemu.cli.shared import (
+    CasePath,
+    Data,
+    Force,
+    Form,
+    Json,
+    Options,
+    Select,
+    Soc,
+    Tensors,
+    each_case,
+    load_arguments,
+)
+from quantemu.cli.tables import title
 
 if TYPE_CHECKING:
     from quantemu.cases import Case
@@ -22,8 +35,7 @@ def _run_one(case: "Case", folder: Path | None, form: Form | None, force: bool, 
             "note", f"{case.name} has no data for {', '.join(case.seeded)}; seeded data is saved with the outputs"
         )
     if not quiet:
-        options = "".join(f", {name}={value}" for name, value in case.options.items())
-        typer.echo(failures.printable(f"{case.name}: {case.operator} on {case.soc}{options}"))
+        typer.echo(title(case))
         for name, path in paths.items():
             typer.echo(failures.printable(f"  {name}: {case.outputs[name]} -> {path}"))
     return {"outputs": {name: {"file": str(path), "record": read_record(path)} for name, path in paths.items()}}
@@ -52,19 +64,10 @@ def run(
     wanted = sum(not case.skipped for case in found)
     if tensors and wanted > 1:
         raise ValueError(f"--tensor is for one case, but {path} has {wanted}; pick one with --case")
-    reports: list[dict[str, Any]] = []
-    for name, load, skipped in found:
-        if skipped:
-            failures.say("note", f"{name} is skipped because {skipped}")
-            reports.append({"case": name, "skipped": skipped})
-            continue
-        folder = out / folder_name(name) if out and wanted > 1 else out
-        try:
-            reports.append({"case": name, **_run_one(load(), folder, form, force, as_json)})
-        except failures.BAD_INPUT_ERRORS as error:
-            message = failures.explain_error(error)
-            failures.say("error", message if wanted == 1 or name in message else f"{name}: {message}")
-            reports.append({"case": name, "error": message})
+    reports = each_case(
+        found,
+        lambda case: _run_one(case, out / folder_name(case.name) if out and wanted > 1 else out, form, force, as_json),
+    )
     if as_json:
         typer.echo(json.dumps({"version": 1, "cases": reports}, indent=2))
     if any("error" in report for report in reports):

@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+from collections.abc import Callable, Sequence
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from quantemu.chips import OPTIONS
+from quantemu.cli import failures
 
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from quantemu.cases import Case
+    from quantemu.cases import Case, Found
 
 _CHOICES = "; ".join(f"{name}: {', '.join(map(str, values))}" for name, values in OPTIONS.items())
 
@@ -46,7 +48,7 @@ Tensors = Annotated[
     typer.Option(
         "--tensor",
         metavar="NAME=FILE",
-        help="Supply or replace an input, as in x2=w.npy or x2=model.safetensors:KEY,swap_axes=true.",
+        help="Supply or replace an input, as in x2=w.npy. FILE may go on as :KEY and as ,swap_axes=true.",
     ),
 ]
 Data = Annotated[Path | None, typer.Option("--data", metavar="FOLDER", help="The data folder of a TTK csv.")]
@@ -86,6 +88,24 @@ def open_case(
     from quantemu.cases import load_case
 
     return load_case(path, **load_arguments(select, soc, options, tensors, data))
+
+
+def each_case(found: Sequence["Found"], work: Callable[["Case"], dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return a report for each case: that of `work`, or why it was skipped or failed. A bad case stops no other."""
+    alone = sum(not case.skipped for case in found) == 1
+    reports = []
+    for name, load, skipped in found:
+        if skipped:
+            failures.say("note", f"{name} is skipped because {skipped}")
+            reports.append({"case": name, "skipped": skipped})
+            continue
+        try:
+            reports.append({"case": name, **work(load())})
+        except failures.BAD_INPUT_ERRORS as error:
+            message = failures.explain_error(error)
+            failures.say("error", message if alone or f"({name})" in message else f"{name}: {message}")
+            reports.append({"case": name, "error": message})
+    return reports
 
 
 def console() -> "Console":

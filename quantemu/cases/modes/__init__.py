@@ -13,6 +13,7 @@ from quantemu.cases.dtypes import find_dtype
 from quantemu.cases.errors import CaseError, about, unknown
 from quantemu.cases.modes import grouped, matmul, quantizers
 from quantemu.cases.modes.request import Mode, Request, names_of
+from quantemu.formats import INT4, INT32
 
 __all__ = ["MODES", "Mode", "new_case"]
 
@@ -60,7 +61,7 @@ def new_case(
             if name not in known:
                 raise unknown("tensor", name, known)
             got = tensors[name].dtype if name in tensors else None
-            if got is not dtype and name != "x2":  # x2's choice is of the values, which may travel in carriers
+            if got is not dtype and (name, dtype, got) != ("x2", INT4, INT32):
                 raise CaseError(f"the dtype of {name} must be {names_of([got])}, got {names_of([dtype])}")
         case = replace(case, name=mode, options=options or {})
     case.check()

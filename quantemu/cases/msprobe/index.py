@@ -1,6 +1,5 @@
 """dump.json, which lists each call's arguments."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 from quantemu.cases.dtypes import find_dtype
 from quantemu.cases.entries import make_entry
 from quantemu.cases.errors import CaseError, about
-from quantemu.cases.text import read_text
+from quantemu.cases.text import read_json
 from quantemu.formats import E1M2, E2M1, DType
 from quantemu.layouts import Shape
 
@@ -73,10 +72,7 @@ def _dtype(name: object) -> DType:
 
 def read_index(path: Path, folder: Path) -> dict[str, Call]:
     """Return the forward calls of npu_quant_matmul, whose tensors lie in `folder`."""
-    try:
-        index = json.loads(read_text(path, _LARGEST))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise CaseError(f"not valid JSON: {error}") from None
+    index = read_json(path, _LARGEST)
     data = index.get("data") if isinstance(index, dict) else None
     if not isinstance(data, dict):
         raise CaseError('it has no "data" table, so it is not an msprobe dump.json')

@@ -17,6 +17,7 @@ from quantemu.cases.errors import CaseError, unknown
 from quantemu.cases.msprobe.index import Call, Listed
 from quantemu.cases.msprobe.operands import PARAMETERS, V5, read_operands
 from quantemu.cases.tensors import NZ, CaseTensor, last_matrix_axis
+from quantemu.errors import AclnnError
 from quantemu.formats import E1M2, E2M1, E8M0, FP32, HIF8, INT4, UINT8, DType
 from quantemu.tensor import Tensor
 from quantemu.torch import NpuError, quant_matmul_call
@@ -80,7 +81,10 @@ def _supplied(changes: Changes) -> dict[str, Entry]:
 def load_call(call: Call, changes: Changes) -> Case:
     target = changes.target(V5, None, {})
     soc = checked_soc(target["soc"])
-    listed, keywords = _split(call.arguments())
+    try:
+        listed, keywords = _split(call.arguments())
+    except AclnnError as error:
+        raise CaseError(str(error)) from None
     supplied = _supplied(changes)
     given, nz = read_operands(listed, supplied, chips.SOCS[soc][0])
     c0 = nz_block(given["x2"].dtype, given["x1"].dtype) if nz else 0

@@ -98,8 +98,10 @@ def _groups(row: Row, column: str, count: int) -> list[Any]:
 def ranges(row: Row, parameters: Sequence[Parameter]) -> dict[str, list[float]]:
     found = {}
     for parameter, item in zip(parameters, _groups(row, "input_data_ranges", len(parameters)), strict=True):
-        low, high, *special = [*_numbers(_only_member(item, True), "input_data_ranges"), None, None]
-        limits = [-_DEFAULT_LIMIT if low is None else low, _DEFAULT_LIMIT if high is None else high]
+        if is_sequence(item) and any(map(is_sequence, item)):
+            item = _only_member(item, True)
+        low, high, *special = [*_numbers(item, "input_data_ranges"), None, None]
+        limits: list[float] = [-_DEFAULT_LIMIT if low is None else low, _DEFAULT_LIMIT if high is None else high]
         found[parameter.name] = limits + [number for number in special if number is not None]
     return found
 

@@ -47,15 +47,14 @@ class Row:
         text = self.cells.get(column)
         if text is None:
             return None
+        if re.fullmatch(r"\d+,\d+(e-?\d+)?", text, re.IGNORECASE):
+            raise CaseError(f"{column} is {text!r}; write a decimal with a point, and a tuple in brackets")
         try:
-            value = ast.literal_eval(text)
+            return ast.literal_eval(text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if re.match(r"[A-Za-z_./~\\]", text):
                 return text
             raise CaseError(f"{column} is not a Python literal: {text!r:.100}") from None
-        if re.fullmatch(r"\d+,\d+(e-?\d+)?", text, re.IGNORECASE):
-            raise CaseError(f"{column} is {text!r}; write a decimal with a point, and a tuple in brackets")
-        return value
 
 
 def _columns(header: list[str]) -> list[str]:
@@ -89,6 +88,8 @@ def read_rows(path: Path) -> list[Row]:
         columns = _columns(names)
         for cells in reader:
             filled = {column: cell.strip() for column, cell in zip(columns, cells, strict=False) if cell.strip()}
+            if any(re.search(r"\n.*\baclnn\w+.*\(", cell) for cell in cells):
+                raise csv.Error("a double quote is never closed, and takes in the rows after it")
             is_note = len(filled) < 2 or cells[0].lstrip().startswith("#")
             if cells != names and not is_note:
                 rows.append(Row(above + reader.line_num, filled, any(map(str.strip, cells[len(columns) :]))))

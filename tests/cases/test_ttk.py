@@ -1,0 +1,203 @@
+"""The csv cases and data folders of the vendor's ops-test-kit."""
+
+import csv
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.vendor_files import ttk_row, write_csv, write_ttk_data
+
+import quantemu
+from quantemu.cases import MODES, CaseError, Tolerance, find_cases, load_case, new_case, read_dump, save_results
+
+CSV = """\
+testcase_name,api_name,tensor_view_shapes,tensor_dtypes,attributes,precision_tolerances,remark
+small,aclnnQuantMatmulV3,"((1,2),(3,2),(3,),None,None,(1,3))","('int8','int8','fp32',None,None,'bf16')",\
+"{'transposeX2': True, 'x1': [[1,2]], 'x2': [[1,2],[3,4],[5,6]], 'scale': [0.5,2,1]}","((0.001,0.002),)",按通道量化
+"""
+SEEDED = {
+    "testcase_name": "seeded",
+    "api_name": "aclnnQuantMatmulV5",
+    "tensor_view_shapes": "((8,64),(64,16),(8,),(16,),None,None,None,None,None,(8,16))",
+    "tensor_dtypes": "('int8','int8','float32','float32',None,None,None,None,None,'float16')",
+}
+
+
+def load_text(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    return load_case(tmp_path / "a.csv", soc="A2")
+
+
+def rewritten(change=list, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(map(change, csv.reader(io.StringIO(CSV))))
+    return text.getvalue()
+
+
+def assert_reproduces_its_dumps(case):
+    for name, output in case.run().items():
+        assert np.array_equal(output.data, read_dump(case, name).data)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        pytest.param(CSV, "utf-8", id="clean"),
+        pytest.param(CSV.replace("\n", "\r\n"), "utf-8-sig", id="excel"),
+        pytest.param(CSV, "gbk", id="chinese excel"),
+        pytest.param(rewritten(delimiter="\t"), "utf-16", id="unicode text"),
+        pytest.param(rewritten(delimiter=";"), "utf-8", id="semicolons"),
+        pytest.param(rewritten(quoting=csv.QUOTE_ALL), "utf-8", id="all quoted"),
+        pytest.param(rewritten(lambda row: row[::-1]), "utf-8", id="other order"),
+        pytest.param(rewritten(lambda row: ["", *(f" {cell} " for cell in row), ""]), "utf-8", id="padded"),
+        pytest.param(f"Cases of May,,\n\n{CSV},,,\n# the end\n", "utf-8", id="title and notes"),
+        pytest.param(CSV + CSV, "utf-8", id="joined twice"),
+        pytest.param(CSV.replace("testcase_name", "Testcase Name"), "utf-8", id="typed header"),
+    ],
+)
+def test_a_csv_as_people_save_it(text, encoding, tmp_path):
+    case = load_text(tmp_path, text, encoding)
+    assert case.run()["out"].array().astype(float).tolist() == [[2.5, 22, 17]]
+    assert (case.name, case.seeded, case.tolerances) == ("small", (), {"out": Tolerance(0.001, 0.002)})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("api_name", "op_name", "kernel cases"),
+        ("testcase_name", "name", "not a TTK csv"),
+        ("tensor_dtypes", "dtypes", "tensor_dtypes is missing"),
+        ("attributes", "atributes", "did you mean 'attributes'"),
+        ("remark", "attributes", "appears twice"),
+        ("aclnnQuantMatmulV3", "torch_npu.npu_quant_matmul", r"line 2 \(small\).*end-to-end"),
+        ("(3,),None,None,", "(3,),", "a shape or None for each of x1, x2, scale, offset, bias, out; got 4"),
+        ("'fp32'", "None", "scale: it has a shape, but no dtype"),
+        ("'bf16'", "'bf61'", "out: dtype: unknown dtype"),
+        ("'transposeX2'", "'transposeX3'", "did you mean 'transposeX"),
+        ("True", "print(1)", "attributes is not a Python literal"),
+        ('"((0.001,0.002),)"', "((0.001,0.002),)", "more cells than the header"),
+        ('"((0.001,0.002),)"', '"0,001"', "write a decimal with a point"),
+        ("按通道量化", '"open\nnext,aclnnQuantMatmulV3,((1 2))', "never closed"),
+        ("按通道量化", "\nsmall,aclnnQuantMatmulV4,(),()", "lines 2 and 3 are both named 'small'"),
+    ],
+)
+def test_mistakes_are_named(old, new, message, tmp_path):
+    assert old in CSV
+    with pytest.raises(CaseError, match=message):
+        load_text(tmp_path, CSV.replace(old, new))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_mode_with_its_data_folder(mode, tmp_path):
+    case = new_case(mode, soc=MODES[mode].chips[0].value)
+    folder = write_ttk_data(tmp_path / "data" / mode, case)
+    path = write_csv(tmp_path / "a.csv", [ttk_row(case, soc_series=case.soc), SEEDED])
+    for loaded in (load_case(folder), load_case(path, select=mode, data=folder.parent)):
+        assert (loaded.soc, loaded.attributes, loaded.seeded) == (case.soc, case.attributes, ())
+        assert_reproduces_its_dumps(loaded)
+
+
+@pytest.mark.filterwarnings("ignore::quantemu.QuantemuWarning")
+@pytest.mark.parametrize("mode", MODES)
+def test_every_mode_without_data(mode, tmp_path):
+    case = new_case(mode, soc=MODES[mode].chips[0].value)
+    loaded = load_case(write_csv(tmp_path / "a.csv", [ttk_row(case)]), soc=case.soc)
+    assert loaded.seeded == tuple(case.inputs)
+    assert len(np.unique(next(iter(loaded.run().values())).codes())) > 1
+
+
+@pytest.mark.parametrize("suffix", [".bin", ".npy", ".pt"])
+def test_nz_data_in_each_form(suffix, tmp_path):
+    if suffix == ".pt":
+        pytest.importorskip("torch")
+    case = new_case("pertoken-bf16", soc="A2", k=40, n=24, nz=True, bias=True)
+    write_ttk_data(tmp_path / case.name, case, suffix)
+    assert_reproduces_its_dumps(load_case(write_csv(tmp_path / "a.csv", [ttk_row(case)]), soc="A2"))
+
+
+def test_a_file_holds_the_storage_and_not_the_view(tmp_path):
+    case = new_case("int8-bf16", soc="A2", k=32, n=32)
+    view = case.with_inputs(x2=replace(case.inputs["x2"], strides=(1, 32)))
+    folder = write_ttk_data(tmp_path / case.name, view)
+    (folder / "input_1_int8.bin").unlink()
+    np.save(folder / "input_1_int8.npy", case.inputs["x2"].array())
+    assert_reproduces_its_dumps(load_case(write_csv(tmp_path / "a.csv", [ttk_row(view)]), soc="A2"))
+
+
+def test_unpacked_4_bit_data(tmp_path):
+    case = new_case("a4w4-static", soc="A2")
+    case.inputs["x1"].array().tofile(write_ttk_data(tmp_path / case.name, case) / "input_0_int4.bin")
+    assert_reproduces_its_dumps(load_case(write_csv(tmp_path / "a.csv", [ttk_row(case)]), soc="A2"))
+
+
+def test_files_that_the_csv_names(tmp_path):
+    case = new_case("int8-bf16", soc="A2", operator="QuantMatmulV3")
+    files = [f"kept/{file.name}" for file in sorted(write_ttk_data(tmp_path / "kept", case).iterdir())]
+    row = ttk_row(case, manual_golden_binaries=files[0], manual_tensor_binaries=repr(tuple(files[1:4])))
+    assert_reproduces_its_dumps(load_case(write_csv(tmp_path / "a.csv", [row]), soc="A2"))
+
+
+def test_data_that_disagrees_with_its_row(tmp_path):
+    case = new_case("int8-bf16", soc="A2", bias=True)
+    folder = write_ttk_data(tmp_path / case.name, case)
+    with pytest.raises(CaseError, match="no csv nearby"):
+        load_case(folder)
+    with pytest.raises(CaseError, match=r"the csv has no bias, but .*input_8_int32.bin"):
+        load_case(write_csv(tmp_path / "a.csv", [ttk_row(case.with_inputs(bias=None))]), soc="A2")
+    path = write_csv(tmp_path / "a.csv", [ttk_row(case)])
+    moved = (folder / "input_3_float32.bin").rename(folder / "input_3_int32.bin")
+    with pytest.raises(CaseError, match="says int32, but the tensor is float32"):
+        load_case(path, soc="A2")
+    moved = moved.rename(tmp_path / "scale.bin")
+    with pytest.raises(CaseError, match="has data, but none for x2Scale"):
+        load_case(path, soc="A2")
+    assert_reproduces_its_dumps(load_case(path, soc="A2", tensors={"x2Scale": moved}))
+
+
+def test_seeded_data_follows_the_ranges_and_is_saved(tmp_path):
+    ranges = "((-5, 5, 127), (0, 1), (0.5, 1), (None, 0))"
+    path = write_csv(tmp_path / "a.csv", [SEEDED | {"input_data_ranges": ranges}])
+    case = load_case(path, soc="A2")
+    x1, x2, x1_scale, x2_scale = (tensor.array() for tensor in case.inputs.values())
+    assert (set(x1.flat), set(x2.flat)) == ({*range(-5, 6), 127}, {0, 1})
+    assert 0.5 <= x1_scale.min() < x1_scale.max() <= 1
+    assert -2 <= x2_scale.min() < x2_scale.max() <= 0
+    assert np.array_equal(load_case(path, soc="A2").inputs["x1"].array(), x1)
+    for soc in ("A2", "Ascend950"):
+        out = save_results(replace(case, soc=soc), replace(case, soc=soc).run())["out"]
+        assert out == tmp_path / "golden" / "seeded" / "out.bin"
+        assert load_case(out.parent).run()["out"].data.tobytes() == out.read_bytes()
+    (out.parent / "x1.bin").write_bytes(b"mine")
+    with pytest.raises(CaseError, match=r"x1\.bin is not an earlier result"):
+        save_results(case, case.run())
+
+
+def test_a_refused_row_makes_no_data(tmp_path):
+    row = SEEDED | {"tensor_view_shapes": SEEDED["tensor_view_shapes"].replace("(8,64)", "(8000000,6400000)")}
+    with pytest.raises(quantemu.AclnnError):
+        load_case(write_csv(tmp_path / "a.csv", [row]), soc="A2")
+
+
+def test_filters_and_selection(tmp_path):
+    cells = {
+        "all": {},
+        "off": {"is_enabled": "FALSE"},
+        "new": {"soc_series": "Ascend950"},
+        "not_new": {"soc_series": "-Ascend950"},
+        "other": {"soc_series": "('Ascend310P',)"},
+    }
+    path = write_csv(tmp_path / "a.csv", [SEEDED | {"testcase_name": name} | more for name, more in cells.items()])
+
+    def running(**arguments):
+        return [found.name for found in find_cases(path, **arguments) if not found.skipped]
+
+    assert running(soc="A2") == ["all", "not_new"]
+    assert running(soc="A5") == ["all", "new"]
+    assert running(select="*new") == ["new", "not_new"]
+    assert running(select="off") == ["off"]
+    assert load_case(path, select="new").soc == "Ascend950"
+    with pytest.raises(CaseError, match="3 cases; pick one with --case"):
+        load_case(path)
+    with pytest.raises(CaseError, match="no case to run"):
+        find_cases(path, select="o*")
