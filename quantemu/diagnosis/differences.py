@@ -79,13 +79,13 @@ def measure(
         ulps=ulps,
         other_nans=int(np.count_nonzero((golden.codes != actual.codes) & ~different)),
         histogram=dict(zip(ULP_BINS, counts.tolist(), strict=True)),
-        spans=spans(different),
+        spans=_spans(different),
         worst=_worst(errors, ulps, worst),
         verdicts=judge(errors),
     )
 
 
-def spans(different: Mask) -> tuple[Span, ...]:
+def _spans(different: Mask) -> tuple[Span, ...]:
     """Return a span for each axis, or none if nothing differs."""
     axes = range(different.ndim)
     hits = (np.flatnonzero(different.any(axis=tuple(other for other in axes if other != axis))) for axis in axes)

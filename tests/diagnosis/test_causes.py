@@ -305,6 +305,16 @@ def test_a_cause_in_one_tile_is_reported_as_a_part():
     assert cause.match_rate == 1 - cause.contradicted / dump.size < 0.1
 
 
+def test_a_bad_tile_and_a_rare_cause_are_both_reported():
+    case = per_token_case(n=2048)
+    sums = plain.int_sums(array(case, "x1"), array(case, "x2"))
+    dump = sums * (array(case, "x1Scale")[:, None] * array(case, "x2Scale"))
+    dump[80:] = plain.per_token(case, x2=plain.as_if_nz(array(case, "x2"), 32))[80:]
+    names = [cause.name for cause in unexplained(case, dump.astype(np.float16)).causes]
+    assert names[0] == "ND read as NZ"
+    assert "scale order" in names
+
+
 def test_one_more_wrong_element_spoils_a_cause():
     case = per_token_case(n=128)
     dump = plain.per_token(case, x2=plain.as_if_nz(array(case, "x2"), 32)).astype(np.float16)

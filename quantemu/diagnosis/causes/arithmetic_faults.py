@@ -30,6 +30,8 @@ def _scale_orders(model: Model, has_option: bool) -> Iterator[Candidate]:
     scales = [step for step in steps if step.op is Op.MULTIPLY and step.name.startswith("x")]
     if not scales or steps[0] is not scales[0] or (len(scales) == 1 and scales[0].factor is None):
         return
+    if any(step.name == "bias" for step in steps[:-1]):  # between the scales, so that they cannot trade places
+        return
     channel = Step("x2Scale", Op.MULTIPLY, scales[0].values)
     token = scales[1] if scales[0].factor is None else Step("x1Scale", Op.MULTIPLY, scales[0].factor)
     bias = tuple(step for step in steps if step.name == "bias")

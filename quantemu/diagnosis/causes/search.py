@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from quantemu.diagnosis.causes.candidate import LAST_BIT, Candidate, Cause
-from quantemu.diagnosis.differences import spans
 from quantemu.diagnosis.outputs import Output, differing
 from quantemu.reference.trace import Indices
 
@@ -21,22 +20,26 @@ class Score(NamedTuple):
     unexplained: int
     contradicted: int
     changed: int  # elements on which the candidate differs from the golden
-    fills_region: bool  # it equals the dump throughout the box around the mismatches
 
     @property
     def wrong(self) -> int:
         return self.unexplained + self.contradicted
 
     @property
+    def covers(self) -> bool:
+        """Whether it gives nearly all mismatches, as a fault in one tile does, whatever it does to the rest."""
+        return self.explained >= 9 * self.unexplained
+
+    @property
     def promising(self) -> bool:
-        return self.explained > 0 and (self.explained >= self.contradicted or not self.unexplained)
+        return self.explained > 0 and (self.explained >= self.contradicted or self.covers)
 
     @property
     def partial(self) -> bool:
-        """Whether the agreement is more than chance: the dump has most of what the candidate predicts, or is the
-        candidate's in one solid region."""
-        predicts = self.explained >= 3 and 4 * self.explained >= 3 * self.changed
-        return predicts or (self.explained >= 16 and self.fills_region)
+        """Whether the agreement is more than chance: it covers the mismatches, or most of its changes are there."""
+        return (self.explained >= 16 and self.covers) or (
+            self.explained >= 3 and 4 * self.explained >= 3 * self.changed
+        )
 
 
 class Target:
@@ -47,18 +50,16 @@ class Target:
         self.golden, self.dump = ([o if rows is None else o[:, rows] for o in outputs] for outputs in (golden, dump))
         self.different = [differing(*pair) for pair in zip(self.golden, self.dump, strict=True)]
         self.mismatches = sum(int(np.count_nonzero(mask)) for mask in self.different)
-        self._boxes = [tuple(slice(s.first, s.last + 1) for s in spans(mask)) or slice(0) for mask in self.different]
 
     def score(self, candidate: Candidate) -> Score:
-        unexplained = wrong = changed = in_region = 0
-        parts = zip(candidate.predict(self.rows), self.golden, self.dump, self.different, self._boxes, strict=True)
-        for predicted, golden, dump, different, box in parts:
+        unexplained = wrong = changed = 0
+        parts = zip(candidate.predict(self.rows), self.golden, self.dump, self.different, strict=True)
+        for predicted, golden, dump, different in parts:
             misses = differing(predicted, dump)
             wrong += int(np.count_nonzero(misses))
             unexplained += int(np.count_nonzero(misses & different))
             changed += int(np.count_nonzero(differing(predicted, golden)))
-            in_region += int(np.count_nonzero(misses[box]))
-        return Score(self.mismatches - unexplained, unexplained, wrong - unexplained, changed, not in_region)
+        return Score(self.mismatches - unexplained, unexplained, wrong - unexplained, changed)
 
     def sample(self) -> "Target":
         """Return a few of the rows that have mismatches, of outputs shaped (problems, m, n)."""
@@ -72,6 +73,10 @@ class Target:
 
 Trial = tuple[Candidate, Score]
 Extend = Callable[[Candidate], Iterable[Candidate]]
+
+
+def _most_explained(trial: Trial) -> tuple[int, int]:
+    return trial[1].unexplained, trial[1].contradicted
 
 
 def _join(first: Candidate, more: Candidate) -> Candidate:
@@ -120,13 +125,13 @@ def search(
     found = run_whole(trial for trial in trials if not trial[1].wrong)
     if not found:
         trials += _combinations(trials, sample, extend)
-        promising = sorted((t for t in trials if t[1].promising and not t[0].fitted), key=lambda t: t[1].wrong)
+        promising = sorted((t for t in trials if t[1].promising and not t[0].fitted), key=_most_explained)
         found = run_whole(promising[:_WHOLE_RUNS] + [t for t in promising if t[0].names == (LAST_BIT,)])
     if any(not candidate.fitted for candidate, _ in found):
         found = [trial for trial in found if not trial[0].fitted]
     if not found:
         best: dict[frozenset[str], Trial] = {}
-        for candidate, score in sorted(scores.values(), key=lambda trial: trial[1].wrong):
+        for candidate, score in sorted(scores.values(), key=_most_explained):
             if (score.partial or (candidate.names == (LAST_BIT,) and score.explained)) and not candidate.fitted:
                 best.setdefault(frozenset(candidate.names), (candidate, score))
         found = list(best.values())
