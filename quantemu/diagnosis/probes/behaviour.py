@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu import _kernels
+from quantemu.diagnosis.causes.model import float_sums
 from quantemu.diagnosis.nudges import nudged_gelu
 from quantemu.diagnosis.probes.matrix_unit import play_cube
 from quantemu.formats import E4M3, FP16
@@ -42,12 +43,14 @@ _E4M3_NAN = 0x7F
 _E4M3_OVERFLOW = {"NaN above 448": 448, "NaN above 464": 464}
 
 
-def play_job(job: MatmulJob, behaviour: Behaviour) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
-    """Return the codes, (m, n), of a job with one problem, and its MX scale bytes if it has any."""
-    window = Window(0, np.arange(job.m), np.arange(job.n))
+def play_job(
+    job: MatmulJob, behaviour: Behaviour, rows: int, columns: int
+) -> tuple[NDArray[Any], NDArray[np.uint8] | None]:
+    """Return the codes of at least the first rows and columns of a job's one problem, and any MX scale bytes."""
+    window = Window(0, np.arange(rows), np.arange(columns))
     with _kernels.ieee_mode(), np.errstate(all="ignore"):
         if isinstance(job.store, GeluMx):
-            return _gelu(sum_products(job, window), job.store, behaviour)
+            return _gelu(float_sums(job)[0, :rows], job.store, behaviour)
         if isinstance(job.sum, CubeSum):
             return encode(apply_steps(play_cube(job, window, behaviour), job.steps, window), job.store, window)
         return _integers(job, window, behaviour), None

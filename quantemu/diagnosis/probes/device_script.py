@@ -70,10 +70,10 @@ def grouped(probe: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str
     return {"y": y, "yScale": y_scale}
 
 
-def describe(index: int) -> dict[str, str]:
+def describe(device: str) -> dict[str, str]:
     """Record what ran the probes. Releases of torch_npu differ in what they will tell."""
     queries = {
-        "chip": lambda: torch_npu.npu.get_device_name(index),
+        "chip": lambda: torch_npu.npu.get_device_name(int(device.partition(":")[2] or 0)),
         "cann": lambda: torch_npu.utils.get_cann_version(),
         "torch": lambda: torch.__version__,
         "torch_npu": lambda: torch_npu.__version__,
@@ -89,7 +89,7 @@ def describe(index: int) -> dict[str, str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=int, default=0, help="the NPU's index")
+    parser.add_argument("--device", default="npu:0", help="a torch device; the default is %(default)s")
     parser.add_argument("--force", action="store_true", help="replace the results of an earlier run")
     arguments = parser.parse_args()
     results = FOLDER / "results"
@@ -103,7 +103,7 @@ def main() -> int:
     for probe in json.loads((FOLDER / "probes.json").read_text(encoding="utf-8-sig"))["probes"]:
         name, call = probe["question"], matmul if "x1" in probe["inputs"] else grouped
         try:
-            tensors = {key: load(entry, f"npu:{arguments.device}") for key, entry in probe["inputs"].items()}
+            tensors = {key: load(entry, arguments.device) for key, entry in probe["inputs"].items()}
             outputs = {key: tensor.contiguous().view(torch.uint8).cpu() for key, tensor in call(probe, tensors).items()}
         except Exception as error:  # one refusal must not cost the other answers
             errors[name] = f"{type(error).__name__}: {error}"

@@ -82,6 +82,8 @@ def read_probes(folder: Path) -> tuple[str, dict[str, Probe]]:
             listed = {str(p["question"]): [(int(i), int(j)) for i, j in p["cells"]] for p in manifest["probes"]}
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise CaseError(f"this is not a manifest that `quantemu probe` wrote ({error!r})") from None
+        if not listed:
+            raise CaseError("it lists no probes")
         for key in listed.keys() - QUESTIONS:
             raise unknown("question", key, QUESTIONS)
     probes = {key: Probe(load_case(folder / key), listed[key]) for key in QUESTIONS if key in listed}

@@ -29,7 +29,7 @@ class Question(NamedTuple):
     answers: tuple[str, ...]  # the emulator's own comes first
     build: Callable[[str], Probe]  # takes the SoC
     chips: tuple[Chip, ...] = (ASCEND_950,)
-    whatever: str | None = None  # a later question whose answer shows in this one's outputs too
+    whatever: tuple[str, ...] = ()  # later questions whose answers show in this one's outputs too
     mixture: str | None = None  # the answer when each element follows some candidate, but no one candidate fits all
 
 
@@ -58,7 +58,9 @@ def _gelu(*sums: float) -> Callable[[str], Probe]:
 
 def _unit_questions(kind: str, experiments: tuple[int, ...], later: int) -> Iterator[Question]:
     """Ask how a matrix unit adds. `later` is a position along k that is sure to be in another block than 0."""
-    widths = [_run(1, *[2.0**-s] * 16) for s in range(22, 28)] + [_run(1, -1, _TINY), _run(_TINY, 1, -1)]
+    widths = [_run(1, *[2.0**-s] * 16) for s in range(22, 28)]
+    # Where the large products cancel, the width shows whatever the block's length and the carries.
+    widths += [*(_run(1, -1, 2.0**-s) for s in range(22, 29)), _run(_TINY, 1, -1)]
     carries = [
         _run(1, 1, 3 * 2.0**-23),
         Terms({0: 1, later: 1, later + 1: 3 * 2.0**-23}),
@@ -77,7 +79,8 @@ def _unit_questions(kind: str, experiments: tuple[int, ...], later: int) -> Iter
     ]
     # The small products always add up to 2^-22, but the last two sink one bit lower in each sum.
     alignments = [_run((1.5, 1.5), *(2.0**-s for s in range(23, last + 1)), 2.0**-last) for last in range(23, 28)]
-    alignments.append(_run((1.5, 1.5), 2.0**-22))
+    # Rounded carries could hide what was lost, but not once the large products cancel.
+    alignments += [_run((1.5, 1.5), (-1.5, 1.5), 2.0**-s) for s in range(22, 28)]
     # Carries come before signs, since flooring leaves bits for the carry rule to deal with.
     asked = (
         ("width", _WIDTHS, widths),
@@ -86,7 +89,8 @@ def _unit_questions(kind: str, experiments: tuple[int, ...], later: int) -> Iter
         ("alignment", ("by product", "by operands"), alignments),
     )
     for experiment, (name, answers, sums) in zip(experiments, asked, strict=True):
-        yield Question(experiment, f"{kind}.{name}", answers, _cube(kind, sums, 2 * later))
+        whatever = (f"{kind}.carries",) if name == "width" and kind != "mx" else ()  # if blocks are short
+        yield Question(experiment, f"{kind}.{name}", answers, _cube(kind, sums, 2 * later), whatever=whatever)
 
 
 def _plain_questions(kind: str) -> Iterator[Question]:
@@ -100,7 +104,8 @@ def _plain_questions(kind: str) -> Iterator[Question]:
             {0: 1, at: _HALF_ULP, at + 1: _HALF_ULP},
         )
     ]
-    yield Question(7, f"{kind}.block", ("32", "8", "16", "64"), _cube(kind, sums, 128), whatever=f"{kind}.width")
+    whatever = (f"{kind}.width", f"{kind}.carries")
+    yield Question(7, f"{kind}.block", ("32", "8", "16", "64"), _cube(kind, sums, 128), whatever=whatever)
     yield from _unit_questions(kind, (7, 7, 7, 7), 64)
 
 

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from quantemu import __version__, _kernels
-from quantemu.cases import Case, CaseError, CaseTensor, read_dump
+from quantemu.cases import Case, CaseError, read_dump
 from quantemu.cases.atomic import write_files
 from quantemu.cases.case import StrPath
 from quantemu.cases.errors import unknown
@@ -20,7 +21,9 @@ from quantemu.diagnosis.probes.folder import FORMAT, RESULTS, RUN_RECORD, SCRIPT
 from quantemu.diagnosis.probes.inputs import Probe
 from quantemu.diagnosis.probes.questions import QUESTIONS, Question
 from quantemu.diagnosis.records import VERSION, plain
+from quantemu.diagnosis.slices import problems, stored_dtype
 from quantemu.diagnosis.tensors import logical_outputs
+from quantemu.jobs import MX_BLOCK, MatmulJob
 
 Status = Literal["as emulated", "differs", "undecided", "does not arise", "none fits", "not run"]
 _SHOWN_CELLS = 16
@@ -49,14 +52,26 @@ class Findings(NamedTuple):
         return {"version": VERSION, "quantemu": __version__, "as_emulated": self.as_emulated, **plain(self)}
 
 
-def _play(key: str, case: Case, behaviour: Behaviour) -> dict[str, CaseTensor]:
+def _job(key: str, case: Case, behaviour: Behaviour) -> MatmulJob:
     if key.startswith("scale_order") and key in behaviour:
         case = case.with_options(scale_order=behaviour[key])
     job = matmul_job(case)
-    if job is None:
-        raise CaseError(f"the case of {key} is not a matmul")
-    pairs = zip(case.outputs.items(), play_job(job, behaviour), strict=False)
-    return {name: like.with_array(codes.reshape(like.shape)) for (name, like), codes in pairs if codes is not None}
+    if job is None or problems(job) > 1:
+        raise CaseError(f"the case of {key} is not the one that `quantemu probe` wrote")
+    return job
+
+
+def _play_outputs(key: str, case: Case, behaviour: Behaviour) -> dict[str, bytes]:
+    job = _job(key, case, behaviour)
+    pairs = zip(case.outputs, play_job(job, behaviour, job.m, job.n), strict=False)
+    return {name: codes.tobytes() for name, codes in pairs if codes is not None}
+
+
+def _play_cells(key: str, probe: Probe, behaviour: Behaviour) -> Output:
+    job, (rows, columns) = _job(key, probe.case, behaviour), np.transpose(probe.cells)
+    codes, scales = play_job(job, behaviour, rows.max() + 1, columns.max() + 1)
+    scales = None if scales is None else scales[rows, columns // MX_BLOCK]
+    return Output(key, stored_dtype(job), codes[rows, columns], scales)
 
 
 def play_probes(folder: StrPath, answers: Mapping[str, str] | None = None, *, force: bool = False) -> None:
@@ -69,28 +84,26 @@ def play_probes(folder: StrPath, answers: Mapping[str, str] | None = None, *, fo
         if answer not in QUESTIONS[key].answers:
             raise unknown(f"answer to {key}", answer, QUESTIONS[key].answers)
     files = {
-        f"{key}.{name}.bin": np.asarray(tensor.data).tobytes()
+        f"{key}.{name}.bin": content
         for key, probe in probes.items()
-        for name, tensor in _play(key, probe.case, answers).items()
+        for name, content in _play_outputs(key, probe.case, answers).items()
     }
     device = {"chip": soc, "emulated_by": f"quantemu {__version__}"}
     files[RUN_RECORD] = json.dumps({"format": FORMAT, "device": device, "errors": {}}).encode()
     write_files({Path(folder, RESULTS, name): content for name, content in files.items()}, replace=force)
 
 
-def _cells(probe: Probe, tensors: Mapping[str, CaseTensor]) -> Output:
+def _read_cells(probe: Probe, files: Mapping[str, Path]) -> Output:
+    tensors = {name: read_dump(probe.case, name, path) for name, path in files.items()}
     return logical_outputs(probe.case, tensors)[0][tuple(np.transpose(probe.cells))]
 
 
 def _settle(question: Question, probe: Probe, observed: Output, known: Behaviour) -> tuple[Status, tuple[str, ...]]:
     key, later = question.key, question.whatever
-    others = [{later: answer} for answer in QUESTIONS[later].answers] if later else [{}]
+    others = [dict(zip(later, each, strict=True)) for each in product(*(QUESTIONS[name].answers for name in later))]
     # For each answer, where each version of it misses the device's bytes.
     misses = {
-        answer: [
-            differing(_cells(probe, _play(key, probe.case, {**known, **other, key: answer})), observed)
-            for other in others
-        ]
+        answer: [differing(_play_cells(key, probe, {**known, **other, key: answer}), observed) for other in others]
         for answer in question.answers
     }
     fits = tuple(answer for answer, versions in misses.items() if not np.any(versions, axis=1).all())
@@ -116,9 +129,7 @@ def _read_record(results: Path, soc: str) -> tuple[dict[str, str], dict[str, str
     except ValueError:
         return device, errors
     if SOCS[ran_on][0] is not SOCS[soc][0]:
-        raise CaseError(
-            f"{path}: the probes are for {soc}, but ran on {device['chip']}; write them with --soc {ran_on}"
-        )
+        raise CaseError(f"{path}: the probes are for {soc}, but ran on {device['chip']}; write those for that chip")
     return device, errors
 
 
@@ -136,7 +147,7 @@ def check_probes(folder: StrPath) -> Findings:
         finding = Finding(question.experiment, key, "not run", (), question.answers[0], error=errors.get(key))
         files = {name: results / f"{key}.{name}.bin" for name in probe.case.outputs}
         if all(path.exists() for path in files.values()):
-            observed = _cells(probe, {name: read_dump(probe.case, name, path) for name, path in files.items()})
+            observed = _read_cells(probe, files)
             with _kernels.ieee_mode():
                 status, fits = _settle(question, probe, observed, known)
             shown = tuple(observed[i].hex() for i in range(min(len(probe.cells), _SHOWN_CELLS)))
