@@ -1,0 +1,116 @@
+"""quantemu study."""
+
+import re
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quantemu.cli import failures
+from quantemu.cli.shared import Json, Options, pairs
+
+_LAYERS, _RUNNING = "Layers and text", "Running"
+
+
+def _items(values: list[str] | None) -> list[str]:
+    """Read an option that may be repeated or hold a list with commas."""
+    return [item.strip() for value in values or () for item in value.split(",")]
+
+
+def study(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A causal language model's hub name or folder.")],
+    text: Annotated[Path, typer.Option("--text", metavar="FILE", help="The plain text to predict.")],
+    schemes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--scheme",
+            metavar="NAME,...",
+            help="w8a8, w8a8-block, w4a8, w4a4, fp8, fp8-block, hif8, mxfp8, mxfp8-ceil, mxfp8-fused, w4a8-mx or "
+            "mxfp4. The default is all that fit the chips and the model.",
+        ),
+    ] = None,
+    socs: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--soc",
+            metavar="CHIP,...",
+            help="Ascend910B (A2), Ascend910_93 (A3) or Ascend950. Needed where a scheme runs on both chips.",
+        ),
+    ] = None,
+    options: Options = None,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", metavar="FOLDER", help="Where to write and resume. The default is study-MODEL/."),
+    ] = None,
+    as_json: Json = False,
+    include: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN,...", help="Emulate only these layers, as in mlp.", rich_help_panel=_LAYERS),
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN,...", help="Keep these in float, as in down_proj.", rich_help_panel=_LAYERS),
+    ] = None,
+    head: Annotated[bool, typer.Option("--head", help="Emulate the output head too.", rich_help_panel=_LAYERS)] = False,
+    dtype: Annotated[
+        str,
+        typer.Option(metavar="bfloat16|float16", help="What enters and leaves a layer.", rich_help_panel=_LAYERS),
+    ] = "bfloat16",
+    max_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="Use only the text's first N tokens.", rich_help_panel=_LAYERS)
+    ] = None,
+    window: Annotated[
+        int | None, typer.Option(metavar="N", help="Tokens to a window. The default is 512.", rich_help_panel=_LAYERS)
+    ] = None,
+    threads: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="Threads for each job. The default is this machine's.", rich_help_panel=_RUNNING
+        ),
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run the jobs on a Dask cluster.", rich_help_panel=_RUNNING)
+    ] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.", rich_help_panel=_RUNNING)] = False,
+) -> None:
+    """Measure what a language model loses on a chip, and print a Markdown table of it."""
+    from quantemu.cases.attributes import checked_options
+
+    started = time.perf_counter()
+    chosen_options = checked_options(pairs(options, "--option"))
+    try:
+        from transformers.utils.logging import disable_progress_bar
+
+        from quantemu.study import markdown, run_study
+        from quantemu.study.files import PAGE
+    except ModuleNotFoundError as error:
+        raise ValueError(f"a study needs {error.name}: pip install 'quantemu[study]'") from None
+
+    if quiet:
+        disable_progress_bar()  # type: ignore[no-untyped-call]
+    folder = out or Path("study-" + re.sub(r"[^\w.-]", "_", Path(model).resolve().name))
+    try:
+        report = run_study(
+            model,
+            text,
+            _items(schemes),
+            soc=_items(socs),
+            options=chosen_options,
+            dtype=dtype,
+            include=_items(include),
+            skip=_items(skip),
+            head=head,
+            window=window,
+            max_tokens=max_tokens,
+            out=folder,
+            threads=threads,
+            scheduler=scheduler,
+            progress=not quiet,
+        )
+    except KeyboardInterrupt:
+        failures.say("interrupted", f"the same command resumes from the jobs saved in {folder}")
+        raise
+    typer.echo(report.model_dump_json(indent=1) if as_json else markdown(report), nl=as_json)
+    if not quiet:
+        failures.say("done", f"{time.perf_counter() - started:.0f} s; plots and layers are in {folder / PAGE}")

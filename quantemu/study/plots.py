@@ -1,0 +1,110 @@
+"""A report's plots, as SVG."""
+
+import io
+import math
+from collections.abc import Sequence
+
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from quantemu.study.records import Estimate, Row
+
+_INK, _MUTED, _GRID, _ACCENT = "#1c2430", "#5d6878", "#e3e7ec", "#1f5fa8"
+_MARKERS = "os^Dv<>PX*"
+
+
+def accuracy_plot(rows: Sequence[Row]) -> bytes:
+    """Each row's three figures with their intervals."""
+    figure = Figure(figsize=(11, 1.0 + 0.3 * len(rows)), layout="constrained")
+    change, kl, top1 = figure.subplots(1, 3, sharey=True, gridspec_kw={"wspace": 0.06})
+    change.set_xscale("symlog", linthresh=1)
+    change.axvline(0, color=_MUTED, linewidth=0.8)
+    _draw_intervals(change, "Perplexity change (%, log beyond ±1)", [row.perplexity_change for row in rows], 100)
+    if any(0 < row.kl.value < math.inf for row in rows):
+        kl.set_xscale("log")
+    _draw_intervals(kl, "KL divergence (nats)", [row.kl for row in rows], 1)
+    _draw_intervals(top1, "Top-1 agreement (%)", [row.top1_agreement for row in rows], 100)
+    _label_decades(kl)
+    change.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    change.xaxis.get_major_locator().set_params(numticks=7)
+    change.set_yticks(range(len(rows)), [row.label for row in rows], color=_INK)
+    change.set_ylim(len(rows) - 0.4, -0.6)
+    return _svg(figure)
+
+
+def sqnr_plot(rows: Sequence[Row]) -> bytes:
+    """Each row's layers in the model's order, with a colour for each kind of layer."""
+    columns = min(len(rows), 3)
+    lines = math.ceil(len(rows) / columns)
+    figure = Figure(figsize=(11, 1.0 + 1.9 * lines), layout="constrained")
+    panels = figure.subplots(lines, columns, sharex=True, sharey=True, squeeze=False).ravel()
+    kinds = list(dict.fromkeys(_kind(layer.name) for row in rows for layer in row.layers if layer.sqnr_db is not None))
+    keys = [
+        Line2D([], [], color=colormaps["tab10"](i % 10), marker=_MARKERS[i % 10], markersize=3.5, linestyle="none")
+        for i in range(len(kinds))
+    ]
+    for panel, row in zip(panels, rows, strict=False):
+        for kind, key in zip(kinds, keys, strict=True):
+            places = [
+                i for i, layer in enumerate(row.layers) if layer.sqnr_db is not None and _kind(layer.name) == kind
+            ]
+            (points,) = panel.plot(places, [row.layers[i].sqnr_db for i in places])
+            points.set(color=key.get_color(), marker=key.get_marker(), markersize=3.5, linestyle="none")
+        _style(panel, row.label)
+        panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        panel.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    for panel in panels[len(rows) :]:
+        panel.set_visible(False)
+    for panel in panels[: len(rows)][-columns:]:
+        panel.tick_params(labelbottom=True)
+    figure.supylabel("SQNR (dB)", color=_MUTED, fontsize=10)
+    figure.supxlabel("Layer, in the model's order", color=_MUTED, fontsize=10)
+    if 0 < len(kinds) <= len(_MARKERS):
+        legend = figure.legend(keys, kinds, loc="outside upper center", ncols=4, frameon=False, markerscale=1.6)
+        for text in legend.get_texts():
+            text.set(parse_math=False, fontsize=9)
+    return _svg(figure)
+
+
+def _kind(name: str) -> str:
+    """What follows the last block number: "mlp.c_fc" for "transformer.h.3.mlp.c_fc"."""
+    parts = name.split(".")
+    numbered = [i for i, part in enumerate(parts[:-1]) if part.isdigit()]
+    return ".".join(parts[numbered[-1] + 1 :] if numbered else parts)
+
+
+def _draw_intervals(axes: Axes, title: str, estimates: Sequence[Estimate], factor: float) -> None:
+    for place, estimate in enumerate(estimates):
+        if not math.isfinite(estimate.value):
+            axes.text(0.5, place, "not finite", transform=axes.get_yaxis_transform(), ha="center", va="center")
+            continue
+        if estimate.low is not None and estimate.high is not None:
+            axes.plot([estimate.low * factor, estimate.high * factor], [place, place], color=_ACCENT, alpha=0.55, lw=2)
+        axes.plot(estimate.value * factor, place, "o", color=_ACCENT, markersize=4.5)
+    _style(axes, title)
+
+
+def _label_decades(axes: Axes) -> None:
+    """Widen a logarithmic axis to whole decades, so that it always has labels."""
+    if axes.get_xscale() == "log":
+        low, high = axes.get_xlim()
+        axes.set_xlim(10.0 ** math.floor(math.log10(low)), 10.0 ** math.ceil(math.log10(high)))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _style(axes: Axes, title: str) -> None:
+    axes.set_title(title, loc="left", fontsize=10, color=_INK, fontweight="bold")
+    axes.grid(color=_GRID)
+    axes.set_axisbelow(True)
+    axes.tick_params(which="both", length=0, labelsize=9, labelcolor=_MUTED)
+    axes.spines[:].set_color(_GRID)
+
+
+def _svg(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None, "Creator": None})
+    return buffer.getvalue()

@@ -1,0 +1,114 @@
+import base64
+import csv
+import io
+import json
+import math
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from quantemu.study import Estimate, StudyError, load_report, markdown, save_report
+from quantemu.study.page import html_page
+from quantemu.study.tables import change, figure, layers_csv, share, summary_csv
+
+
+class Page(HTMLParser):
+    def __init__(self, report):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(html_page(report).decode())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def renamed(report, name):
+    rows = [
+        row.model_copy(update={"layers": [layer.model_copy(update={"name": name}) for layer in row.layers]})
+        for row in report.rows
+    ]
+    return report.model_copy(update={"model": name, "text": name, "skip": [name], "rows": rows})
+
+
+def records(content):
+    return list(csv.DictReader(io.StringIO(content.decode(), newline="")))
+
+
+def test_the_files_hold_the_report(report, tmp_path):
+    save_report(report, tmp_path)
+    assert load_report(tmp_path) == report
+    rows, layers = records((tmp_path / "study.csv").read_bytes()), records((tmp_path / "layers.csv").read_bytes())
+    assert [float(row["kl_high"]) for row in rows] == [row.kl.high for row in report.rows]
+    assert [row["recipe"] for row in rows] == [row.recipe for row in report.rows]
+    assert [float(row["sqnr_db"]) for row in layers] == [layer.sqnr_db for row in report.rows for layer in row.layers]
+
+
+def test_a_version_1_file_opens():
+    report = load_report(Path(__file__).with_name("version_1.json"))
+    assert [row.label for row in report.rows] == ["w8a8 on Ascend910B"]
+    assert "w8a8" in Page(report).text
+
+
+def test_a_later_version_is_refused(report, tmp_path):
+    (tmp_path / "study.json").write_text(json.dumps(report.model_dump() | {"version": 2}))
+    with pytest.raises(StudyError, match=r"not a study that this release can read \(version"):
+        load_report(tmp_path)
+
+
+def test_only_an_earlier_report_is_replaced(report, tmp_path):
+    save_report(report, tmp_path / "ours")
+    save_report(renamed(report, "second"), tmp_path / "ours")
+    assert load_report(tmp_path / "ours").model == "second"
+    (tmp_path / "layers.csv").write_text("mine")
+    with pytest.raises(StudyError, match=r"layers\.csv exists and is not part of a study"):
+        save_report(report, tmp_path)
+    assert (tmp_path / "layers.csv").read_text() == "mine"
+
+
+def test_the_page_is_self_contained_and_names_stay_text(report):
+    name = "<script>alert(1)</script> $\\bad{$ {{ 1 + 1 }}"
+    page = Page(renamed(report, name))
+    assert "script" not in page.tags
+    assert name in page.text
+    assert all(row.recipe in page.text for row in report.rows)
+    assert len(page.links) == 2
+    for link in page.links:
+        picture = ElementTree.fromstring(base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")))
+        assert not [element for element in picture.iter() if element.tag.endswith("script")]
+
+
+@pytest.mark.parametrize("name", ["=1+1", "+1", "-1+2", "@SUM(A1)", "\t=1", ' =a,"b"\n'])
+def test_names_never_become_formulas(report, name):
+    assert records(summary_csv(renamed(report, name)))[0]["model"] == f"'{name}"
+    assert records(layers_csv(renamed(report, name)))[0]["name"] == f"'{name}"
+
+
+def test_a_broken_model_still_gives_valid_files(report, tmp_path):
+    nan = Estimate(value=math.nan)
+    layers = [layer.model_copy(update={"sqnr_db": math.nan, "nonfinite_outputs": 3}) for layer in report.rows[0].layers]
+    broken = {"perplexity": math.inf, "perplexity_change": nan, "kl": nan, "layers": layers}
+    save_report(report.model_copy(update={"rows": [report.rows[0].model_copy(update=broken)]}), tmp_path)
+    json.loads((tmp_path / "study.json").read_text(), parse_constant=pytest.fail)
+    assert load_report(tmp_path).rows[0].perplexity == math.inf
+    assert "NaN or infinity from transformer.h.0.attn.c_attn on" in Page(load_report(tmp_path)).text
+
+
+def test_markdown(report):
+    table, method, recipes = markdown(report).split("\n\n")
+    lines = table.splitlines()
+    assert len({(line.count("|"), len(line)) for line in lines}) == 1
+    assert lines[3].replace("|", "").split()[:4] == ["w8a8", "Ascend950", "100%", f"{report.rows[0].perplexity:.2f}"]
+    assert "5 windows of up to 32" in method
+    assert recipes.splitlines() == [f"- {row.scheme}: {row.recipe}" for row in report.rows]
+
+
+def test_figures_are_not_rounded_into_something_else():
+    assert [share(value) for value in (0, 1e-9, 0.5, 1 - 1e-9, 1)] == ["0%", "<0.01%", "50.00%", ">99.99%", "100%"]
+    assert [figure(value) for value in (0, 0.00012345, 12345.6, math.inf)] == ["0", "0.000123", "12,346", "inf"]
+    assert [change(value) for value in (-0.0123, 45.678)] == ["-1.23%", "+4,568%"]

@@ -1,0 +1,273 @@
+import copy
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support.study import tiny_gpt2, tiny_llama
+from torch import nn
+
+import quantemu
+from quantemu.study import StudyError, layers, products, swap_layers
+
+TOKENS = torch.arange(2, 14)[None]
+
+
+@pytest.fixture
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+
+
+def statuses(swap):
+    return {layer.name: layer.status for layer in swap.layers}
+
+
+def emulated(swap):
+    return [layer.name for layer in swap.layers if layer.emulated]
+
+
+@pytest.mark.parametrize("scheme", ["mxfp8", "mxfp8-fused"])
+def test_undo_restores_the_model_and_its_state_is_never_touched(scheme):
+    model = tiny_gpt2()
+    state, before = copy.deepcopy(model.state_dict()), model(TOKENS).logits
+    with swap_layers(model, scheme) as swap:
+        assert not torch.equal(model(TOKENS).logits, before)
+        torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+        assert swap.emulated_share == 1
+    assert torch.equal(model(TOKENS).logits, before)
+    with swap_layers(model, "mxfp4"):
+        swap.undo()  # a second time, which must leave the new swap alone
+        assert not torch.equal(model(TOKENS).logits, before)
+
+
+def test_the_head_stays_float_unless_asked():
+    model = tiny_gpt2()
+    with swap_layers(model, "fp8") as swap:
+        assert "lm_head" not in statuses(swap)
+    with swap_layers(model, "fp8", head=True) as swap:
+        assert statuses(swap)["lm_head"] == "emulated"
+
+
+def test_patterns_match_whole_parts_of_names():
+    model = tiny_llama()
+    with swap_layers(model, "fp8", include="mlp", skip=["layers.0", "*te_proj"]) as swap:
+        assert emulated(swap) == ["model.layers.1.mlp.up_proj", "model.layers.1.mlp.down_proj"]
+        assert swap.emulated_share == 2 * 32 * 48 / (2 * (4 * 32 * 32 + 3 * 32 * 48))
+    with pytest.raises(StudyError, match=r"skip pattern 'proj' matches no layer; names look like model\.layers\.0"):
+        swap_layers(model, "fp8", skip="proj")
+    with pytest.raises(StudyError, match="no layer is left"):
+        swap_layers(model, "fp8", skip="*")
+
+
+def test_schemes_mix_but_a_layer_takes_only_one(mlp):
+    with swap_layers(mlp, "fp8", include="0") as first, swap_layers(mlp, "mxfp4", include="2") as second:
+        with first.measure() as one, second.measure() as other:
+            mlp(torch.randn(4, 32))
+        assert (list(one.tallies()), list(other.tallies())) == (["0"], ["2"])
+        with pytest.raises(StudyError, match="0 is already swapped"):
+            swap_layers(mlp, "fp8")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"scheme": "w8a8"}, "different bits on Ascend910B and Ascend950"),
+        ({"scheme": "w3a3"}, "unknown scheme 'w3a3'"),
+        ({"scheme": "fp8", "soc": "A2"}, "fp8 runs only on Ascend950, but soc is Ascend910B"),
+        ({"scheme": "fp8", "soc": "H100"}, "unknown SoC"),
+        ({"scheme": "fp8", "dtype": "float32"}, "dtype must be bfloat16 or float16"),
+        ({"scheme": "fp8", "options": {"accumulator": "exact"}}, "accumulator must be one of"),
+    ],
+)
+def test_bad_choices(mlp, arguments, message):
+    with pytest.raises(StudyError, match=message):
+        swap_layers(mlp, **arguments)
+
+
+def test_a_failed_swap_changes_nothing(mlp):
+    with torch.no_grad():
+        mlp[2].weight[0, 0] = math.nan
+    with pytest.raises(StudyError, match="2 has a weight that is NaN"):
+        swap_layers(mlp, "fp8")
+    assert not any("forward" in vars(module) for module in mlp.modules())
+
+
+def test_the_chip_is_fixed_at_the_swap(mlp):
+    x = torch.randn(4, 32)
+    with quantemu.soc("Ascend950"):
+        swap_layers(mlp, "fp8")
+        expected = mlp(x)
+    with quantemu.soc("A2"):
+        assert torch.equal(mlp(x), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(32,), (0, 32), (2, 3, 32)])
+@pytest.mark.parametrize("scheme", ["fp8", "mxfp8-fused"])
+def test_shapes_and_dtypes_are_the_float_layers(mlp, scheme, shape, dtype):
+    x = torch.randn(shape, dtype=dtype)
+    expected, kept = mlp.to(dtype)(x), x.clone()
+    with swap_layers(mlp, scheme):
+        torch.testing.assert_close(mlp(x), expected, rtol=0, atol=0.1)
+        with pytest.raises(StudyError, match=r"0 takes floats of shape \(\.\.\., 32\)"):
+            mlp(torch.randn(4, 16))
+    assert torch.equal(x, kept)
+
+
+def test_weights_are_quantized_once_and_again_when_they_change(mlp, monkeypatch):
+    calls = []
+    original = products.quantize_weights
+    monkeypatch.setattr(products, "quantize_weights", lambda *arguments: calls.append(1) or original(*arguments))
+    x = torch.randn(4, 32)
+    with swap_layers(mlp, "fp8") as swap, swap.measure():
+        before = mlp(x)
+        mlp(x)
+        assert len(calls) == 2
+        mlp[2].load_state_dict({name: 2 * value for name, value in mlp[2].state_dict().items()})
+        assert torch.equal(mlp(x), 2 * before)
+        assert len(calls) == 3
+
+
+@torch.no_grad()
+def test_a_write_through_data_is_seen():
+    layer, x = nn.Linear(32, 64, bias=False), torch.randn(4, 32)
+    with swap_layers(layer, "fp8"):
+        before = layer(x)
+        layer.weight.data.mul_(2)
+        assert torch.equal(layer(x), 2 * before)
+
+
+@pytest.mark.parametrize(("scheme", "soc"), [("w8a8", "A2"), ("w8a8", "950"), ("fp8", "950"), ("hif8", "950")])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_decoding_steps_replay_their_calls_with_the_same_bits(mlp, scheme, soc, dtype, monkeypatch):
+    made, original = [], layers.Replay
+    monkeypatch.setattr(layers, "Replay", lambda *arguments: made.append(1) or original(*arguments))
+    steps = [*torch.randn(3, 2, 1, 32), torch.randn(32, 5).T, torch.randn(32), torch.zeros(32)]
+    with swap_layers(mlp.to(dtype), scheme, soc=soc):
+        expected = [mlp(x.to(dtype)) for x in steps]
+        assert not made
+        with torch.inference_mode():
+            results = [mlp(steps[0].to(dtype))]
+        with torch.no_grad():
+            results += [mlp(x.to(dtype)) for x in steps[1:]]
+    assert len(made) == 2 * 3
+    assert all(map(torch.equal, results, expected))
+
+
+def test_threads_do_not_share_a_decoding_steps_buffers(mlp):
+    steps = torch.randn(300, 1, 32)
+    with swap_layers(mlp, "w8a8", soc="A2"), ThreadPoolExecutor(3) as pool:
+        step = torch.no_grad()(mlp)
+        assert all(map(torch.equal, list(pool.map(step, steps)), map(step, steps)))
+
+
+def test_backward_fails_instead_of_going_round_the_layer(mlp):
+    x = torch.randn(4, 32, requires_grad=True)
+    with swap_layers(mlp, "fp8"), pytest.raises(StudyError, match="no gradient"):
+        (x + mlp(x)).sum().backward()
+
+
+def test_inference_mode():
+    with torch.inference_mode():
+        layer, x = nn.Linear(8, 8), torch.randn(2, 8)
+        expected = layer(x)
+        swap_layers(layer, "fp8")
+        torch.testing.assert_close(layer(x), expected, rtol=0, atol=0.2)
+
+
+def test_what_cannot_be_emulated_counts_against_the_share():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = nn.ModuleDict({"plain": nn.Linear(8, 8), "custom": Doubled(8, 8), "attention": nn.MultiheadAttention(8, 2)})
+    with swap_layers(model, "fp8") as swap:
+        assert emulated(swap) == ["plain"]
+        assert statuses(swap)["attention.in_proj_weight"] == "unsupported"
+        assert swap.emulated_share == 1 / 6
+
+
+def test_pytorchs_encoder_does_not_slip_past_the_swap():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 1).eval()
+    with swap_layers(model, "fp8") as swap, swap.measure() as meter, torch.no_grad():
+        model(torch.randn(1, 4, 16), src_key_padding_mask=torch.tensor([[False, False, False, True]]))
+    assert list(meter.tallies()) == ["layers.0.linear1", "layers.0.linear2"]
+    assert model.use_nested_tensor
+    assert not model.layers[0].linear1._forward_pre_hooks
+
+
+def test_only_a_plain_gelu_mlp_is_fused(mlp):
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    def variant(kind, *middle):
+        return kind(nn.Linear(32, 64), *middle, nn.Linear(64, 32))
+
+    others = [
+        variant(Residual, nn.GELU()),
+        variant(nn.Sequential, nn.SiLU()),
+        variant(nn.Sequential, nn.GELU(), nn.Hardtanh(-10, 10)),
+        variant(nn.Sequential, nn.GELU(), nn.LayerNorm(64)),
+    ]
+    model = nn.Sequential(mlp, variant(nn.Sequential, nn.GELU("tanh"), nn.Dropout()), *others)
+    with swap_layers(model, "mxfp8-fused") as swap:
+        assert list(statuses(swap).values()) == ["fused"] * 4 + ["emulated"] * 8
+    assert all(module.training for module in model.modules())
+    for unfit, skip in [(tiny_llama(), None), (mlp, "2")]:
+        with pytest.raises(StudyError, match="needs a linear, GELU, linear MLP"):
+            swap_layers(unfit, "mxfp8-fused", skip=skip)
+
+
+def test_sqnr_is_each_layers_own_error_and_measuring_changes_no_bit(mlp):
+    x = torch.randn(16, 32)
+    exact = mlp[0](x).double()
+    with swap_layers(mlp, "mxfp4") as swap:
+        plain = mlp[0](x)
+        with swap.measure() as meter:
+            measured = torch.cat([mlp[0](x[:5]), mlp[0](x[5:])])
+    first, second = meter.layers()
+    assert torch.equal(measured, plain)
+    assert first.sqnr_db == pytest.approx(
+        10 * math.log10((exact.square().sum() / (exact - plain).square().sum()).item())
+    )
+    assert (second.status, second.sqnr_db) == ("not called", None)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "values", "saturated", "underflowed"),
+    [
+        ("w8a8", [127, 0.25, -0.25, 0.75], 0, 2),
+        ("w4a8", [7, 0.01, 1, 1], 0, 1),
+        ("w4a4", [7, 0.25, 1, -1], 0, 1),
+        ("mxfp8", [480, -496, 456, 2**-11], 2, 1),
+        ("mxfp8-ceil", [480, -496, 456, 1], 0, 0),
+        ("mxfp4", [7.5, 6.5, -0.125, 0.125], 1, 2),
+    ],
+)
+def test_saturation_and_underflow_count_real_values_not_padding(scheme, values, saturated, underflowed):
+    row = torch.tensor([[*values, 0.0]])
+    layer = nn.Linear(5, 1, bias=False)
+    layer.load_state_dict({"weight": row})
+    with swap_layers(layer, scheme, soc="A2" if scheme[0] == "w" else None) as swap, swap.measure() as meter:
+        layer(row)
+    (figures,) = meter.layers()
+    assert (figures.input_saturation, figures.input_underflow) == (saturated / 5, underflowed / 5)
+    assert (figures.weight_saturation, figures.weight_underflow) == (saturated / 5, underflowed / 5)
+
+
+def test_float16_overflow_is_reported():
+    layer = nn.Linear(2, 2, bias=False)
+    nn.init.ones_(layer.weight)
+    with swap_layers(layer, "fp8", dtype="float16") as swap, swap.measure() as meter:
+        layer(torch.tensor([[1e5, 1], [1, 1]]))
+    (figures,) = meter.layers()
+    assert (figures.input_saturation, figures.nonfinite_outputs) == (0.25, 2)
+
+
+def test_a_meter_sees_only_its_own_thread(mlp):
+    with swap_layers(mlp, "fp8") as swap, swap.measure() as meter, ThreadPoolExecutor(1) as pool:
+        pool.submit(mlp, torch.randn(7, 32)).result()
+        mlp(torch.randn(2, 32))
+    assert meter.tallies()["0"].inputs == 2 * 32
