@@ -131,6 +131,13 @@ def test_a_scale_that_was_truncated_needlessly():
     only_cause(case, (plain.int_sums(array(case, "x1"), array(case, "x2")) * scale).astype(BF16), "truncated scale")
 
 
+def test_a_scale_that_was_truncated_before_premultiplying():
+    case = per_token_case(A2, n=64)
+    scale = (array(case, "x2Scale").view(np.uint32) >> 13 << 13).view(F32)
+    dump = plain.int_sums(array(case, "x1"), array(case, "x2")) * (array(case, "x1Scale")[:, None] * scale)
+    only_cause(case, dump.astype(np.float16), "truncated scale")
+
+
 def test_float16_overflow_to_infinity():
     case = new_case("int8-static", soc=A2)
     case = case.with_inputs(x2Scale=CaseTensor.from_array(np.full(64, F32(4).view(np.uint32), np.uint64)))
@@ -236,6 +243,13 @@ def test_bias_on_the_wrong_side_of_the_scale(dtype, formula, detail):
         assert not only_cause(case, dump.astype(np.float16), "bias position", detail).possible_on_chip
 
 
+def test_a_bias_between_scales_that_the_chip_premultiplies():
+    case = per_token_case(A2, n=64, dtypes={"bias": "float32"})
+    scaled = plain.int_sums(array(case, "x1"), array(case, "x2")) * array(case, "x2Scale")
+    dump = (scaled + array(case, "bias")) * array(case, "x1Scale")[:, None]
+    only_cause(case, dump.astype(np.float16), "bias position", "before the multiply by x1Scale")
+
+
 def test_an_mx_bias_added_last_is_possible_on_a_chip():
     case, a, b = mx_case(bias=True)
     assert only_cause(case, plain.cube(a, b) + array(case, "bias"), "bias position").possible_on_chip
@@ -305,11 +319,12 @@ def test_a_cause_in_one_tile_is_reported_as_a_part():
     assert cause.match_rate == 1 - cause.contradicted / dump.size < 0.1
 
 
-def test_a_bad_tile_and_a_rare_cause_are_both_reported():
+@pytest.mark.parametrize("tile", [np.s_[80:], np.s_[41]])
+def test_a_bad_tile_and_a_rare_cause_are_both_reported(tile):
     case = per_token_case(n=2048)
     sums = plain.int_sums(array(case, "x1"), array(case, "x2"))
     dump = sums * (array(case, "x1Scale")[:, None] * array(case, "x2Scale"))
-    dump[80:] = plain.per_token(case, x2=plain.as_if_nz(array(case, "x2"), 32))[80:]
+    dump[tile] = plain.per_token(case, x2=plain.as_if_nz(array(case, "x2"), 32))[tile]
     names = [cause.name for cause in unexplained(case, dump.astype(np.float16)).causes]
     assert names[0] == "ND read as NZ"
     assert "scale order" in names

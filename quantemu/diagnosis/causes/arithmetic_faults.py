@@ -49,7 +49,7 @@ def _scale_orders(model: Model, has_option: bool) -> Iterator[Candidate]:
 
 def _cut_scale(model: Model) -> Iterator[Candidate]:
     for at, step in enumerate(steps := model.job.steps):
-        if step.name == "x2Scale":
+        if step.name in ("x2Scale", "x1Scale * x2Scale"):  # the latter has x1Scale as its factor
             cut = step._replace(values=build_scale_words(step.values).astype(np.uint32).view(np.float32))
             detail = "x2Scale was cut to 10 fraction bits, as in a scale word, where this mode uses all of them"
             yield modelled("truncated scale", detail, model.changed(steps=(*steps[:at], cut, *steps[at + 1 :])))
@@ -82,6 +82,10 @@ def _bias_positions(model: Model) -> Iterator[Candidate]:
             unmeasured = at == 0 and isinstance(job.sum, CubeSum) and job.sum.start is not None
             other = model.changed(sum=rule, steps=moved)
             yield modelled("bias position", f"the bias was added {place}", other, possible_on_chip=unmeasured)
+    if len(steps) == 1 and steps[0].factor is not None:  # a bias between the scales undoes their premultiplying
+        channel, token = Step("x2Scale", Op.MULTIPLY, steps[0].values), Step("x1Scale", Op.MULTIPLY, steps[0].factor)
+        between = model.changed(sum=rule, steps=(channel, Step("bias", Op.ADD, values), token))
+        yield modelled("bias position", "the bias was added before the multiply by x1Scale", between)
 
 
 def _stores(model: Model) -> Iterator[Candidate]:

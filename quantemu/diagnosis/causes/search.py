@@ -67,8 +67,11 @@ class Target:
         count = max(_SAMPLE_ROWS // len(different), 2)
         if different.shape[1] <= count:
             return self
-        bad = np.flatnonzero(different.any(axis=(0, 2)))
-        return Target(self.golden, self.dump, np.unique(bad[np.linspace(0, len(bad) - 1, count).astype(int)]))
+        in_row = np.count_nonzero(different, axis=(0, 2))
+        bad = np.flatnonzero(in_row)
+        rows = bad[np.linspace(0, len(bad) - 1, count).astype(int)]
+        rows[count // 2] = in_row.argmax()  # one ruined row must not hide among many that are a last bit off
+        return Target(self.golden, self.dump, np.unique(rows))
 
 
 Trial = tuple[Candidate, Score]
