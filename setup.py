@@ -7,6 +7,7 @@ Environment switches, besides the usual CC, CFLAGS and LDFLAGS (which suffice to
 """
 
 import os
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,6 @@ import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CompileError, LinkError
 
 KERNELS = Path("quantemu/_kernels")
 HEADERS = sorted(str(path) for path in KERNELS.rglob("*.h"))
@@ -29,7 +29,7 @@ PATHS = {
     "portable": [],
     "avx2": ["-mavx2", "-mfma", "-mf16c"],
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mprefer-vector-width=512"],
-    "neon": ["-march=armv8.2-a+dotprod"],
+    "neon": ["-march=armv8.2-a+dotprod", "-fno-schedule-insns"],  # GCC's early scheduling spills a tile's sums
 }
 PATH_MACROS = {"avx2": "__AVX2__", "avx512": "__AVX512VNNI__", "neon": "__ARM_FEATURE_DOTPROD"}
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_max_threads() < 1; }\n"
@@ -37,16 +37,12 @@ OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_max_threads() 
 
 class BuildKernels(build_ext):
     def accepts(self, source: str, flags: list[str], *, link: bool = False) -> bool:
+        """Try the compiler quietly: a refusal is an answer, not an error."""
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.c")
             probe.write_text(source)
-            try:
-                objects = self.compiler.compile([str(probe)], output_dir=folder, extra_postargs=flags)
-                if link:
-                    self.compiler.link_executable(objects, "probe", output_dir=folder, extra_postargs=flags)
-            except (CompileError, LinkError):
-                return False
-        return True
+            command = [*self.compiler.compiler_so, *([] if link else ["-c"]), probe, "-o", probe.with_suffix(""), *flags]
+            return subprocess.run(command, capture_output=True).returncode == 0
 
     def usable_paths(self) -> dict[str, list[str]]:
         paths = {

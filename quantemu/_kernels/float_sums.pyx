@@ -1,11 +1,11 @@
 """The loops over k for floating-point operands. A packed band holds, for each chunk of k, a RowChunk for each row."""
 
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
 from quantemu._kernels.micro cimport (
-    BLOCK, CHUNK_BLOCKS, FLOAT_CHUNK, PANEL, TILE_ROWS,
-    Array, Kernels, Matrix, Prefetch, RowChunk, ceil_div, element, plan_prefetch, prefetch_some
+    BLOCK, CHUNK_BLOCKS, FLOAT_CHUNK, IEEE_MODE, PANEL, TILE_ROWS, TRUNCATING, TRUNCATING_MODE,
+    Array, Kernels, Matrix, Prefetch, RowChunk, ceil_div, element, plan_prefetch, prefetch_some, set_fp_mode
 )
 from quantemu._kernels.product cimport BY_BLOCK, Band, Product, block_scales, fill_rows, gather_columns
 
@@ -77,23 +77,34 @@ cdef void sum_panel(const Product *product, const Band *band, int64_t column, in
     cdef const RowChunk *rows
     cdef int count, blocks, tile, row, height, tiles = <int>ceil_div(band.rows, TILE_ROWS)
     cdef int64_t chunk, k
+    cdef int was_tame, tame = False
+    cdef uint64_t mode = TRUNCATING_MODE if product.cube.accumulator == TRUNCATING else IEEE_MODE
     b.start = band.b_start
     fill_rows(product, band, column, columns, state)
     for chunk in range(ceil_div(product.k, FLOAT_CHUNK)):
         k = chunk * FLOAT_CHUNK
         count = <int>min(<int64_t>FLOAT_CHUNK, product.k - k)
         blocks = <int>ceil_div(count, BLOCK)
+        rows = <RowChunk *>band.packed + chunk * band.rows
         pack_panel(product, band, &b, column, columns, k, count, panel)
         plan_prefetch(&ahead, &b, column, columns, k + count, min(count, product.k - k - count), tiles)
-        for tile in range(tiles):
-            row = tile * TILE_ROWS
-            height = min(<int>TILE_ROWS, band.rows - row)
-            rows = <RowChunk *>band.packed + chunk * band.rows + row
-            prefetch_some(&ahead)
-            if product.kind == BY_BLOCK:
+        if product.kind == BY_BLOCK:
+            for tile in range(tiles):
+                row = tile * TILE_ROWS
+                height = min(<int>TILE_ROWS, band.rows - row)
+                prefetch_some(&ahead)
                 memset(group_sums, 0, height * PANEL * 4)
-                kernels.float_tile(&product.cube, rows, height, panel, columns, blocks, group_sums)
+                set_fp_mode(mode)
+                kernels.float_tile(&product.cube, rows + row, height, panel, columns, blocks, True, group_sums)
+                set_fp_mode(IEEE_MODE)
                 block_scales(product, band, row, height, chunk, column, row_scales)
                 kernels.fold_block(group_sums, height, row_scales, state + row * PANEL)
-            else:
-                kernels.float_tile(&product.cube, rows, height, panel, columns, blocks, state + row * PANEL)
+        else:
+            set_fp_mode(mode)
+            was_tame, tame = tame, True
+            for tile in range(tiles):
+                row = tile * TILE_ROWS
+                prefetch_some(&ahead)
+                tame &= kernels.float_tile(&product.cube, rows + row, min(<int>TILE_ROWS, band.rows - row), panel,
+                                           columns, blocks, was_tame, state + row * PANEL)
+            set_fp_mode(IEEE_MODE)

@@ -136,7 +136,7 @@ cdef int read_finish(object job, int64_t problems, Work *work, list keep) except
             raise ValueError(f"GeluMx needs groups of 32 or 64 and whole pairs, not {store.group} and n = {n}")
         work.mx_group = store.group
         read_mx_rule(store.rule, store.dtype, &work.rule)
-        read_output(store.scales[None], 8, 1, m, n // BLOCK, &work.mx_scales)
+        read_output(store.scales[None, ...], 8, 1, m, n // BLOCK, &work.mx_scales)
         store = jobs.Quantize(store.dtype)
     read_store(store, &work.store)
     if work.store.encoding == REQUANTIZED:
@@ -192,7 +192,7 @@ def matmul(job, workspace=None):
     cdef int halves = 2 if product.kind == BY_HALVES else 1
     cdef int64_t row_size = round_up(
         float_sums.packed_row_size(product.k) if product.floats
-        else integer_sums.packed_row_size(product.k, halves * product.kernels.integer_bytes), ALIGNMENT)
+        else integer_sums.packed_row_size(product.k, halves * product.width), ALIGNMENT)
     cdef int64_t size = wave_size(row_size, total_rows), used = 0
     if workspace is None or not holds(workspace, size + ALIGNMENT):
         workspace = np.empty(size + ALIGNMENT, np.uint8)

@@ -9,7 +9,7 @@ from libc.string cimport memset
 
 from quantemu._kernels.micro cimport (
     BLOCK, FOLD_ADD, FOLD_BLOCK, FOLD_OFFSET, FOLD_SPLIT, PANEL, TILE_ROWS,
-    Fold, Kernels, Matrix, Prefetch, ceil_div, plan_prefetch, prefetch_some, round_up
+    Fold, Kernels, Matrix, Prefetch, ThinRows, ceil_div, plan_prefetch, prefetch_some, round_up
 )
 from quantemu._kernels.product cimport (
     BY_BLOCK, BY_HALVES, GROUP, SCALE_BLOCK, WHOLE, WITH_OFFSETS,
@@ -18,6 +18,7 @@ from quantemu._kernels.product cimport (
 
 cdef enum:
     SAFE_K = 65536  # so many int8 products cannot overflow int32
+    THIN_ROWS = 24  # above this, packing the weights pays
 
 
 cdef int64_t packed_row_size(int64_t k, int width) noexcept nogil:
@@ -37,12 +38,12 @@ cdef size_t state_size(const Product *product, int rows) noexcept nogil:
 
 cdef inline int group_length(const Product *product) noexcept nogil:
     if product.kind == WHOLE or product.one_group:
-        return product.kernels.integer_chunk
+        return product.chunk
     return SCALE_BLOCK if product.kind == BY_BLOCK else GROUP
 
 
 cdef inline char *chunk_start(const Product *product, const Band *band, int64_t k) noexcept nogil:
-    return band.packed + k * packed_rows(product, band.rows) * product.kernels.integer_bytes
+    return band.packed + k * packed_rows(product, band.rows) * product.width
 
 
 cdef inline int32_t *row_sums(const Product *product, const Band *band, int64_t group) noexcept nogil:
@@ -58,11 +59,10 @@ cdef void pack_rows(const Product *product, const Band *band, int first, int end
     for row in range(first, end):
         k = 0
         while k < product.k:
-            count = <int>min(kernels.integer_chunk, product.k - k)
+            count = <int>min(product.chunk, product.k - k)
             kernels.pack_integer_row(
-                &a, band.row + row, k, count, group, product.kind == BY_HALVES,
-                chunk_start(product, band, k)
-                + packed_rows(product, row) * round_up(count, BLOCK) * kernels.integer_bytes,
+                product.narrow, &a, band.row + row, k, count, group, product.kind == BY_HALVES,
+                chunk_start(product, band, k) + packed_rows(product, row) * round_up(count, BLOCK) * product.width,
                 row_sums(product, band, k // group) + packed_rows(product, row), packed_rows(product, band.rows))
             k += count
 
@@ -95,9 +95,9 @@ cdef void sweep(const Product *product, const Band *band, int64_t column, int co
     b.start = band.b_start
     fold.first = True
     while k < end:
-        count = <int>min(kernels.integer_chunk, end - k)
+        count = <int>min(product.chunk, end - k)
         padded, parts = <int>round_up(count, BLOCK), <int>ceil_div(count, length)
-        kernels.pack_integer_panel(&b, column, columns, k, count, panel)
+        kernels.pack_integer_panel(product.narrow, &b, column, columns, k, count, panel)
         plan_prefetch(&ahead, &b, column, columns, k + count, min(count, end - k - count), parts * tiles)
         for part in range(parts):
             group = k // length + part
@@ -110,11 +110,17 @@ cdef void sweep(const Product *product, const Band *band, int64_t column, int co
                     block_scales(product, band, row, height, group, column, fold.row_scales)
                 prefetch_some(&ahead)
                 kernels.integer_tile(
-                    chunk_start(product, band, k) + <int64_t>row * padded * kernels.integer_bytes, padded,
+                    product.narrow, chunk_start(product, band, k) + <int64_t>row * padded * product.width, padded,
                     row_sums(product, band, group) + row, height, panel, columns,
                     part * length, min(length, padded - part * length), fold, state + row * PANEL)
         fold.first = False
         k += count
+
+
+cdef inline bint is_thin(const Product *product, const Band *band) noexcept nogil:
+    cdef const Matrix *b = &product.b
+    return (band.rows <= THIN_ROWS and product.k <= SAFE_K and product.k % 64 == 0
+            and b.k_is_inner and b.inner_stride == 1 and not b.block and not b.is_nibble)
 
 
 cdef void sum_whole(const Product *product, const Band *band, int64_t column, int columns, void *panel,
@@ -124,12 +130,17 @@ cdef void sum_whole(const Product *product, const Band *band, int64_t column, in
     cdef int32_t bias[PANEL]
     cdef int32_t *sums = <int32_t *>state
     cdef int64_t *totals = <int64_t *>(state + band.rows * PANEL)
+    cdef ThinRows thin
     cdef int64_t part
     cdef int i
     cdef bint add_bias = product.start.data != NULL
     fold.kind, fold.shifts = FOLD_ADD, NULL
     gather_columns(&product.start, band.problem, 0, column, columns, bias)
-    if product.k <= SAFE_K:
+    if is_thin(product, band):
+        thin = ThinRows(band.packed, row_sums(product, band, 0), band.rows, <int>product.k)
+        product.kernels.thin_product(&thin, product.b.data + band.b_start + column * product.b.outer_stride,
+                                     product.b.outer_stride, columns, sums)
+    elif product.k <= SAFE_K:
         sweep(product, band, column, columns, 0, product.k, &fold, panel, state)
     else:
         for i in range(band.rows * PANEL):

@@ -11,7 +11,7 @@ enum {
     BLOCK = 32,        /* products that the matrix unit sums at a time; k is padded with zeros to a multiple */
     FLOAT_CHUNK = 128, /* how much of k a floating-point panel holds; one BlockSum group */
     CHUNK_BLOCKS = FLOAT_CHUNK / BLOCK,
-    MAX_CHUNK = 512,   /* the most of k that any panel holds */
+    MAX_CHUNK = 512,   /* the most bytes of one line that any panel holds */
     MX_RUN = 2048      /* the most elements that mx_quantize_run takes */
 };
 
@@ -44,37 +44,49 @@ typedef struct {
     int saturate;                /* SPLIT */
 } Fold;
 
+/* A whole band of packed int8 rows, and their sums over each chunk. k is a multiple of 64. */
+typedef struct {
+    const char *packed;
+    const int32_t *sums;
+    int count, k;
+} ThinRows;
+
 /* ---- Floating-point sums ---- */
 
 typedef enum { TRUNCATING, FP32_SUM, ROUNDED } Accumulator;
 
-/* A small float format. `tagged` is each code's bfloat16 with, in its two lowest bits, how many fraction bits the
-   value uses. One entry is spare, so that a 32-bit gather may read the last. */
+/* A small float format. */
 typedef struct {
     float values[256];
-    uint16_t tagged[257];
+    uint16_t tagged[256];         /* each code's bfloat16 with, in its two lowest bits, how many fraction bits it uses */
+    uint8_t bytes[2][128];        /* the low and the high bytes of `tagged` */
+    uint8_t byte_changes[2][128]; /* each of those, xor the one sixteen before */
+    int8_t integers[16];          /* a 4-bit format's values, in units of 2^unit_exponent */
+    int32_t unit_exponent;
 } CodeTable;
 
 typedef struct {
     Accumulator accumulator;
-    int exact_blocks; /* the formats are so narrow that a block's sum always fits float32 */
+    int narrow; /* both formats have 4 bits, so a block's sum always fits float32 */
     const CodeTable *a, *b;
 } Cube;
 
 /* FLOAT_CHUNK elements of one row of the left matrix, prepared for the accumulator in use. */
 typedef struct {
+    float units[CHUNK_BLOCKS];
+    int32_t sums[CHUNK_BLOCKS]; /* of a narrow block's integers */
+    uint8_t scales[CHUNK_BLOCKS];
+    uint8_t wild; /* holds values or scales that only the careful kernel handles */
+    uint8_t padding[27];
     union {
         float scaled[FLOAT_CHUNK];
+        char narrow[2 * FLOAT_CHUNK];
         struct {
             int16_t integers[FLOAT_CHUNK];
             int8_t room[FLOAT_CHUNK];
         } fixed;
     } as;
     uint8_t codes[FLOAT_CHUNK];
-    float units[CHUNK_BLOCKS];
-    uint8_t scales[CHUNK_BLOCKS];
-    uint8_t wild; /* holds values or scales that only the careful kernel handles */
-    uint8_t padding[43];
 } RowChunk;
 
 /* ---- Steps and stores ---- */
@@ -120,15 +132,16 @@ typedef struct {
    defined, under micro/. */
 typedef struct {
     const char *name;
-    int integer_bytes; /* the width that packed integers have: 1 or 2 */
-    int integer_chunk; /* how much of k an integer panel holds; a multiple of 256 */
+    int integer_bytes[2]; /* the width of a packed int8, and of an int4 that meets another */
     size_t panel_size;
 
-    void (*pack_integer_row)(const Matrix *, int64_t row, int64_t k, int count, int group, int split, char *packed,
-                             int32_t *sums, ptrdiff_t sums_stride);
-    void (*pack_integer_panel)(const Matrix *, int64_t column, int columns, int64_t k, int count, void *panel);
-    void (*integer_tile)(const char *packed, int padded, const int32_t *sums, int rows, const void *panel,
+    void (*pack_integer_row)(int narrow, const Matrix *, int64_t row, int64_t k, int count, int group, int split,
+                             char *packed, int32_t *sums, ptrdiff_t sums_stride);
+    void (*pack_integer_panel)(int narrow, const Matrix *, int64_t column, int columns, int64_t k, int count,
+                               void *panel);
+    void (*integer_tile)(int narrow, const char *packed, int padded, const int32_t *sums, int rows, const void *panel,
                          int columns, int from, int count, const Fold *, void *state);
+    void (*thin_product)(const ThinRows *, const uint8_t *weights, ptrdiff_t stride, int columns, int32_t *state);
     void (*fold_split)(const int32_t *sums, int rows, const Fold *, float *state);
     void (*join_halves)(const float *state, int rows, float *tile);
     void (*finish_integers)(void *tile, int rows, const int32_t *bias, const int32_t *shifts, int to_float);
@@ -138,8 +151,8 @@ typedef struct {
     void (*fetch_float_panel)(const Matrix *, int64_t column, int columns, int64_t k, int count, void *panel);
     void (*rescale_weights)(const CodeTable *, const float *scales, Encoding, int blocks, void *panel);
     void (*prepare_float_panel)(const Cube *, const uint8_t *scales, int blocks, void *panel);
-    void (*float_tile)(const Cube *, const RowChunk *, int rows, const void *panel, int columns, int blocks,
-                       float *state);
+    int (*float_tile)(const Cube *, const RowChunk *, int rows, const void *panel, int columns, int blocks, int tame,
+                      float *state);
     void (*fold_block)(const float *sums, int rows, const float *row_scales, float *state);
 
     void (*load_tile)(const Source *, int rows, int columns, float *tile);

@@ -1,6 +1,6 @@
 # The C side: kernels.h, fpmode.h and prefetch.h.
 from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 
 cdef extern from "kernels.h" nogil:
@@ -10,6 +10,7 @@ cdef extern from "kernels.h" nogil:
         BLOCK
         FLOAT_CHUNK
         CHUNK_BLOCKS
+        MAX_CHUNK
         MX_RUN
         MAX_PATHS
 
@@ -33,16 +34,20 @@ cdef extern from "kernels.h" nogil:
         const float *offsets
         const int32_t *shifts
 
+    ctypedef struct ThinRows:
+        const char *packed
+        const int32_t *sums
+        int count, k
+
     ctypedef enum Accumulator:
         TRUNCATING, FP32_SUM, ROUNDED
 
     ctypedef struct CodeTable:
-        float values[256]
-        uint16_t tagged[257]
+        pass
 
     ctypedef struct Cube:
         Accumulator accumulator
-        int exact_blocks
+        int narrow
         const CodeTable *a
         const CodeTable *b
 
@@ -87,14 +92,16 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct Kernels:
         const char *name
-        int integer_bytes, integer_chunk
+        int integer_bytes[2]
         size_t panel_size
 
         void (*pack_integer_row)(
-            const Matrix *, int64_t, int64_t, int, int, int, char *, int32_t *, ptrdiff_t) noexcept nogil
-        void (*pack_integer_panel)(const Matrix *, int64_t, int, int64_t, int, void *) noexcept nogil
+            int, const Matrix *, int64_t, int64_t, int, int, int, char *, int32_t *, ptrdiff_t) noexcept nogil
+        void (*pack_integer_panel)(int, const Matrix *, int64_t, int, int64_t, int, void *) noexcept nogil
         void (*integer_tile)(
-            const char *, int, const int32_t *, int, const void *, int, int, int, const Fold *, void *) noexcept nogil
+            int, const char *, int, const int32_t *, int, const void *, int, int, int, const Fold *,
+            void *) noexcept nogil
+        void (*thin_product)(const ThinRows *, const uint8_t *, ptrdiff_t, int, int32_t *) noexcept nogil
         void (*fold_split)(const int32_t *, int, const Fold *, float *) noexcept nogil
         void (*join_halves)(const float *, int, float *) noexcept nogil
         void (*finish_integers)(void *, int, const int32_t *, const int32_t *, int) noexcept nogil
@@ -104,7 +111,7 @@ cdef extern from "kernels.h" nogil:
         void (*fetch_float_panel)(const Matrix *, int64_t, int, int64_t, int, void *) noexcept nogil
         void (*rescale_weights)(const CodeTable *, const float *, Encoding, int, void *) noexcept nogil
         void (*prepare_float_panel)(const Cube *, const uint8_t *, int, void *) noexcept nogil
-        void (*float_tile)(const Cube *, const RowChunk *, int, const void *, int, int, float *) noexcept nogil
+        int (*float_tile)(const Cube *, const RowChunk *, int, const void *, int, int, int, float *) noexcept nogil
         void (*fold_block)(const float *, int, const float *, float *) noexcept nogil
 
         void (*load_tile)(const Source *, int, int, float *) noexcept nogil
@@ -125,6 +132,7 @@ cdef extern from "kernels.h" nogil:
 cdef extern from "fpmode.h" nogil:
     enum:
         IEEE_MODE
+        TRUNCATING_MODE
 
     uint64_t get_fp_mode()
     void set_fp_mode(uint64_t)

@@ -19,7 +19,10 @@ cdef struct Product:
     int64_t m, n, k
     SumKind kind
     bint floats
+    # Integers
     bint keep_integers
+    bint narrow  # both operands are int4, or are split into int4
+    int width, chunk  # the bytes of a packed element, and how much of k a panel holds
     # Per column, indexed [problem, group, column].
     Array start, scales, offsets, shifts
     # Per block: as jobs.BlockSum or jobs.CubeSum has them.

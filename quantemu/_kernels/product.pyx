@@ -4,7 +4,9 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from quantemu._kernels.micro cimport BFLOAT16, BLOCK, FLOAT16, FP32_SUM, ROUNDED, TRUNCATING, CodeTable, ceil_div
+from quantemu._kernels.micro cimport (
+    BFLOAT16, BLOCK, FLOAT16, FP32_SUM, MAX_CHUNK, ROUNDED, TRUNCATING, CodeTable, ceil_div
+)
 from quantemu._kernels.records cimport read_array, read_grid, read_matrix
 from quantemu._kernels.runtime cimport current_kernels
 
@@ -27,7 +29,7 @@ cdef const CodeTable *table_of(object dtype, int exponent) except NULL:
 
 cdef int read_cube(object job, int exponent, Product *product) except -1:
     product.cube.accumulator = ACCUMULATORS[job.sum.accumulator]
-    product.cube.exact_blocks = product.a.is_nibble and product.b.is_nibble
+    product.cube.narrow = product.a.is_nibble and product.b.is_nibble
     product.cube.a, product.cube.b = table_of(job.a.dtype, 0), table_of(job.b.dtype, exponent)
     return 0
 
@@ -40,7 +42,7 @@ cdef int read_cube_sum(object job, int64_t problems, Product *product, list keep
     read_array(a_scales, 1, 4, [problems, product.m, pairs, 2], &product.a_scales)
     read_array(b_scales, 1, 4, [problems, product.n, pairs, 2], &product.b_scales)
     if weight_scales is not None:
-        product.weight_table, product.cube.b, product.cube.exact_blocks = product.cube.b, table_of(E4M3, 0), False
+        product.weight_table, product.cube.b, product.cube.narrow = product.cube.b, table_of(E4M3, 0), False
         product.weight_scale_type = FLOAT16 if weight_scales.dtype == np.float16 else BFLOAT16
         widened = weight_scales.astype(np.float32)
         keep.append(widened)
@@ -61,6 +63,9 @@ cdef int read_product(object job, int64_t problems, Product *product, list keep)
     if (product.floats != (b.dtype not in INTEGERS) or (kind is not BlockSum and product.floats != (kind is CubeSum))
             or min(product.m, n, k) < 1):
         raise ValueError(f"no {kind.__name__} of {a.dtype.name} by {b.dtype.name} has size {(product.m, k, n)}")
+    product.narrow = product.b.is_int4 and (product.a.is_int4 or kind is SplitSum)
+    product.width = product.kernels.integer_bytes[product.narrow]
+    product.chunk = MAX_CHUNK // product.width
 
     if kind is IntegerSum:
         read_grid(total.bias, 4, problems, 1, n, &product.start)

@@ -148,7 +148,7 @@ cdef int read_store(object given, Store *store) except -1:
         if element.lowest is not None:
             store.encoding, store.lowest = INTEGER, element.lowest
             if store.bits == 32:
-                store.largest = 2.0 ** 31  # whatever way the host rounds 2 ** 31 - 1
+                store.largest = 2147483648.0  # whatever way the host rounds 2 ** 31 - 1
         elif element.fraction_bits is not None:
             store.encoding, store.fraction_bits = SMALL_FLOAT, element.fraction_bits
             store.min_exponent = element.min_exponent

@@ -36,13 +36,14 @@ cdef extern from "<pthread.h>" nogil:
 
 HAS_OPENMP = OPENMP_BUILT
 MAX_THREADS = 1024
+FORCED_PATH = os.environ.get("QUANTEMU_ISA", "").strip().lower()
 
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.1
 cdef double NANOSECONDS_WORTH_A_THREAD = 8000
 
 cdef const Kernels *paths[MAX_PATHS]
 cdef int path_count = quantemu_usable_paths(paths)
-cdef const Kernels *chosen = paths[path_count - 1]
+cdef const Kernels *chosen = NULL  # until first use, so that a program can catch a bad QUANTEMU_ISA
 cdef int thread_count = 1
 cdef bint forked = host.is_fork_child()
 
@@ -54,7 +55,7 @@ def available_isas():
 
 def get_isa():
     """Return the name of the code path in use."""
-    return chosen.name.decode()
+    return current_kernels().name.decode()
 
 
 def set_isa(name):
@@ -95,7 +96,12 @@ cdef class ieee_mode:
         set_fp_mode(self.saved)
 
 
-cdef const Kernels *current_kernels() noexcept:
+cdef const Kernels *current_kernels() except NULL:
+    if chosen == NULL:
+        try:
+            set_isa(FORCED_PATH or paths[path_count - 1].name.decode())
+        except ValueError as error:
+            raise ValueError(f"QUANTEMU_ISA: {error}") from None
     return chosen
 
 
@@ -183,9 +189,9 @@ cdef void spin(const void *work, int64_t _index, char *_scratch) noexcept nogil:
 
 def measure_peak(kind):
     """Return the operations per second of this path's innermost "int8" or "float32" instruction, on all threads."""
-    cdef PeakWork work = PeakWork(chosen, ("float32", "int8").index(kind), 100_000)
+    cdef PeakWork work = PeakWork(current_kernels(), ("float32", "int8").index(kind), 100_000)
     cdef int64_t tasks = 50 * thread_count
-    cdef double operations = chosen.peak_loop(work.integers, work.rounds) * tasks, best = 0, start
+    cdef double operations = work.kernels.peak_loop(work.integers, work.rounds) * tasks, best = 0, start
     for _ in range(5):
         start = now()
         run_tasks(spin, &work, tasks, thread_count, 0)
@@ -200,8 +206,3 @@ def _note_fork():
 
 os.register_at_fork(after_in_child=_note_fork)
 set_num_threads(min(host.default_threads(), MAX_THREADS))
-if os.environ.get("QUANTEMU_ISA", "").strip():
-    try:
-        set_isa(os.environ["QUANTEMU_ISA"].strip().lower())
-    except ValueError as error:
-        raise RuntimeError(f"QUANTEMU_ISA: {error}") from None

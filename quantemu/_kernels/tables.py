@@ -7,18 +7,32 @@ from numpy.typing import NDArray
 
 from quantemu.formats import DType, code_values
 
-_CODE_TABLE = np.dtype([("values", np.float32, 256), ("tagged", np.uint16, 257)], align=True)
+_CODE_TABLE = np.dtype(
+    [
+        ("values", np.float32, 256),
+        ("tagged", np.uint16, 256),
+        ("bytes", np.uint8, (2, 128)),
+        ("byte_changes", np.uint8, (2, 128)),
+        ("integers", np.int8, 16),
+        ("unit_exponent", np.int32),
+    ]
+)
 
 
 @cache
 def code_table(dtype: DType, exponent: int = 0) -> NDArray[np.void]:
     """Return kernels.h's CodeTable for the dtype's values times 2 ** exponent."""
-    values = np.resize(code_values(dtype), 256) * np.float32(2.0**exponent)
+    values = np.ldexp(np.resize(code_values(dtype), 256), exponent)
     bfloat16 = np.where(np.isnan(values), 0x7FC0, values.view(np.uint32) >> 16)
     fraction_bits_used = sum((bfloat16 & tail) != 0 for tail in (0x10, 0x30, 0x70))
     table = np.zeros(1, _CODE_TABLE)
     table["values"] = values
-    table["tagged"][0, :256] = bfloat16 | fraction_bits_used
+    table["tagged"] = tagged = bfloat16 | fraction_bits_used
+    table["bytes"] = table["byte_changes"] = tagged[:128] & 0xFF, tagged[:128] >> 8
+    table["byte_changes"][..., 16:] ^= table["bytes"][..., :-16]
+    if len(code_values(dtype)) == 16:
+        table["integers"] = values[:16] / values[1]
+        table["unit_exponent"] = np.frexp(values[1])[1] - 1
     return table
 
 

@@ -35,6 +35,15 @@ def test_minus_128_squared_does_not_saturate(rng, m, layout):
     assert job.out[0, 0, 0] == 128 * 128 * 1024
 
 
+@pytest.mark.parametrize("m", [1, 2, 5, 6, 7, 13, 24, 25])
+@pytest.mark.parametrize(("n", "k"), [(1, 64), (3, 320), (64, 576), (67, 2112), (6, 25152)])
+@pytest.mark.parametrize("a_dtype", [INT8, INT4], ids=label)
+def test_few_rows_times_weights_that_are_not_packed(rng, a_dtype, m, n, k):
+    a, b = random_codes(rng, a_dtype, (2, m, k)), random_codes(rng, INT8, (2, n, k))
+    a[1], b[1] = constant_lines(a_dtype, m, k), constant_lines(INT8, n, k)
+    assert_matches_twin(job_from_codes(rng, a, b, (a_dtype, INT8), IntegerSum(), b_layout=("dense", True)))
+
+
 @pytest.mark.parametrize("dtypes", [(INT8, INT8), (INT4, INT4), (INT8, INT4)], ids=label)
 def test_every_pair_of_codes(rng, dtypes):
     a, b = (np.arange(256 if dtype is INT8 else 16, dtype=np.uint8)[None, :, None].repeat(4, 2) for dtype in dtypes)

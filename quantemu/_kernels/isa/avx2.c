@@ -1,36 +1,58 @@
-/* AVX2 with FMA and F16C. `maddubs` saturates, so integers are widened to 16 bits. See portable.c for meanings. */
+/* AVX2 with FMA and F16C. `maddubs` saturates, so int8 is widened to 16 bits. See portable.c for meanings. */
 #include <immintrin.h>
 
 #define PATH avx2
 #define LANES 8
 #define TILE_VECTORS 2
-#define BYTE_DOT 0
+#define REGISTER_CLASS "x"
+#define NIBBLE_DOT
 #include "../micro/vector.h"
 #include "x86.h"
 
 #define AS(value) ((__m256i)(value))
 
+/* Left to itself, GCC regroups a tile's additions and runs out of registers. */
+#define ADD_IN_PLACE(instruction, sums, products) __asm__ volatile(instruction " %1, %0, %0" : "+x"(sums) : "x"(products))
+
 INLINE vi dot_pairs(vi sums, vi a, vi b)
 {
-    sums = (vi)_mm256_add_epi32(AS(sums), _mm256_madd_epi16(AS(a), AS(b)));
-    __asm__("" : "+x"(sums)); /* or the compiler regroups the additions and runs out of registers */
+    ADD_IN_PLACE("vpaddd", sums, _mm256_madd_epi16(AS(a), AS(b)));
+    return sums;
+}
+
+INLINE vi dot_nibbles(vi sums, vi weights, vi activations)
+{
+    ADD_IN_PLACE("vpaddw", sums, _mm256_maddubs_epi16(AS(weights), AS(activations)));
     return sums;
 }
 
 INLINE vf multiply_add(vf sums, vf a, vf b) { return _mm256_fmadd_ps(a, b, sums); }
 INLINE vi maximum(vi a, vi b) { return (vi)_mm256_max_epi32(AS(a), AS(b)); }
 INLINE vi minimum(vi a, vi b) { return (vi)_mm256_min_epi32(AS(a), AS(b)); }
+INLINE vi minimum_unsigned(vi a, vi b) { return (vi)_mm256_min_epu32(AS(a), AS(b)); }
 INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)_mm256_max_epi16(AS(a), AS(b)); }
 INLINE vf larger_magnitude(vf magnitude, vf value) { return (vf)maximum((vi)magnitude, (vi)value & MAGNITUDE); }
 INLINE int any_bits(vi value) { return !_mm256_testz_si256(AS(value), AS(value)); }
+INLINE int32_t fold_sum(vi value) { return fold_sum256(AS(value)); }
 INLINE int32_t fold_maximum(vi value) { return fold_maximum256(AS(value)); }
 INLINE int32_t fold_byte_maxima(vi value) { return fold_byte_maxima256(AS(value)); }
 
-INLINE vu16 look_up(const uint16_t *table, vu16 codes)
+INLINE vi look_up_nibbles(const void *table, vi codes)
 {
-    vu low = (vu)_mm256_i32gather_epi32((const int *)table, AS((vu)codes & 0xFFFF), 2);
-    vu high = (vu)_mm256_i32gather_epi32((const int *)table, AS((vu)codes >> 16), 2);
-    return (vu16)_mm256_blend_epi16(AS(low), AS(high << 16), 0xAA);
+    return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load128(table)), AS(codes));
+}
+
+/* Gathers are slow. A shuffle gives 0 for a negative index, so a code collects the changes up to its own sixteen. */
+INLINE void look_up_magnitudes(const CodeTable *table, vi codes, vu16 *even, vu16 *odd)
+{
+    vu8 index = (vu8)codes & 127;
+    vi low = {0}, high = {0};
+    UNROLLED for (int first = 0; first < 128; first += 16, index -= 16) {
+        low ^= look_up_nibbles(table->byte_changes[0] + first, (vi)index);
+        high ^= look_up_nibbles(table->byte_changes[1] + first, (vi)index);
+    }
+    *even = ((vu16)low & 0xFF) | (vu16)high << 8;
+    *odd = (vu16)low >> 8 | ((vu16)high & 0xFF00);
 }
 
 INLINE void transpose_quads(const uint8_t *from, ptrdiff_t stride, vi quads[4])
@@ -51,18 +73,14 @@ INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t ga
     INTERLEAVE_IN_LANES(_mm256, __m256i, rows, quads);
 }
 
-INLINE __m128i narrow16(vi value)
-{
-    return _mm_packus_epi32(_mm256_castsi256_si128(AS(value)), _mm256_extracti128_si256(AS(value), 1));
-}
-
+INLINE vu16 load8(const uint8_t *from) { return (vu16)_mm256_cvtepu8_epi16(load128(from)); }
 INLINE vi load16(const void *from) { return (vi)_mm256_cvtepu16_epi32(load128(from)); }
-INLINE void store16(void *to, vi value) { _mm_storeu_si128(to, narrow16(value)); }
+INLINE vi narrow_to_halves(vi a, vi b) { return (vi)_mm256_permute4x64_epi64(_mm256_packus_epi32(AS(a), AS(b)), 0xD8); }
 
-INLINE void store8(void *to, vi value)
+INLINE vi narrow_to_bytes(const vi four[4])
 {
-    __m128i bytes = _mm_packus_epi16(narrow16(value), narrow16(value));
-    memcpy(to, &bytes, LANES);
+    const vi order = {0, 4, 1, 5, 2, 6, 3, 7};
+    return (vi)_mm256_permutevar8x32_epi32(PACK_IN_LANES(_mm256, __m256i, four), AS(order));
 }
 
 INLINE vf load_float16(const void *from) { return _mm256_cvtph_ps(load128(from)); }

@@ -3,13 +3,14 @@
 #include "simde.h"
 #else
 #include <immintrin.h>
+#define REGISTER_CLASS "v"
 #endif
 
 #define PATH avx512
 #define LANES 16
 #define TILE_VECTORS 4
-#define BYTE_DOT 1
-#define WEIGHT_BIAS 128 /* `dpbusd` wants one operand unsigned, so packed weights have this added */
+#define BYTE_DOT
+#define WEIGHT_BIAS 128
 #include "../micro/vector.h"
 #include "x86.h"
 
@@ -37,6 +38,7 @@ INLINE vi dot_pairs(vi sums, vi a, vi b)
 INLINE vf multiply_add(vf sums, vf a, vf b) { return _mm512_fmadd_ps(a, b, sums); }
 INLINE vi maximum(vi a, vi b) { return (vi)_mm512_max_epi32(AS(a), AS(b)); }
 INLINE vi minimum(vi a, vi b) { return (vi)_mm512_min_epi32(AS(a), AS(b)); }
+INLINE vi minimum_unsigned(vi a, vi b) { return (vi)_mm512_min_epu32(AS(a), AS(b)); }
 INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)_mm512_max_epi16(AS(a), AS(b)); }
 INLINE vf larger_magnitude(vf magnitude, vf value) { return _mm512_range_ps(magnitude, value, 0xB); }
 INLINE int any_bits(vi value) { return _mm512_test_epi32_mask(AS(value), AS(value)) != 0; }
@@ -44,6 +46,7 @@ INLINE int any_bits(vi value) { return _mm512_test_epi32_mask(AS(value), AS(valu
 INLINE __m256i low_half(vi value) { return _mm512_castsi512_si256(AS(value)); }
 INLINE __m256i high_half(vi value) { return _mm512_extracti64x4_epi64(AS(value), 1); }
 INLINE __m512i join(__m256i low, __m256i high) { return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1); }
+INLINE int32_t fold_sum(vi value) { return fold_sum256(_mm256_add_epi32(low_half(value), high_half(value))); }
 INLINE int32_t fold_maximum(vi value) { return fold_maximum256(_mm256_max_epi32(low_half(value), high_half(value))); }
 
 INLINE int32_t fold_byte_maxima(vi value)
@@ -51,15 +54,23 @@ INLINE int32_t fold_byte_maxima(vi value)
     return fold_byte_maxima256(_mm256_max_epu8(low_half(value), high_half(value)));
 }
 
-INLINE vu16 look_up(const uint16_t *table, vu16 codes)
+INLINE vi look_up_nibbles(const void *table, vi codes)
 {
-    __m512i quarters[4];
-    UNROLLED for (int i = 0; i < 4; i++)
-        quarters[i] = _mm512_permutex2var_epi16(AS(load(table + 64 * i)), AS(codes), AS(load(table + 64 * i + 32)));
-    __mmask32 odd = _mm512_test_epi16_mask(AS(codes), _mm512_set1_epi16(64));
-    __mmask32 upper = _mm512_test_epi16_mask(AS(codes), _mm512_set1_epi16(128));
-    return (vu16)_mm512_mask_blend_epi16(upper, _mm512_mask_blend_epi16(odd, quarters[0], quarters[1]),
-                                         _mm512_mask_blend_epi16(odd, quarters[2], quarters[3]));
+    return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load128(table)), AS(codes));
+}
+
+/* Only the lowest seven bits of each 16-bit code count. */
+INLINE vu16 look_up_words(const uint16_t *table, vu16 codes)
+{
+    __m512i low = _mm512_permutex2var_epi16(AS(load(table)), AS(codes), AS(load(table + 32)));
+    __m512i high = _mm512_permutex2var_epi16(AS(load(table + 64)), AS(codes), AS(load(table + 96)));
+    return (vu16)_mm512_mask_blend_epi16(_mm512_test_epi16_mask(AS(codes), _mm512_set1_epi16(64)), low, high);
+}
+
+INLINE void look_up_magnitudes(const CodeTable *table, vi codes, vu16 *even, vu16 *odd)
+{
+    *even = look_up_words(table->tagged, (vu16)codes);
+    *odd = look_up_words(table->tagged, (vu16)codes >> 8);
 }
 
 INLINE void transpose_quads(const uint8_t *from, ptrdiff_t stride, vi quads[4])
@@ -83,9 +94,19 @@ INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t ga
     INTERLEAVE_IN_LANES(_mm512, __m512i, rows, quads);
 }
 
+INLINE vi narrow_to_halves(vi a, vi b)
+{
+    return (vi)_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), _mm512_packus_epi32(AS(a), AS(b)));
+}
+
+INLINE vi narrow_to_bytes(const vi four[4])
+{
+    const vi order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return (vi)_mm512_permutexvar_epi32(AS(order), PACK_IN_LANES(_mm512, __m512i, four));
+}
+
+INLINE vu16 load8(const uint8_t *from) { return (vu16)_mm512_cvtepu8_epi16(load256(from)); }
 INLINE vi load16(const void *from) { return (vi)_mm512_cvtepu16_epi32(load256(from)); }
-INLINE void store16(void *to, vi value) { _mm256_storeu_si256(to, _mm512_cvtepi32_epi16(AS(value))); }
-INLINE void store8(void *to, vi value) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8(AS(value))); }
 INLINE vf load_float16(const void *from) { return _mm512_cvtph_ps(load256(from)); }
 INLINE void store_float16(void *to, vf value) { _mm256_storeu_si256(to, _mm512_cvtps_ph(value, 0)); }
 INLINE vf round_to_float16(vf value) { return _mm512_cvtph_ps(_mm512_cvtps_ph(value, 0)); }

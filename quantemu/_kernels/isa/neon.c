@@ -4,7 +4,9 @@
 #define PATH neon
 #define LANES 4
 #define TILE_VECTORS 4
-#define BYTE_DOT 1
+#define REGISTER_CLASS "w"
+#define BYTE_DOT
+#define DOT_BY_WORD
 #include "../micro/vector.h"
 
 INLINE vi dot_quads(vi sums, vi weights, vi activations)
@@ -12,20 +14,35 @@ INLINE vi dot_quads(vi sums, vi weights, vi activations)
     return (vi)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)activations);
 }
 
+INLINE vi dot_quads_by_word(vi sums, vi weights, const char *word)
+{
+    return (vi)vdotq_lane_s32((int32x4_t)sums, (int8x16_t)weights, vld1_s8((const int8_t *)word), 0);
+}
+
+/* Each lane's first int16, then each lane's second. A register tile shares this among its rows. */
+INLINE int16x8_t unzipped(vi pairs) { return vuzp1q_s16((int16x8_t)pairs, vrev32q_s16((int16x8_t)pairs)); }
+
 INLINE vi dot_pairs(vi sums, vi a, vi b)
 {
-    /* Unzipping depends on one operand only, so across a register tile it costs little. */
-    int16x8_t x = vuzp1q_s16((int16x8_t)a, vrev32q_s16((int16x8_t)a));
-    int16x8_t y = vuzp1q_s16((int16x8_t)b, vrev32q_s16((int16x8_t)b));
+    int16x8_t x = unzipped(a), y = unzipped(b);
     return (vi)vmlal_high_s16(vmlal_s16((int32x4_t)sums, vget_low_s16(x), vget_low_s16(y)), x, y);
+}
+
+INLINE vi dot_pairs_by_word(vi sums, vi weights, const char *word)
+{
+    int16x8_t x = unzipped(weights);
+    int16x4_t pair = (int16x4_t)vld1_s8((const int8_t *)word);
+    return (vi)vmlal_high_lane_s16(vmlal_lane_s16((int32x4_t)sums, vget_low_s16(x), pair, 0), x, pair, 1);
 }
 
 INLINE vf multiply_add(vf sums, vf a, vf b) { return (vf)vfmaq_f32((float32x4_t)sums, (float32x4_t)a, (float32x4_t)b); }
 INLINE vi maximum(vi a, vi b) { return (vi)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE vi minimum(vi a, vi b) { return (vi)vminq_s32((int32x4_t)a, (int32x4_t)b); }
+INLINE vi minimum_unsigned(vi a, vi b) { return (vi)vminq_u32((uint32x4_t)a, (uint32x4_t)b); }
 INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)vmaxq_s16((int16x8_t)a, (int16x8_t)b); }
 INLINE vf larger_magnitude(vf magnitude, vf value) { return (vf)maximum((vi)magnitude, (vi)value & MAGNITUDE); }
 INLINE int any_bits(vi value) { return vmaxvq_u32((uint32x4_t)value) != 0; }
+INLINE int32_t fold_sum(vi value) { return vaddvq_s32((int32x4_t)value); }
 INLINE int32_t fold_maximum(vi value) { return vmaxvq_s32((int32x4_t)value); }
 
 INLINE int32_t fold_byte_maxima(vi value)
@@ -39,12 +56,19 @@ INLINE int any_greater(const int8_t *a, const int8_t *b)
     return any_bits((vi)(vcgtq_s8(vld1q_s8(a), vld1q_s8(b)) | vcgtq_s8(vld1q_s8(a + 16), vld1q_s8(b + 16))));
 }
 
-INLINE vu16 look_up(const uint16_t *table, vu16 codes)
+INLINE vi look_up_nibbles(const int8_t table[16], vi codes) { return (vi)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)codes); }
+
+INLINE uint8x16_t look_up_bytes(const uint8_t table[128], uint8x16_t index)
 {
-    vu16 result;
-    UNROLLED for (int i = 0; i < 2 * LANES; i++)
-        result[i] = table[codes[i]];
-    return result;
+    return vqtbx4q_u8(vqtbl4q_u8(vld1q_u8_x4(table), index), vld1q_u8_x4(table + 64), index ^ 64);
+}
+
+INLINE void look_up_magnitudes(const CodeTable *table, vi codes, vu16 *even, vu16 *odd)
+{
+    uint8x16_t low = look_up_bytes(table->bytes[0], (uint8x16_t)codes & 127);
+    uint8x16_t high = look_up_bytes(table->bytes[1], (uint8x16_t)codes & 127);
+    *even = (vu16)vtrn1q_u8(low, high);
+    *odd = (vu16)vtrn2q_u8(low, high);
 }
 
 INLINE void transpose_quads(const uint8_t *from, ptrdiff_t stride, vi quads[4])
@@ -68,14 +92,13 @@ INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t ga
     }
 }
 
+INLINE vu16 load8(const uint8_t *from) { return (vu16)vmovl_u8(vld1_u8(from)); }
 INLINE vi load16(const void *from) { return (vi)vmovl_u16((uint16x4_t)vld1_u8(from)); }
-INLINE void store16(void *to, vi value) { vst1_u8(to, (uint8x8_t)vmovn_u32((uint32x4_t)value)); }
+INLINE vi narrow_to_halves(vi a, vi b) { return (vi)vuzp1q_u16((uint16x8_t)a, (uint16x8_t)b); }
 
-INLINE void store8(void *to, vi value)
+INLINE vi narrow_to_bytes(const vi four[4])
 {
-    uint16x4_t halves = vmovn_u32((uint32x4_t)value);
-    uint8x8_t bytes = vmovn_u16(vcombine_u16(halves, halves));
-    memcpy(to, &bytes, LANES);
+    return (vi)vuzp1q_u8((uint8x16_t)narrow_to_halves(four[0], four[1]), (uint8x16_t)narrow_to_halves(four[2], four[3]));
 }
 
 INLINE vf load_float16(const void *from) { return (vf)vcvt_f32_f16((float16x4_t)vld1_u8(from)); }

@@ -2,7 +2,6 @@
 #define PATH portable
 #define LANES 4
 #define TILE_VECTORS 2
-#define BYTE_DOT 0
 #include "../micro/vector.h"
 
 #define EACH_LANE(i) UNROLLED for (int i = 0; i < LANES; i++)
@@ -19,6 +18,7 @@ INLINE vf multiply_add(vf sums, vf a, vf b) { return sums + a * b; }
 
 INLINE vi maximum(vi a, vi b) { return choose(a > b, a, b); }
 INLINE vi minimum(vi a, vi b) { return choose(a < b, a, b); }
+INLINE vi minimum_unsigned(vi a, vi b) { return choose((vu)a < (vu)b, a, b); }
 INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)choose((vi)(a > b), (vi)a, (vi)b); }
 
 /* The larger of a magnitude and |value|. Neither is NaN. */
@@ -27,6 +27,8 @@ INLINE vf larger_magnitude(vf magnitude, vf value) { return (vf)maximum((vi)magn
 INLINE int any_bits(vi value) { return (value[0] | value[1] | value[2] | value[3]) != 0; }
 
 INLINE int32_t fold_maximum(vi value) { return most(most(value[0], value[1]), most(value[2], value[3])); }
+
+INLINE int32_t fold_sum(vi value) { return (int32_t)(((vu)value)[0] + ((vu)value)[1] + ((vu)value)[2] + ((vu)value)[3]); }
 
 /* For each of a lane's four bytes, the largest over all lanes. */
 INLINE int32_t fold_byte_maxima(vi value)
@@ -46,12 +48,22 @@ INLINE int any_greater(const int8_t *a, const int8_t *b)
     return found;
 }
 
-INLINE vu16 look_up(const uint16_t *table, vu16 codes)
+/* table[code] for bytes below 16. */
+INLINE vi look_up_nibbles(const int8_t table[16], vi codes)
 {
-    vu16 result;
-    UNROLLED for (int i = 0; i < 2 * LANES; i++)
-        result[i] = table[codes[i]];
-    return result;
+    vu8 result;
+    UNROLLED for (int i = 0; i < VECTOR_BYTES; i++)
+        result[i] = (uint8_t)table[((vu8)codes)[i]];
+    return (vi)result;
+}
+
+/* table->tagged[code % 128], for the even bytes and for the odd. */
+INLINE void look_up_magnitudes(const CodeTable *table, vi codes, vu16 *even, vu16 *odd)
+{
+    UNROLLED for (int i = 0; i < 2 * LANES; i++) {
+        (*even)[i] = table->tagged[((vu8)codes)[2 * i] % 128];
+        (*odd)[i] = table->tagged[((vu8)codes)[2 * i + 1] % 128];
+    }
 }
 
 /* Read 16 bytes from each of LANES lines; lane i of quads[q] is bytes 4q to 4q + 3 of line i. */
@@ -74,7 +86,9 @@ INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t ga
     memcpy(quads, bytes, sizeof bytes);
 }
 
-/* Widen LANES uint16; and store lanes that fit as uint16 or uint8. */
+/* Widen a vector's worth of uint8, or of uint16. */
+INLINE vu16 load8(const uint8_t *from) { return (vu16){from[0], from[1], from[2], from[3], from[4], from[5], from[6], from[7]}; }
+
 INLINE vi load16(const void *from)
 {
     uint16_t narrow[LANES];
@@ -82,16 +96,20 @@ INLINE vi load16(const void *from)
     return (vi){narrow[0], narrow[1], narrow[2], narrow[3]};
 }
 
-INLINE void store16(void *to, vi value)
+/* Join vectors whose lanes fit uint16, or uint8. */
+INLINE vi narrow_to_halves(vi a, vi b)
 {
-    uint16_t narrow[LANES];
-    EACH_LANE(i) narrow[i] = (uint16_t)value[i];
-    memcpy(to, narrow, sizeof narrow);
+    vu16 halves;
+    EACH_LANE(i) halves[i] = (uint16_t)a[i], halves[LANES + i] = (uint16_t)b[i];
+    return (vi)halves;
 }
 
-INLINE void store8(void *to, vi value)
+INLINE vi narrow_to_bytes(const vi four[4])
 {
-    EACH_LANE(i) ((uint8_t *)to)[i] = (uint8_t)value[i];
+    vu8 bytes;
+    UNROLLED for (int i = 0; i < VECTOR_BYTES; i++)
+        bytes[i] = (uint8_t)four[i / LANES][i % LANES];
+    return (vi)bytes;
 }
 
 INLINE vf load_float16(const void *from)
@@ -111,7 +129,8 @@ INLINE void store_float16(void *to, vf value)
     /* Adding one half leaves a subnormal's rounded code in the last bits. */
     half = choose(bounded < bits_of(0x1p-14f), (vi)((vf)bounded + 0.5f) - bits_of(0.5f), half);
     half = choose(magnitude > EXPONENT, splat(0x7E00), half);
-    store16(to, half | ((vi)value >> 16 & 0x8000));
+    half = narrow_to_halves(half | ((vi)value >> 16 & 0x8000), half);
+    memcpy(to, &half, 2 * LANES);
 }
 
 INLINE vf round_to_float16(vf value)

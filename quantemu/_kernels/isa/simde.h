@@ -4,16 +4,15 @@
 #include <simde/x86/avx512.h>
 
 /* What SIMDe 0.7 lacks. Later releases have some of these as macros, hence each #undef. */
-typedef uint8_t simde_u8x16 __attribute__((vector_size(16)));
+typedef uint8_t simde_u8x32 __attribute__((vector_size(32)));
+typedef uint16_t simde_u16x32 __attribute__((vector_size(64)));
 typedef uint16_t simde_u16x16 __attribute__((vector_size(32)));
 typedef uint32_t simde_u32x16 __attribute__((vector_size(64)));
 
 #undef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(a) ((__m512i)__builtin_convertvector((simde_u16x16)(a), simde_u32x16))
-#undef _mm512_cvtepi32_epi16
-#define _mm512_cvtepi32_epi16(a) ((__m256i)__builtin_convertvector((simde_u32x16)(a), simde_u16x16))
-#undef _mm512_cvtepi32_epi8
-#define _mm512_cvtepi32_epi8(a) ((__m128i)__builtin_convertvector((simde_u32x16)(a), simde_u8x16))
+#undef _mm512_cvtepu8_epi16
+#define _mm512_cvtepu8_epi16(a) ((__m512i)__builtin_convertvector((simde_u8x32)(a), simde_u16x32))
 
 typedef union {
     __m512 floats;

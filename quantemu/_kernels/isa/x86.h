@@ -8,13 +8,14 @@ INLINE __m256i load_pair(const void *low, const void *high)
     return _mm256_inserti128_si256(_mm256_castsi128_si256(load128(low)), load128(high), 1);
 }
 
-#define FOLD(name, larger)                                                                        \
+#define FOLD(name, merged)                                                                        \
     INLINE int32_t name(__m256i value)                                                            \
     {                                                                                             \
-        __m128i half = larger(_mm256_castsi256_si128(value), _mm256_extracti128_si256(value, 1)); \
-        half = larger(half, _mm_shuffle_epi32(half, 0x4E));                                       \
-        return _mm_cvtsi128_si32(larger(half, _mm_shuffle_epi32(half, 0xB1)));                    \
+        __m128i half = merged(_mm256_castsi256_si128(value), _mm256_extracti128_si256(value, 1)); \
+        half = merged(half, _mm_shuffle_epi32(half, 0x4E));                                       \
+        return _mm_cvtsi128_si32(merged(half, _mm_shuffle_epi32(half, 0xB1)));                    \
     }
+FOLD(fold_sum256, _mm_add_epi32)
 FOLD(fold_maximum256, _mm_max_epi32)
 FOLD(fold_byte_maxima256, _mm_max_epu8)
 
@@ -35,3 +36,7 @@ INLINE int any_greater(const int8_t *a, const int8_t *b)
     } while (0)
 #define TRANSPOSE_IN_LANES(prefix, type, in, out) UNPACK_TWICE(prefix, type, in, out, epi32, epi64)
 #define INTERLEAVE_IN_LANES(prefix, type, in, out) UNPACK_TWICE(prefix, type, in, out, epi8, epi16)
+
+#define PACK_IN_LANES(prefix, type, in)                                     \
+    prefix##_packus_epi16(prefix##_packus_epi32((type)in[0], (type)in[1]), \
+                          prefix##_packus_epi32((type)in[2], (type)in[3]))

@@ -3,8 +3,8 @@
 /* Clamp the magnitude to the float with bits `limit`, and replace NaN by `nan`. */
 INLINE vf bounded(vf value, int32_t limit, int32_t nan)
 {
-    vi magnitude = (vi)value & MAGNITUDE;
-    return (vf)choose(magnitude > EXPONENT, splat(nan), minimum(magnitude, splat(limit)) | sign_of((vi)value));
+    vi clamped = minimum_unsigned(minimum((vi)value, splat(limit)), splat(limit | ~MAGNITUDE));
+    return (vf)choose(value == value, clamped, splat(nan));
 }
 
 /* The magnitude of a value once rounded to an integer. It is below 2^31; `negative` is a mask. */
@@ -68,51 +68,72 @@ INLINE vi requantize(vf value, const int32_t *offsets, const int32_t *is_signed)
     return maximum(minimum(shifted, lowest + 255), lowest);
 }
 
-/* Encode one row of a tile as elements of max(bits, 8) bits. */
-INLINE void encode_row(const Store *format, const float *row, char *to)
-{
-#define EACH_VECTOR(statement)                       \
-    for (int at = 0; at < PANEL; at += LANES) {      \
-        vf value = (vf)load(row + at);               \
-        statement;                                   \
-    }                                                \
-    break
-#define BOUNDED(largest) bounded(value, format->saturate ? (largest) : EXPONENT, format->nan_to_zero ? 0 : QUIET_NAN)
-#define ROUNDED_INTEGER round_to_integer(value, format->lowest, format->largest, format->rounding)
-    switch (format->encoding) {
-    case RAW: EACH_VECTOR(store(to + 4 * at, (vi)value));
-    case FLOAT32: EACH_VECTOR(store(to + 4 * at, (vi)BOUNDED(EXPONENT - 1)));
-    case FLOAT16: EACH_VECTOR(store_float16(to + 2 * at, BOUNDED(bits_of(65504))));
-    case BFLOAT16: EACH_VECTOR(store16(to + 2 * at, (vi)((vu)round_to_bfloat16((vi)BOUNDED(0x7F7F0000)) >> 16)));
-    case SMALL_FLOAT: EACH_VECTOR(store8(to + at, encode_small_float(value, format, format->rounding)));
-    case BY_TABLE: EACH_VECTOR(store8(to + at, encode_by_table(value, format->table)));
-    case REQUANTIZED: EACH_VECTOR(store8(to + at, requantize(value, format->offsets + at, format->is_signed + at) & 0xFF));
-    case INTEGER:
-        if (format->bits == 32) {
-            EACH_VECTOR(store(to + 4 * at, ROUNDED_INTEGER));
-        }
-        EACH_VECTOR(store8(to + at, ROUNDED_INTEGER & 0xFF));
-    }
-#undef EACH_VECTOR
-#undef BOUNDED
-#undef ROUNDED_INTEGER
-}
-
-static void store_tile(const Store *given, const float *tile, int rows, int columns, char *out, ptrdiff_t row_stride)
+/* Encode whole rows of a tile as elements of max(bits, 8) bits. */
+static void encode_tile(const Store *given, const float *tile, int rows, char *out, ptrdiff_t row_stride)
 {
     const Store format = *given; /* a copy that the stores below cannot alias */
-    int direct = columns == PANEL && format.bits > 4;
+/* Run a statement on each `count` vectors of each row. VALUE(i) is one of them, and `to` where they go. */
+#define EACH(count, width, statement)                                \
+    for (int r = 0; r < rows; r++, tile += PANEL, out += row_stride) \
+        for (int at = 0; at < PANEL; at += (count) * LANES) {        \
+            char *to = out + (width) * at;                           \
+            statement;                                               \
+        }                                                            \
+    break
+#define VALUE(i) (vf)load(tile + at + (i) * LANES)
+#define AS_BYTES(code)                                        \
+    EACH(4, 1, {                                              \
+        vi four[4];                                           \
+        UNROLLED for (int i = 0; i < 4; i++)                  \
+            four[i] = (code);                                 \
+        store(to, narrow_to_bytes(four));                     \
+    })
+#define BOUNDED(i, largest) bounded(VALUE(i), format.saturate ? (largest) : EXPONENT, format.nan_to_zero ? 0 : QUIET_NAN)
+#define AS_BFLOAT16(i) (vi)((vu)round_to_bfloat16((vi)BOUNDED(i, 0x7F7F0000)) >> 16)
+#define AS_INTEGER(i, rounding) round_to_integer(VALUE(i), format.lowest, format.largest, rounding)
+    switch (format.encoding) {
+    case RAW: EACH(1, 4, store(to, (vi)VALUE(0)));
+    case FLOAT32: EACH(1, 4, store(to, (vi)BOUNDED(0, EXPONENT - 1)));
+    case FLOAT16: EACH(1, 2, store_float16(to, BOUNDED(0, bits_of(65504))));
+    case BFLOAT16: EACH(2, 2, store(to, narrow_to_halves(AS_BFLOAT16(0), AS_BFLOAT16(1))));
+    case BY_TABLE: AS_BYTES(encode_by_table(VALUE(i), format.table));
+    case REQUANTIZED:
+        AS_BYTES(requantize(VALUE(i), format.offsets + at + i * LANES, format.is_signed + at + i * LANES) & 0xFF);
+    case SMALL_FLOAT:
+        if (format.rounding == NEAREST_EVEN) {
+            AS_BYTES(encode_small_float(VALUE(i), &format, NEAREST_EVEN));
+        }
+        AS_BYTES(encode_small_float(VALUE(i), &format, format.rounding));
+    case INTEGER:
+        if (format.bits == 32) {
+            EACH(1, 4, store(to, AS_INTEGER(0, format.rounding)));
+        }
+        if (format.rounding == NEAREST_EVEN) {
+            AS_BYTES(AS_INTEGER(i, NEAREST_EVEN) & 0xFF);
+        }
+        AS_BYTES(AS_INTEGER(i, format.rounding) & 0xFF);
+    }
+#undef EACH
+#undef VALUE
+#undef AS_BYTES
+#undef BOUNDED
+#undef AS_BFLOAT16
+#undef AS_INTEGER
+}
+
+static void store_tile(const Store *format, const float *tile, int rows, int columns, char *out, ptrdiff_t row_stride)
+{
     char staging[4 * PANEL];
     uint8_t nibbles[PANEL / 2];
+    if (columns == PANEL && format->bits > 4) {
+        encode_tile(format, tile, rows, out, row_stride);
+        return;
+    }
     for (int r = 0; r < rows; r++) {
-        char *to = out + r * row_stride;
-        encode_row(&format, tile + r * PANEL, direct ? to : staging);
-        if (format.bits == 4) {
+        encode_tile(format, tile + r * PANEL, 1, staging, 0);
+        if (format->bits == 4)
             for (int i = 0; i < PANEL / 2; i++)
                 nibbles[i] = (uint8_t)((staging[2 * i] & 15) | (staging[2 * i + 1] & 15) << 4);
-            memcpy(to, nibbles, (size_t)columns / 2);
-        } else if (!direct) {
-            memcpy(to, staging, (size_t)(columns * format.bits / 8));
-        }
+        memcpy(out + r * row_stride, format->bits == 4 ? (char *)nibbles : staging, (size_t)(columns * format->bits / 8));
     }
 }

@@ -1,10 +1,12 @@
 /* The floating-point matrix unit: which kernel serves which accumulator and data. */
 
-typedef enum { FIXED_POINT, SCALED_FLOATS, CODES_ONLY } Preparation;
+typedef enum { NARROW, FIXED_POINT, SCALED_FLOATS, CODES_ONLY } Preparation;
 
 INLINE Preparation preparation(const Cube *cube)
 {
-    if (cube->accumulator == TRUNCATING || cube->exact_blocks)
+    if (cube->narrow)
+        return NARROW;
+    if (cube->accumulator == TRUNCATING)
         return FIXED_POINT;
     return cube->accumulator == FP32_SUM ? SCALED_FLOATS : CODES_ONLY;
 }
@@ -17,7 +19,9 @@ static void pack_float_row(const Cube *cube, const Matrix *matrix, int64_t line,
     row->wild = preparation(cube) == CODES_ONLY;
     for (int block = 0; block * BLOCK < count; block++) {
         row->scales[block] = scales[block];
-        if (preparation(cube) == FIXED_POINT)
+        if (preparation(cube) == NARROW)
+            prepare_narrow_row(cube->a, block, row);
+        else if (preparation(cube) == FIXED_POINT)
             prepare_fixed_row(cube->a, block, row);
         else if (preparation(cube) == SCALED_FLOATS)
             prepare_scaled_row(cube->a, block, row);
@@ -32,7 +36,9 @@ static void prepare_float_panel(const Cube *cube, const uint8_t *scales, int blo
         for (int column = 0; column < PANEL; column++)
             panel->scales[block][column] = scales[block * PANEL + column];
     for (int strip = 0; strip < STRIPS; strip++)
-        if (preparation(cube) == FIXED_POINT)
+        if (preparation(cube) == NARROW)
+            prepare_narrow_strip(cube->b, blocks, strip, panel);
+        else if (preparation(cube) == FIXED_POINT)
             prepare_fixed_strip(cube->b, blocks, strip, panel);
         else if (preparation(cube) == SCALED_FLOATS)
             prepare_scaled_strip(cube->b, blocks, strip, panel);
@@ -40,27 +46,29 @@ static void prepare_float_panel(const Cube *cube, const uint8_t *scales, int blo
             panel->wild[strip] = 1;
 }
 
-/* Add one chunk's blocks to the running sums of up to TILE_ROWS rows. */
-static void float_tile(const Cube *cube, const RowChunk *rows, int height, const void *memory, int columns, int blocks,
-                       float *state)
+/* Add one chunk's blocks to the running sums of up to TILE_ROWS rows. The truncating accumulator needs TRUNCATING_MODE.
+   `tame` says that the sums are known to be so, as the result does for the next chunk. */
+static int float_tile(const Cube *cube, const RowChunk *rows, int height, const void *memory, int columns, int blocks,
+                      int tame, float *state)
 {
     const FloatPanel *panel = memory;
-    int wild_rows = 0, fixed = preparation(cube) == FIXED_POINT;
+    int wild_rows = 0, truncating = cube->accumulator == TRUNCATING, stays_tame = 1;
     for (int r = 0; r < height; r++)
         wild_rows |= rows[r].wild;
-    if (cube->accumulator == TRUNCATING)
-        set_fp_mode(TRUNCATING_MODE);
     for (int strip = 0; strip * STRIP < columns; strip++) {
         float *sums = state + strip * STRIP;
-        if (wild_rows || panel->wild[strip] || (fixed && !is_tame(sums, height)))
+        if (wild_rows || panel->wild[strip] || (truncating && !tame && !is_tame(sums, height))) {
             careful_tile(cube, rows, height, panel, strip, blocks, state);
-        else if (fixed)
+            stays_tame = 0;
+        } else if (cube->narrow) {
+            narrow_tile(truncating, rows, height, panel->as.narrow[strip], blocks, sums);
+        } else if (truncating) {
             fixed_tile(cube, rows, height, panel->as.fixed[strip], blocks, sums);
-        else
+        } else {
             scaled_tile(rows, height, panel->as.scaled[strip], blocks, sums);
+        }
     }
-    if (cube->accumulator == TRUNCATING)
-        set_fp_mode(IEEE_MODE);
+    return stays_tame;
 }
 
 /* FOLD_BLOCK, for floating-point sums. */

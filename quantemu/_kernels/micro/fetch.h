@@ -4,23 +4,13 @@
    quads[(strip * steps + k / 4) * TILE_VECTORS + vector]. A panel of "pairs" has two 16-bit elements in a lane and
    twice the steps. Within a block, its steps 0 to 7 hold the even bytes of the eight quads, and 8 to 15 the odd. */
 
-enum { BLOCK_QUADS = BLOCK / 4, BLOCK_PAIRS = BLOCK / 2 };
-
-#ifndef WEIGHT_BIAS
-#define WEIGHT_BIAS 0
-#endif
-
-/* Where element k of a block is among 16-bit elements in the order of pairs. */
-INLINE int pair_position(int k) { return k % 2 * BLOCK_PAIRS + k / 2; }
-
 INLINE uint8_t widen_nibble(int nibble, int sign) { return (uint8_t)(((nibble & 15) ^ sign) - sign); }
 
-INLINE void unpack_nibbles(const uint8_t *restrict from, int bytes, int sign, uint8_t *restrict to)
+/* Unpack VECTOR_BYTES nibbles. */
+INLINE void unpack_nibbles(const uint8_t *from, uint8_t sign, uint8_t *to)
 {
-    for (int i = 0; i < bytes; i++) {
-        to[2 * i] = widen_nibble(from[i], sign);
-        to[2 * i + 1] = widen_nibble(from[i] >> 4, sign);
-    }
+    vu16 bytes = load8(from);
+    store(to, (vi)(((vu8)((bytes | bytes << 4) & 0x0F0F) ^ sign) - sign));
 }
 
 INLINE void read_evenly(const Matrix *matrix, int64_t at, int64_t stride, int count, uint8_t *restrict to)
@@ -28,12 +18,9 @@ INLINE void read_evenly(const Matrix *matrix, int64_t at, int64_t stride, int co
     const uint8_t *restrict data = matrix->data;
     int sign = matrix->is_int4 ? 8 : 0, done = 0;
     if (matrix->bits == 4) {
-        if (stride == 1 && at % 2 == 0) {
-            for (; done + 64 <= count; done += 64)
-                unpack_nibbles(data + (at + done) / 2, 32, sign, to + done);
-            for (; done + 32 <= count; done += 32)
-                unpack_nibbles(data + (at + done) / 2, 16, sign, to + done);
-        }
+        if (stride == 1 && at % 2 == 0)
+            for (; done + VECTOR_BYTES <= count; done += VECTOR_BYTES)
+                unpack_nibbles(data + (at + done) / 2, (uint8_t)sign, to + done);
         for (int i = done; i < count; i++)
             to[i] = widen_nibble(data[(at + i * stride) >> 1] >> ((at + i * stride) & 1) * 4, sign);
         return;
@@ -65,6 +52,15 @@ static void read_rectangle(const Matrix *matrix, int64_t outer, int outers, int6
         run = inners - done;
         if (matrix->block && matrix->block - (inner + done) % matrix->block < run)
             run = (int)(matrix->block - (inner + done) % matrix->block);
+        if (matrix->bits == 4 && matrix->inner_stride == 1 && (at | matrix->outer_stride) % 2 == 0 &&
+            run % VECTOR_BYTES == 0) {
+            const uint8_t *from = matrix->data + at / 2, sign = matrix->is_int4 ? 8 : 0;
+            ptrdiff_t stride = matrix->outer_stride / 2;
+            for (ptrdiff_t i = 0; i < outers; i++)
+                NOT_UNROLLED for (ptrdiff_t byte = 0; byte < run / 2; byte += VECTOR_BYTES / 2)
+                    unpack_nibbles(from + i * stride + byte, sign, to + i * pitch + done + 2 * byte);
+            continue;
+        }
         for (int i = 0; i < outers; i++)
             read_evenly(matrix, at + i * matrix->outer_stride, matrix->inner_stride, run, to + i * pitch + done);
     }
@@ -80,25 +76,19 @@ static void read_line(const Matrix *matrix, int64_t line, int64_t k, int count, 
     memset(to + count, 0, (size_t)(round_up(count, BLOCK) - count));
 }
 
-INLINE vi even_integers(vi quads) { return (vi)((vi16)((vu16)quads << 8) >> 8); }
-INLINE vi odd_integers(vi quads) { return (vi)((vi16)quads >> 8); }
+enum { LARGEST_INT4 = 8 };
 
-/* Write one vector of a panel: as codes, or in the form that this path multiplies integers in. */
-INLINE void emit(vi *panel, int integers, int quads, int quad, int vector, vi value)
+/* Write one vector of a panel. */
+INLINE void emit(vi *panel, Form form, int quads, int quad, int vector, vi value)
 {
-    int strip = vector / TILE_VECTORS, v = vector % TILE_VECTORS;
-    if (integers && !BYTE_DOT) {
-        vi *to = panel + (2 * strip * quads + quad + (quad & -BLOCK_QUADS)) * TILE_VECTORS + v;
-        to[0] = even_integers(value);
-        to[BLOCK_QUADS * TILE_VECTORS] = odd_integers(value);
-    } else {
-        panel[(strip * quads + quad) * TILE_VECTORS + v] = (vi)((vu)value ^ (integers ? WEIGHT_BIAS * 0x01010101u : 0));
-    }
+    int strip = vector / TILE_VECTORS, step = form == PAIRS ? quad + (quad & -BLOCK_QUADS) : quad;
+    put_weights(form, weight_bias(form, LARGEST_INT4), value,
+                panel + (WIDTH_OF(form) * strip * quads + step) * TILE_VECTORS + vector % TILE_VECTORS);
 }
 
 /* Fill a panel from `columns` lines and `count` of k; the rest of the last block and vector is zero.
    `staging` has PANEL * MAX_CHUNK bytes, for what is not already whole runs of 32 bytes. */
-INLINE void fetch_panel(const Matrix *matrix, int64_t column, int columns, int64_t k, int count, int integers,
+INLINE void fetch_panel(const Matrix *matrix, int64_t column, int columns, int64_t k, int count, Form form,
                         uint8_t *staging, vi *panel)
 {
     int padded = round_up(count, BLOCK), quads = padded / 4, k_is_inner = matrix->k_is_inner;
@@ -125,14 +115,14 @@ INLINE void fetch_panel(const Matrix *matrix, int64_t column, int columns, int64
                 UNROLLED for (int half = 0; half < 2; half++) {
                     transpose_quads(from + vector * LANES * stride + quad / BLOCK_QUADS * gap + 16 * half, stride, four);
                     UNROLLED for (int i = 0; i < 4; i++)
-                        emit(panel, integers, quads, quad + 4 * half + i, vector, four[i]);
+                        emit(panel, form, quads, quad + 4 * half + i, vector, four[i]);
                 }
     } else {
         for (int quad = 0; quad < quads; quad++)
             UNROLLED for (int first = 0; first < PANEL; first += VECTOR_BYTES) {
                 interleave_quads(from + 4 * quad * stride + first / 32 * gap + first % 32, stride, gap, four);
                 UNROLLED for (int i = 0; i < 4; i++)
-                    emit(panel, integers, quads, quad, first / LANES + i, four[i]);
+                    emit(panel, form, quads, quad, first / LANES + i, four[i]);
             }
     }
 }

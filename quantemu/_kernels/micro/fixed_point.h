@@ -9,8 +9,10 @@
    - A row's block takes the finest unit that keeps the dot product inside int32, and has no residuals.
    - `depths` is the greatest depth in a vector of columns, and `room` what each element of a row leaves of
      EXACT_DEPTH. Where a depth exceeds the room, or the row doesn't fit its unit, that vector is redone in two passes.
+     `strip_depths` clears a whole strip at once.
 
-   Everything that is not `wild` stays a multiple of 2^-100 and below 2^120, so nothing here overflows or underflows. */
+   Everything that is not `wild` stays a multiple of 2^-100 and below 2^120, so nothing here overflows or underflows.
+   A term is below 2^87, so it cannot move a sum that has reached 2^110: sums that were tame remain so. */
 
 enum {
     EXACT_DEPTH = 22,
@@ -118,6 +120,12 @@ static void prepare_fixed_strip(const CodeTable *table, int blocks, int strip, F
             wild |= prepare_fixed_vector(table, panel->quads + first_quad(blocks, b, vector),
                                          load(panel->scales[b] + vector * LANES), v, block, &steps);
         }
+        for (int k = 0; k < BLOCK; k++) {
+            int8_t deepest = block->depths[0][k];
+            UNROLLED for (int v = 1; v < TILE_VECTORS; v++)
+                deepest = block->depths[v][k] > deepest ? block->depths[v][k] : deepest;
+            block->strip_depths[k] = deepest;
+        }
         for (block->residual_count = 0; steps; steps &= steps - 1)
             block->residual_steps[block->residual_count++] = (uint8_t)__builtin_ctz(steps);
     }
@@ -144,57 +152,65 @@ INLINE vf add_tame(vf sum, vf term)
     return to_float(to_integer(sum * to_steps) + to_integer(term * to_steps)) * 0x1p-23f * (vf)lead;
 }
 
-INLINE void fixed_block_terms(const int height, const RowChunk *rows, int b, const FixedBlock *block,
-                              vf terms[TILE_ROWS][TILE_VECTORS])
+typedef vf Terms[TILE_ROWS][TILE_VECTORS];
+
+INLINE void fixed_block_terms(const int height, const RowChunk *rows, int b, const FixedBlock *block, Terms terms)
 {
-#define ROW_PAIR(step) splat(load_word(rows[r].as.fixed.integers + b * BLOCK + 2 * (step)))
-    vi sums[TILE_ROWS][TILE_VECTORS];
+    const char *packed = (const char *)(rows->as.fixed.integers + b * BLOCK);
+    Sums sums;
     FOR_TILE(height, r, v) sums[r][v] = (vi){0};
     if (block->residual_count) {
-        for (int i = 0; i < block->residual_count; i++) {
-            ptrdiff_t step = block->residual_steps[i];
-            FOR_TILE(height, r, v) sums[r][v] = dot_pairs(sums[r][v], block->residuals[step][v], ROW_PAIR(step));
-        }
+        const uint8_t *step = block->residual_steps, *end = step + block->residual_count;
+        FOR_TILE(height, r, v) PIN(sums[r][v]);
+        NOT_UNROLLED do
+            dot_step(PAIRS, height, packed + 4 * *step, sizeof *rows, block->residuals[*step], sums);
+        while (++step != end);
+        FOR_TILE(height, r, v) PIN(sums[r][v]);
         FOR_TILE(height, r, v) sums[r][v] >>= RESIDUAL_BITS;
     }
-    _Pragma("GCC unroll 2") for (int step = 0; step < BLOCK_PAIRS; step++) {
-        FOR_TILE(height, r, v) sums[r][v] = dot_pairs(sums[r][v], block->integers[step][v], ROW_PAIR(step));
-    }
+    FOR_TILE(height, r, v) PIN(sums[r][v]);
+    dot_steps(PAIRS, height, packed, sizeof *rows, block->integers[0], BLOCK, sums);
     FOR_TILE(height, r, v) terms[r][v] = to_float(sums[r][v]) * rows[r].units[b] * block->units[v];
-#undef ROW_PAIR
+}
+
+/* Replace one row's terms for a block wherever a product may have been cut. */
+NOINLINE void redo_terms(const Cube *cube, const RowChunk *row, int b, const FixedBlock *block, vf *terms)
+{
+    unsigned vectors = 0;
+    UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+        vectors |= (unsigned)any_greater(block->depths[v], row->as.fixed.room + b * BLOCK) << v;
+    for (; vectors; vectors &= vectors - 1) {
+        int v = __builtin_ctz(vectors);
+        vf sum = truncated_block_sum(cube->a->values, row->codes + b * BLOCK, block->values[v]);
+        terms[v] = sum * float_of(row->scales[b] << 23) * block->scales[v];
+    }
 }
 
 NOINLINE void fixed_tile(const Cube *cube, const RowChunk *rows, int height, const FixedBlock *blocks, int count,
                          float *state)
 {
-    vf terms[CHUNK_BLOCKS][TILE_ROWS][TILE_VECTORS];
+    Terms terms[CHUNK_BLOCKS];
     for (int b = 0; b < count; b++) {
 #define CALL(constant) fixed_block_terms(constant, rows, b, blocks + b, terms[b])
         FOR_TILE_HEIGHT(height, CALL)
 #undef CALL
     }
 
-    if (!cube->exact_blocks) {
-        /* Listed without a branch, since which ones need redoing is as good as random. */
-        uint8_t redo[CHUNK_BLOCKS * TILE_ROWS * TILE_VECTORS + 1];
-        int listed = 0;
+    /* Listed without a branch, since which ones need redoing is as good as random. */
+    unsigned redo = 0;
+    for (int r = 0; r < height; r++)
         for (int b = 0; b < count; b++)
-            for (int r = 0; r < height; r++)
-                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-                    redo[listed] = (uint8_t)(b << 5 | r << 2 | v);
-                    listed += any_greater(blocks[b].depths[v], rows[r].as.fixed.room + b * BLOCK);
-                }
-        for (int i = 0; i < listed; i++) {
-            int b = redo[i] >> 5, r = redo[i] >> 2 & 7, v = redo[i] & 3;
-            vf sum = truncated_block_sum(cube->a->values, rows[r].codes + b * BLOCK, blocks[b].values[v]);
-            terms[b][r][v] = sum * float_of(rows[r].scales[b] << 23) * blocks[b].scales[v];
-        }
+            redo |= (unsigned)any_greater(blocks[b].strip_depths, rows[r].as.fixed.room + b * BLOCK)
+                    << (r * CHUNK_BLOCKS + b);
+    for (; redo; redo &= redo - 1) {
+        int r = __builtin_ctz(redo) / CHUNK_BLOCKS, b = __builtin_ctz(redo) % CHUNK_BLOCKS;
+        redo_terms(cube, rows + r, b, blocks + b, terms[b][r]);
     }
 
     for (int b = 0; b < count; b++)
         for (int r = 0; r < height; r++)
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
                 vf *sum = (vf *)(state + r * PANEL) + v;
-                *sum = cube->accumulator == TRUNCATING ? add_tame(*sum, terms[b][r][v]) : *sum + terms[b][r][v];
+                *sum = add_tame(*sum, terms[b][r][v]);
             }
 }

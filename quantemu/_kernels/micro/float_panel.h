@@ -6,17 +6,24 @@ enum { VALUE_BITS = 0xFFF0, FRACTION_TAG = 3, NAN_SCALE = 255, UNIT_SCALE = 127 
 typedef struct {
     vi integers[BLOCK_PAIRS][TILE_VECTORS];
     vf units[TILE_VECTORS], scales[TILE_VECTORS];
-    int8_t depths[TILE_VECTORS][BLOCK];
+    int8_t depths[TILE_VECTORS][BLOCK], strip_depths[BLOCK];
     uint8_t residual_steps[BLOCK_PAIRS];
     int residual_count;
     vi residuals[BLOCK_PAIRS][TILE_VECTORS];
     vu16 values[TILE_VECTORS][BLOCK_PAIRS];
 } FixedBlock;
 
+/* One block of one strip of a 4-bit format, as small integers. */
+typedef struct {
+    vi integers[BLOCK_QUADS * WIDTH_OF(NARROW_FORM)][TILE_VECTORS];
+    vf units[TILE_VECTORS];
+} NarrowBlock;
+
 typedef struct {
     union {
         vf scaled[STRIPS][FLOAT_CHUNK][TILE_VECTORS];
         FixedBlock fixed[STRIPS][CHUNK_BLOCKS];
+        NarrowBlock narrow[STRIPS][CHUNK_BLOCKS];
         uint8_t staging[PANEL * MAX_CHUNK];
     } as;
     vi quads[FLOAT_CHUNK / 4 * PANEL_VECTORS];
@@ -27,7 +34,7 @@ typedef struct {
 static void fetch_float_panel(const Matrix *matrix, int64_t column, int columns, int64_t k, int count, void *memory)
 {
     FloatPanel *panel = memory;
-    fetch_panel(matrix, column, columns, k, count, 0, panel->as.staging, panel->quads);
+    fetch_panel(matrix, column, columns, k, count, CODES, panel->as.staging, panel->quads);
 }
 
 /* The first of a block's quads for one vector of columns; the rest follow TILE_VECTORS apart. */
@@ -40,10 +47,16 @@ INLINE int first_quad(int blocks, int block, int vector)
 INLINE void decode_block(const CodeTable *table, const vi *quads, vu16 pairs[restrict BLOCK_PAIRS])
 {
     for (int q = 0; q < BLOCK_QUADS; q++) {
-        vu16 codes = (vu16)quads[q * TILE_VECTORS];
-        pairs[q] = look_up(table->tagged, codes & 0xFF);
-        pairs[BLOCK_QUADS + q] = look_up(table->tagged, codes >> 8);
+        vu16 codes = (vu16)quads[q * TILE_VECTORS], even, odd;
+        look_up_magnitudes(table, (vi)codes, &even, &odd);
+        pairs[q] = even | (codes << 8 & 0x8000);
+        pairs[BLOCK_QUADS + q] = odd | (codes & 0x8000);
     }
+    /* HiFloat8 keeps its NaN where other formats have minus zero. */
+    uint16_t in_place_of_minus_zero = table->tagged[0x80];
+    if (in_place_of_minus_zero & 0x7FFF)
+        for (int step = 0; step < BLOCK_PAIRS; step++)
+            pairs[step] |= (vu16)(pairs[step] == 0x8000) & in_place_of_minus_zero;
 }
 
 INLINE vf low_value(vu16 pair) { return (vf)((vu)pair << 16); }

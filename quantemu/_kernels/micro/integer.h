@@ -1,36 +1,17 @@
-/* Exact integer products, and the ways in which a group's sums join the result. */
-
-enum {
-    INTEGER_BYTES = BYTE_DOT ? 1 : 2,
-    INTEGER_CHUNK = MAX_CHUNK / INTEGER_BYTES,
-    K_PER_STEP = 4 / INTEGER_BYTES
-};
+/* Exact integer products, and the ways in which a group's sums join the result.
+   `narrow` says that both operands, once split, are int4. A chunk of those cannot overflow 16-bit sums of pairs. */
 
 typedef struct {
-    vi weights[INTEGER_CHUNK / K_PER_STEP * PANEL_VECTORS];
+    vi weights[MAX_CHUNK / 4 * PANEL_VECTORS];
     uint8_t staging[PANEL * MAX_CHUNK];
 } IntegerPanel;
 
-INLINE vi dot(vi sums, vi weights, vi activations)
-{
-#if BYTE_DOT
-    return dot_quads(sums, weights, activations);
-#else
-    return dot_pairs(sums, weights, activations);
-#endif
-}
+INLINE Form form_of(int narrow) { return narrow ? NARROW_FORM : WIDE_FORM; }
 
-INLINE void put_integers(const int8_t *restrict values, int padded, int group, char *restrict packed, int32_t *sums,
-                         ptrdiff_t sums_stride)
+INLINE void put_integers(Form form, const int8_t *restrict values, int padded, int group, char *restrict packed,
+                         int32_t *sums, ptrdiff_t sums_stride)
 {
-    if (BYTE_DOT)
-        memcpy(packed, values, (size_t)padded);
-    else
-        for (int block = 0; block < padded; block += BLOCK)
-            for (int pair = 0; pair < BLOCK_PAIRS; pair++) {
-                ((int16_t *)packed)[block + pair] = values[block + 2 * pair];
-                ((int16_t *)packed)[block + BLOCK_PAIRS + pair] = values[block + 2 * pair + 1];
-            }
+    put_row(form, values, padded, packed);
     for (int from = 0; from < padded; from += group, sums += sums_stride) {
         int32_t sum = 0;
         for (int i = from; i < least(from + group, padded); i++)
@@ -40,10 +21,10 @@ INLINE void put_integers(const int8_t *restrict values, int padded, int group, c
 }
 
 /* Pack one chunk of a row, and write each group's sum `sums_stride` apart. A split row packs as two, hi then lo. */
-static void pack_integer_row(const Matrix *matrix, int64_t row, int64_t k, int count, int group, int split,
+static void pack_integer_row(int narrow, const Matrix *matrix, int64_t row, int64_t k, int count, int group, int split,
                              char *packed, int32_t *sums, ptrdiff_t sums_stride)
 {
-    int8_t values[INTEGER_CHUNK], high[INTEGER_CHUNK];
+    int8_t values[MAX_CHUNK], high[MAX_CHUNK];
     int padded = round_up(count, BLOCK);
     read_line(matrix, row, k, count, (uint8_t *)values);
     if (split) {
@@ -51,16 +32,20 @@ static void pack_integer_row(const Matrix *matrix, int64_t row, int64_t k, int c
             high[i] = (int8_t)(values[i] >> 4);
         for (int i = 0; i < count; i++)
             values[i] = (int8_t)((values[i] & 15) - 8);
-        put_integers(high, padded, group, packed, sums++, sums_stride);
-        packed += padded * INTEGER_BYTES;
+        put_integers(form_of(narrow), high, padded, group, packed, sums++, sums_stride);
+        packed += padded * WIDTH_OF(form_of(narrow));
     }
-    put_integers(values, padded, group, packed, sums, sums_stride);
+    put_integers(form_of(narrow), values, padded, group, packed, sums, sums_stride);
 }
 
-static void pack_integer_panel(const Matrix *matrix, int64_t column, int columns, int64_t k, int count, void *memory)
+static void pack_integer_panel(int narrow, const Matrix *matrix, int64_t column, int columns, int64_t k, int count,
+                               void *memory)
 {
     IntegerPanel *panel = memory;
-    fetch_panel(matrix, column, columns, k, count, 1, panel->staging, panel->weights);
+    if (form_of(narrow) == WIDE_FORM)
+        fetch_panel(matrix, column, columns, k, count, WIDE_FORM, panel->staging, panel->weights);
+    else
+        fetch_panel(matrix, column, columns, k, count, NARROW_FORM, panel->staging, panel->weights);
 }
 
 INLINE vi preshift(vi sums, const int32_t *shifts)
@@ -78,14 +63,11 @@ INLINE vf add_split_group(vf state, vi sums, const Fold *fold, int column)
     return round_to_float16(state + round_to_float16(term));
 }
 
-INLINE void multiply_integers(const int rows, const char *packed, int pitch, const int32_t *row_sums, const vi *weights,
-                              int steps, const Fold *fold, int column, vi *state)
+INLINE void multiply_integers(Form form, const int rows, const char *packed, ptrdiff_t pitch, const int32_t *row_sums,
+                              const vi *weights, int count, const Fold *fold, int column, vi *state)
 {
-    vi sums[TILE_ROWS][TILE_VECTORS];
-    FOR_TILE(rows, r, v) sums[r][v] = splat(-WEIGHT_BIAS * row_sums[r]);
-    _Pragma("GCC unroll 2") for (int step = 0; step < steps; step++, packed += 4, weights += TILE_VECTORS) {
-        FOR_TILE(rows, r, v) sums[r][v] = dot(sums[r][v], weights[v], splat(load_word(packed + r * pitch)));
-    }
+    Sums sums;
+    dot_tile(form, rows, packed, pitch, weights, count, weight_bias(form, LARGEST_INT4), row_sums, 1, sums);
 
 #define STATE state[r * PANEL_VECTORS + v]
 #define COLUMN (column + v * LANES)
@@ -108,20 +90,29 @@ INLINE void multiply_integers(const int rows, const char *packed, int pitch, con
 #undef COLUMN
 }
 
-/* Multiply up to TILE_ROWS packed rows of `padded` elements by a panel, over `count` of k starting at `from`,
-   and fold the sums into `state`. `sums` holds each row's own sum over that range. */
-static void integer_tile(const char *packed, int padded, const int32_t *sums, int rows, const void *memory,
-                         int columns, int from, int count, const Fold *fold, void *state)
+INLINE void multiply_strips(Form form, const char *packed, int padded, const int32_t *sums, int rows,
+                            const IntegerPanel *panel, int columns, int from, int count, const Fold *fold, vi *state)
 {
-    const IntegerPanel *panel = memory;
+    const ptrdiff_t width = WIDTH_OF(form);
     for (int strip = 0; strip * STRIP < columns; strip++) {
-        const vi *weights = panel->weights + (strip * padded + from) / K_PER_STEP * TILE_VECTORS;
-#define CALL(height)                                                                                   \
-    multiply_integers(height, packed + from * INTEGER_BYTES, padded * INTEGER_BYTES, sums, weights,    \
-                      count / K_PER_STEP, fold, strip * STRIP, (vi *)state + strip * TILE_VECTORS)
+        const vi *weights = panel->weights + (strip * padded + from) * width / 4 * TILE_VECTORS;
+#define CALL(height)                                                                                         \
+    multiply_integers(form, height, packed + from * width, padded * width, sums, weights, count, fold,       \
+                      strip * STRIP, state + strip * TILE_VECTORS)
         FOR_TILE_HEIGHT(rows, CALL)
 #undef CALL
     }
+}
+
+/* Multiply up to TILE_ROWS packed rows of `padded` elements by a panel, over `count` of k starting at `from`,
+   and fold the sums into `state`. `sums` holds each row's own sum over that range. */
+static void integer_tile(int narrow, const char *packed, int padded, const int32_t *sums, int rows, const void *panel,
+                         int columns, int from, int count, const Fold *fold, void *state)
+{
+    if (form_of(narrow) == WIDE_FORM)
+        multiply_strips(WIDE_FORM, packed, padded, sums, rows, panel, columns, from, count, fold, state);
+    else
+        multiply_strips(NARROW_FORM, packed, padded, sums, rows, panel, columns, from, count, fold, state);
 }
 
 /* FOLD_SPLIT, for sums that were gathered over several chunks. */

@@ -22,6 +22,12 @@ INLINE vi choose_scales(const MxRule *rule, vi amax, vf *multipliers)
     return scales | (special & 255);
 }
 
+INLINE void store_scales(uint8_t *to, vi scales)
+{
+    vi bytes = narrow_to_bytes((vi[4]){scales});
+    memcpy(to, &bytes, LANES);
+}
+
 /* The cast must see the exact product, and to directed rounding one that underflows is not a zero. */
 INLINE vf apply_scale(vf value, vf multiplier, Rounding rounding)
 {
@@ -46,7 +52,7 @@ static void mx_scale_run(const MxRule *rule, Rounding rounding, float *values, i
     }
     for (int b = 0; b < blocks; b += LANES) {
         vf multiplier;
-        store8(bytes + b, choose_scales(rule, load(amax + b), &multiplier));
+        store_scales(bytes + b, choose_scales(rule, load(amax + b), &multiplier));
         store(multipliers + b, (vi)multiplier);
     }
     for (int b = 0; b < blocks; b++)
@@ -72,7 +78,7 @@ static void mx_quantize_columns(const MxRule *rule, const Store *format, const S
                 amax[v] = maximum(amax[v], tile[r][v] & MAGNITUDE);
     }
     for (int v = 0; v < PANEL_VECTORS; v++)
-        store8(scales + v * LANES, choose_scales(rule, amax[v], &multipliers[v]));
+        store_scales(scales + v * LANES, choose_scales(rule, amax[v], &multipliers[v]));
     for (int row = 0; row < rows; row += BLOCK) {
         int count = least(BLOCK, rows - row);
         part.data = source->data + row * source->row_stride;

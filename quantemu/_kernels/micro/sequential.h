@@ -37,8 +37,12 @@ INLINE void add_scaled_blocks(const int height, const RowChunk *rows, const vf (
     for (int from = 0; from < blocks * BLOCK; from += BLOCK) {
         vf sums[TILE_ROWS][TILE_VECTORS];
         FOR_TILE(height, r, v) sums[r][v] = (vf){0};
-        _Pragma("GCC unroll 2") for (int k = from; k < from + BLOCK; k++) {
-            FOR_TILE(height, r, v) sums[r][v] = multiply_add(sums[r][v], splat_float(rows[r].as.scaled[k]), weights[k][v]);
+        const float *element = rows->as.scaled + from;
+        _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK; k++, element++, weights++) {
+            FOR_TILE(height, r, v) {
+                vf activation = splat_float(*(const float *)((const char *)element + r * sizeof *rows));
+                sums[r][v] = multiply_add(sums[r][v], activation, weights[0][v]);
+            }
         }
         FOR_TILE(height, r, v) state[r * PANEL_VECTORS + v] += sums[r][v];
     }

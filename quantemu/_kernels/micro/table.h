@@ -1,11 +1,14 @@
 /* Every microkernel, compiled for the including code path, and that path's table. */
 #include "casts.h"
+#include "dot.h"
 #include "fetch.h"
 #include "integer.h"
+#include "thin.h"
 
 #include "float_panel.h"
 #include "careful.h"
 #include "fixed_point.h"
+#include "narrow.h"
 #include "sequential.h"
 #include "cube.h"
 
@@ -17,18 +20,19 @@
 static double peak_loop(int integers, int64_t rounds)
 {
     static volatile int32_t unknown;
-    vi sums[TILE_ROWS][TILE_VECTORS], a = splat(unknown), b = splat(unknown);
+    Sums sums;
+    vi a = splat(unknown), b = splat(unknown);
     FOR_TILE(TILE_ROWS, r, v) sums[r][v] = splat(unknown);
     if (integers)
         for (int64_t i = 0; i < rounds; i++) {
-            FOR_TILE(TILE_ROWS, r, v) sums[r][v] = dot(sums[r][v], BYTE_DOT ? a : sums[r][v], b);
+            FOR_TILE(TILE_ROWS, r, v) sums[r][v] = dot(WIDE_FORM, sums[r][v], WIDE_FORM == BYTES ? a : sums[r][v], b);
         }
     else
         for (int64_t i = 0; i < rounds; i++) {
             FOR_TILE(TILE_ROWS, r, v) sums[r][v] = (vi)multiply_add((vf)sums[r][v], (vf)sums[r][v], (vf)b);
         }
     FOR_TILE(TILE_ROWS, r, v) a |= sums[r][v];
-    return 2.0 * (double)rounds * TILE_ROWS * STRIP * (integers ? K_PER_STEP : 1) + any_bits(a);
+    return 2.0 * (double)rounds * TILE_ROWS * STRIP * (integers ? 4 / WIDTH_OF(WIDE_FORM) : 1) + any_bits(a);
 }
 
 #define QUOTED(name) #name
@@ -38,12 +42,12 @@ static double peak_loop(int integers, int64_t rounds)
 
 const Kernels TABLE_OF(PATH) = {
     .name = NAME_OF(PATH),
-    .integer_bytes = INTEGER_BYTES,
-    .integer_chunk = INTEGER_CHUNK,
+    .integer_bytes = {WIDTH_OF(WIDE_FORM), WIDTH_OF(NARROW_FORM)},
     .panel_size = sizeof(union { IntegerPanel integers; FloatPanel floats; }),
     .pack_integer_row = pack_integer_row,
     .pack_integer_panel = pack_integer_panel,
     .integer_tile = integer_tile,
+    .thin_product = thin_product,
     .fold_split = fold_split,
     .join_halves = join_halves,
     .finish_integers = finish_integers,

@@ -1,8 +1,13 @@
 /* Vector types of the width that the including code path chose, and the operations that need no intrinsic.
 
-   A file in isa/ defines LANES (32-bit lanes in a vector), TILE_VECTORS (vectors across a register tile) and
-   BYTE_DOT (whether one instruction sums four byte products exactly), includes this file, defines the primitives
-   that isa/portable.c spells out, and includes table.h. */
+   A file in isa/ defines LANES (32-bit lanes in a vector) and TILE_VECTORS (vectors across a register tile), includes
+   this file, defines the primitives that isa/portable.c spells out, and includes table.h. It may also define:
+
+   REGISTER_CLASS  the inline assembler's letter for a vector register
+   BYTE_DOT        it has dot_quads, which adds each lane's four byte products exactly
+   WEIGHT_BIAS     what dot_quads needs added to weights, to make them unsigned
+   NIBBLE_DOT      it has dot_nibbles, which adds two products of small bytes to each 16-bit lane
+   DOT_BY_WORD     it has dot_quads_by_word and dot_pairs_by_word, which need no broadcast */
 #include <string.h>
 
 #include "../fpmode.h"
@@ -11,6 +16,14 @@
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 32")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
+
+/* Put a value in a register here and now. Without it GCC reorders a tile's arithmetic, and spills its sums. */
+#ifdef REGISTER_CLASS
+#define PIN(value) __asm__ volatile("" : "+" REGISTER_CLASS(value))
+#else
+#define PIN(value) (void)0
+#endif
 
 enum {
     VECTOR_BYTES = 4 * LANES,
@@ -27,6 +40,7 @@ typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t vi16 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t vu16 __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t vu8 __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE vi splat(int32_t value) { return (vi){0} + value; }
 
@@ -44,7 +58,7 @@ INLINE float float_of(int32_t bits)
     return value;
 }
 
-INLINE vf splat_float(float value) { return (vf)splat(bits_of(value)); }
+INLINE vf splat_float(float value) { return value - (vf){0}; }
 
 INLINE int32_t load_word(const void *from)
 {
