@@ -1,5 +1,6 @@
 """Element types and storage formats, as data."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -122,8 +123,8 @@ def _hifloat8_magnitude(code: int) -> float:
             half = 2**exponent_bits // 2
             exponent = field + half if field < half else -field
             significand = 2**fraction_bits + code % 2**fraction_bits
-            return significand * 2.0 ** (exponent - fraction_bits)
-    return 2.0 ** (code - 23) if code else 0.0
+            return math.ldexp(significand, exponent - fraction_bits)
+    return math.ldexp(1, code - 23) if code else 0.0
 
 
 @cache

@@ -43,7 +43,7 @@ def _constant(value: float) -> Floats:
 
 _ZERO, _MINUS_ZERO = _constant(0.0), _constant(-0.0)
 _ADD_ZERO = Step("+0", _ADD, _ZERO)  # it turns -0 into +0
-_UNDO_FP4_SHIFT = Step("64", _MULTIPLY, _constant(2.0**-_FP4_AS_E4M3))
+_UNDO_FP4_SHIFT = Step("64", _MULTIPLY, _constant(1 << -_FP4_AS_E4M3))
 
 
 def _bias_step(inputs: Inputs) -> tuple[Step, ...]:
@@ -172,7 +172,7 @@ def _mx(problem: Problem, inputs: Inputs) -> Recipe:
 def _mx_a8w4(problem: Problem, inputs: Inputs) -> Recipe:
     total = _mx_sum(problem, inputs)._replace(b_exponent=_FP4_AS_E4M3)
     if total.start is not None:  # the bias is scaled down too, in its own dtype
-        start = (total.start * np.float32(2.0**_FP4_AS_E4M3)).astype(problem.specs["bias"].array_type)
+        start = np.ldexp(total.start, _FP4_AS_E4M3).astype(problem.specs["bias"].array_type)
         total = total._replace(start=start.astype(np.float32))
     return total, (_UNDO_FP4_SHIFT,), _NARROW[problem.out_dtype]
 
