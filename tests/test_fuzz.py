@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from support.fuzz_seeds import OUTPUTS, SEEDS, pick
+from support.fuzz_seeds import JUNK, OUTPUTS, SEEDS, pick
 from support.quant_matmul import A2, A5, descriptor
 
 from quantemu import NzWeight, aclnn, soc
@@ -17,22 +17,6 @@ OPERATORS = [name.removesuffix("GetWorkspaceSize") for name in dir(aclnn) if nam
 TRIALS = 500
 MARGIN = 64
 NUMBERS = (0, 1, -1, 2, 3, 29, 32, 36, 40, 64, 128, 256, 2**31, 2**32 + 2**16 + 32, 2**63 - 1, -(2**63))
-JUNK = (
-    None,
-    "mx",
-    "",
-    b"x",
-    1.5,
-    float("nan"),
-    float("inf"),
-    10**400,
-    True,
-    [],
-    [None],
-    {},
-    np.zeros(()),
-    np.array(["a"]),
-)
 
 
 def fields_of(value):

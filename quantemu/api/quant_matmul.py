@@ -113,13 +113,14 @@ def quant_matmul(
     entry = _NZ_ENTRY if right.spec.is_nz else _ND_ENTRY
     flags = as_bool(transpose_x1, "transpose_x1"), as_bool(transpose_x2, "transpose_x2")
     result_dtype = as_dtype(out_dtype, "out_dtype")
-    left_scale, right_scale = _side_input(x1_scale, "x1_scale"), required(_side_input(x2_scale, "x2_scale"), "x2_scale")
-    offset = _side_input(x2_offset, "x2_offset", FP32 if left_scale is None else FP16)
-    output_scale = _as_row(_side_input(y_scale, "y_scale"), "y_scale")
-
     activations, weights = left.spec.dtype, right.spec.dtype
     int4_weight = weights in (INT4, INT32)
     fp4_weight = weights in (E2M1, FP32) and activations is not E2M1
+
+    left_scale = _side_input(x1_scale, "x1_scale")
+    right_scale = required(_side_input(x2_scale, "x2_scale", result_dtype if fp4_weight else FP32), "x2_scale")
+    offset = _side_input(x2_offset, "x2_offset", FP32 if left_scale is None else FP16)
+    output_scale = _as_row(_side_input(y_scale, "y_scale"), "y_scale")
     addend = _side_input(bias, "bias", result_dtype if fp4_weight else _bias_numbers(bias, activations))
     if fp4_weight:
         addend, output_scale = _as_row(addend, "bias"), output_scale and _as_words(output_scale, "y_scale")

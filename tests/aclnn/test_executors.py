@@ -3,19 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.quant_matmul import (
-    A2,
-    A5,
-    INT4,
-    INVALID,
-    NULLPTR,
-    assert_same_bits,
-    descriptor,
-    example,
-    phase_one,
-    run,
-    status_of,
-)
+from support.arrays import assert_same_bits
+from support.operator_calls import INVALID, NULLPTR
+from support.quant_matmul import A2, A5, INT4, descriptor, example, phase_one, run, status_of
 
 from quantemu import aclnn, soc
 

@@ -2,82 +2,37 @@
 
 import numpy as np
 import pytest
-from support.quant_matmul import (
-    A2,
-    A5,
-    BF16,
-    F16,
-    F32,
-    INT4,
-    INVALID,
-    MODES,
-    NULLPTR,
-    assert_same_bits,
-    descriptor,
-    example,
-    phase_one,
-    run,
-    status_of,
-)
+from support.arrays import LAYOUTS, WRITABLE_LAYOUTS, assert_same_bits
+from support.operator_calls import INVALID, NULLPTR
+from support.quant_matmul import A2, A5, BF16, F16, F32, INT4, MODES, descriptor, example, phase_one, run, status_of
 
 from quantemu import aclnn, pack_int4, soc, to_nz
 
 ND = aclnn.ACL_FORMAT_ND
 
 
-def unaligned(array):
-    return np.frombuffer(bytearray(b"\0" + array.tobytes()), array.dtype, offset=1).reshape(array.shape)
-
-
-def reversed_strides(array):
-    return np.flip(np.flip(array).copy())
-
-
-def sliced(array):
-    return np.repeat(array, 3, axis=-1)[..., 1::3]
-
-
-def byte_swapped(array):
-    if array.itemsize == 1:
-        return array
-    return array.view(f"u{array.itemsize}").byteswap().view(array.dtype.newbyteorder())
-
-
-def record_field(array):
-    records = np.zeros(array.shape, [("pad", np.uint8), ("value", array.dtype)])
-    records["value"] = array
-    return records["value"]
-
-
-def read_only(array):
-    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
-
-
-WRITABLE = [unaligned, reversed_strides, sliced, byte_swapped, record_field, np.asfortranarray]
-
-
-@pytest.mark.parametrize("disguise", [*WRITABLE, read_only])
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("mode", "chip"), dict(MODES).items())
-def test_inputs_in_any_memory_layout(rng, mode, chip, disguise):
-    call = example(mode, rng)
+def test_inputs_in_any_memory_layout(rng, mode, chip, layout):
+    call, disguise = example(mode, rng), LAYOUTS[layout]
     changed = {name: disguise(array) for name, array in call.items() if name not in ("out", "groupSize")}
     if call["x2"].flags.f_contiguous:
-        changed["x2"] = disguise(call["x2"].T).T if disguise is not np.asfortranarray else call["x2"]
+        changed["x2"] = disguise(call["x2"].T).T if layout != "fortran" else call["x2"]
     before = {name: array.tobytes() for name, array in changed.items()}
     assert_same_bits(run(chip, call | changed), run(chip, call))
     assert before == {name: array.tobytes() for name, array in changed.items()}
 
 
-@pytest.mark.parametrize("disguise", WRITABLE)
+@pytest.mark.parametrize("layout", WRITABLE_LAYOUTS)
 @pytest.mark.parametrize("mode", ["int8-requant", "pertoken-bf16", "pertoken-fp16", "int8-int32"])
 @pytest.mark.parametrize("shape", [(5, 24), (5, 1, 24), (2, 2, 5, 24)])
-def test_outputs_in_any_memory_layout(rng, mode, disguise, shape):
+def test_outputs_in_any_memory_layout(rng, mode, layout, shape):
     call = example(mode, rng)
     call |= {"x1": np.broadcast_to(call["x1"], (*shape[:-2], 5, 96))} if len(shape) == 4 else {}
     call["out"] = np.zeros(shape, call["out"].dtype)
-    out = disguise(call["out"].copy())
+    out = LAYOUTS[layout](call["out"])
     assert status_of(A2, call | {"out": out}) == 0
-    assert_same_bits(byte_swapped(out) if disguise is byte_swapped else out, run(A2, call))
+    assert_same_bits(out, run(A2, call))
 
 
 def test_broadcast_inputs(rng):
@@ -153,7 +108,7 @@ def test_an_output_must_not_overlap_itself(rng, strides, status):
 
 def test_a_read_only_output(rng):
     call = example("pertoken-fp16", rng)
-    assert status_of(A2, call | {"out": read_only(call["out"])}) == INVALID
+    assert status_of(A2, call | {"out": LAYOUTS["read-only"](call["out"])}) == INVALID
     assert "out must be writable" in aclnn.aclGetRecentErrMsg()
 
 

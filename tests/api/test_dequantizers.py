@@ -3,8 +3,8 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support.operator_calls import LAYOUTS
-from support.quantizer_formulas import F32, assert_same_bits
+from support.arrays import LAYOUTS, assert_same_bits
+from support.quantizer_formulas import F32
 
 import quantemu
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, HIF8, code_values

@@ -2,7 +2,8 @@ import pickle
 
 import numpy as np
 import pytest
-from support.quant_matmul import BF16, E4M3, F32, FP4, INT4, assert_same_bits
+from support.arrays import assert_same_bits
+from support.quant_matmul import BF16, E4M3, F32, FP4, INT4
 
 from quantemu import AclnnError, from_nz, pack_fp4, pack_int4, to_nz, unpack_fp4, unpack_int4
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support.quant_matmul import A2, A5, BF16, E4M3, F16, F32, INT4, MODES, assert_same_bits, example, run, words
+from support.arrays import assert_same_bits
+from support.quant_matmul import A2, A5, BF16, E4M3, F16, F32, INT4, MODES, example, run, words
 
 import quantemu
 from quantemu import AclnnError, quant_matmul, soc, to_nz, unpack_int4
@@ -144,3 +145,9 @@ def test_whole_numbers_are_a_float_bias_beside_float_matrices():
     with quantemu.soc(A5):
         out = quantemu.quant_matmul(x, x, 0.5, x1_scale=1.0, bias=[1, 2], out_dtype="float32")
     assert out.tolist() == [[2, 3], [2, 3]]
+
+
+def test_float64_group_scales_of_fp4_weights_take_the_results_dtype(rng):
+    call = keywords(example("fp8-fp4-group", rng)) | {"out_dtype": F16}
+    with quantemu.soc(A5):
+        assert_same_bits(quant_matmul(**call | {"x2_scale": call["x2_scale"].astype(float)}), quant_matmul(**call))

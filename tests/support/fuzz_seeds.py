@@ -5,6 +5,22 @@ from support.quant_matmul import A2, A5, BF16, E4M3, E8M0, F16, F32, FP4, INT4, 
 
 from quantemu import to_nz
 
+JUNK = (
+    None,
+    "mx",
+    "",
+    b"x",
+    1.5,
+    float("nan"),
+    float("inf"),
+    10**400,
+    True,
+    [],
+    [None],
+    {},
+    np.zeros(()),
+    np.array(["a"]),
+)
 OUTPUTS = {"out", "y", "yOut", "scaleOut", "offsetOut", "mxscaleOut", "weightInt4Pack", "dstTensor", "mmWeightRef"}
 
 

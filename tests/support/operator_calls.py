@@ -1,4 +1,4 @@
-"""Calling the grouped, quantizing and preparing operators through both phases."""
+"""Calling any operator through both phases."""
 
 import numpy as np
 
@@ -46,38 +46,3 @@ def run(operator, *args):
 def assert_refused(outcome, status, *words):
     assert outcome[0] == status, outcome[1]
     assert all(word in outcome[1] for word in words), outcome[1]
-
-
-def _read_only(array):
-    array = array.copy()
-    array.flags.writeable = False
-    return array
-
-
-def _spread(array):
-    wide = np.zeros([2 * length for length in array.shape], array.dtype)[(slice(None, None, 2),) * array.ndim]
-    wide[...] = array
-    return wide
-
-
-def _unaligned(array):
-    shifted = np.ndarray(array.shape, array.dtype, bytearray(array.nbytes + 1), 1)
-    shifted[...] = array
-    return shifted
-
-
-def _byte_swapped(array):
-    if array.itemsize == 1 or array.dtype.kind not in "iuf":
-        return array.copy()
-    return array.astype(array.dtype.newbyteorder())
-
-
-# Each returns the same values, laid out otherwise.
-WRITABLE_LAYOUTS = {
-    "fortran": lambda array: array.copy(order="F"),
-    "spread": _spread,
-    "reversed": lambda array: np.flip(np.flip(array).copy()),
-    "unaligned": _unaligned,
-    "byte-swapped": _byte_swapped,
-}
-LAYOUTS = {**WRITABLE_LAYOUTS, "read-only": _read_only}

@@ -13,7 +13,6 @@ A2, A5 = "Ascend910B", "Ascend950"
 F32, F16, BF16 = np.float32, np.float16, ml_dtypes.bfloat16
 INT4, FP4, E8M0 = ml_dtypes.int4, ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e8m0fnu
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
-NULLPTR, INVALID, UNSUPPORTED = 161001, 161002, 361001
 BLOCKS, SQUARE_BLOCKS, MX = 4303356032, 549764202624, 4295032864
 
 _V5_NAMES = {"scale": "x2Scale", "offset": "x2Offset", "pertokenScaleOptional": "x1Scale"}
@@ -125,10 +124,3 @@ def run(chip, call, op="V5", **options):
     out = np.zeros_like(call["out"])
     assert status_of(chip, call | {"out": out}, op, **options) == 0, aclnn.aclGetRecentErrMsg()
     return out
-
-
-def assert_same_bits(got, wanted):
-    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
-    nan = np.isnan(wanted.astype(F32))
-    np.testing.assert_array_equal(np.isnan(got.astype(F32)), nan)
-    np.testing.assert_array_equal(got.view(f"u{got.itemsize}")[~nan], wanted.view(f"u{got.itemsize}")[~nan])

@@ -93,16 +93,3 @@ def hard_rows(array_type, length, seed=0):
     # With these as amax the scale is 1, so multiples of a half or a quarter are ties.
     rows += [topped(np.rint(noise(min(top, 64)) * 4) / 4, top) for top in (1.75, 6, 7, 127, 448, 32768, 57344)]
     return np.array(rows).astype(array_type)
-
-
-def assert_same_bits(got, wanted):
-    """Compare dtype, shape and bits, taking every float32 NaN to be the same."""
-    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
-    if got.dtype == F32:
-        got, wanted = (np.where(np.isnan(array), F32(np.nan), array) for array in (got, wanted))
-    np.testing.assert_array_equal(got.view(f"u{got.itemsize}"), wanted.view(f"u{got.itemsize}"))
-
-
-def assert_all_same(got, wanted):
-    for one, other in zip(got, wanted, strict=True):
-        assert_same_bits(one, other)

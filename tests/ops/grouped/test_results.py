@@ -5,13 +5,12 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
+from support.arrays import LAYOUTS, WRITABLE_LAYOUTS
 from support.grouped_calls import OPERATOR, Experts, device_bytes
 from support.operator_calls import (
     INVALID,
-    LAYOUTS,
     NULLPTR,
     UNWRITTEN,
-    WRITABLE_LAYOUTS,
     assert_refused,
     attempt,
     blank,

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support.operator_calls import INVALID, LAYOUTS, NULLPTR, WRITABLE_LAYOUTS, assert_refused, blank, plan, run
+from support.arrays import LAYOUTS, WRITABLE_LAYOUTS
+from support.operator_calls import INVALID, NULLPTR, assert_refused, blank, plan, run
 
 import quantemu
 from quantemu.formats import FP16, FP32, INT32, UINT64

@@ -4,10 +4,10 @@ from math import prod
 
 import numpy as np
 import pytest
+from support.arrays import LAYOUTS
 from support.grouped_calls import device_bytes
 from support.operator_calls import (
     INVALID,
-    LAYOUTS,
     NULLPTR,
     OK,
     RUNTIME,

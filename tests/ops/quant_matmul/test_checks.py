@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.operator_calls import INVALID, NULLPTR, RUNTIME
 from support.quant_matmul import (
     A2,
     A5,
@@ -14,11 +15,8 @@ from support.quant_matmul import (
     F32,
     FP4,
     INT4,
-    INVALID,
     MX,
-    NULLPTR,
     SQUARE_BLOCKS,
-    UNSUPPORTED,
     blank,
     phase_one,
 )
@@ -131,14 +129,14 @@ REFUSED = [
     (A5, "WeightNz", static(m=0) | nz(storage=(1024,)), INVALID, "storage"),
     (A5, "V5", static() | {"bias": blank(I32, 0)}, INVALID, "bias"),
     # The other chip's A8W4.
-    (A5, "V5", a8w4(), UNSUPPORTED, "Ascend910B"),
-    (A5, "V5", a8w4(m=0, grouped=True), UNSUPPORTED, "Ascend910B"),
-    (A5, "V5", a8w4() | {"x2": blank(INT4, 512, 16), "yOffset": None}, UNSUPPORTED, "Ascend910B"),
+    (A5, "V5", a8w4(), RUNTIME, "Ascend910B"),
+    (A5, "V5", a8w4(m=0, grouped=True), RUNTIME, "Ascend910B"),
+    (A5, "V5", a8w4() | {"x2": blank(INT4, 512, 16), "yOffset": None}, RUNTIME, "Ascend910B"),
     (A5, "V5", a8w4() | {"groupSize": 256}, INVALID, "groupSize"),
     (A5, "V5", a8w4(grouped=True) | {"transposeX2": True}, INVALID, "transposeX2"),
     (A5, "V5", a8w4() | {"out": blank(F16, 4, 1, 16)}, INVALID, "out"),
-    (A2, "V5", mx_a8w4(k=12), UNSUPPORTED, "Ascend950"),
-    (A2, "V5", tcg() | {"x1": blank(E5M2, 4, 128)}, UNSUPPORTED, "Ascend950"),
+    (A2, "V5", mx_a8w4(k=12), RUNTIME, "Ascend950"),
+    (A2, "V5", tcg() | {"x1": blank(E5M2, 4, 128)}, RUNTIME, "Ascend950"),
     (A2, "V5", tcg() | {"x2Scale": blank(F32, 16, 4)}, INVALID, "x2Scale"),
     (A2, "V5", tcg() | {"transposeX1": True}, INVALID, "transposeX1"),
     (A2, "V5", mx_a8w4() | {"groupSize": 0}, INVALID, "groupSize"),

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.arrays import assert_same_bits
 from support.quant_matmul import (
     A2,
     A5,
@@ -13,7 +14,6 @@ from support.quant_matmul import (
     INT4,
     MODES,
     SQUARE_BLOCKS,
-    assert_same_bits,
     descriptor,
     example,
     run,

@@ -8,7 +8,8 @@ import hashlib
 
 import numpy as np
 import pytest
-from support.quant_matmul import A2, A5, BF16, F16, F32, assert_same_bits, phase_one, run
+from support.arrays import assert_same_bits
+from support.quant_matmul import A2, A5, BF16, F16, F32, phase_one, run
 
 from quantemu import _kernels, soc
 from quantemu.formats import FP32

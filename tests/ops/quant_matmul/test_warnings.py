@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from support.quant_matmul import A2, A5, F16, F32, assert_same_bits, example, run, words
+from support.arrays import assert_same_bits
+from support.quant_matmul import A2, A5, F16, F32, example, run, words
 
 from quantemu import QuantemuWarning
 

@@ -2,17 +2,8 @@
 
 import numpy as np
 import pytest
-from support.operator_calls import (
-    INVALID,
-    LAYOUTS,
-    WRITABLE_LAYOUTS,
-    assert_refused,
-    attempt,
-    is_unwritten,
-    run,
-    unwritten,
-)
-from support.quantizer_formulas import assert_all_same
+from support.arrays import LAYOUTS, WRITABLE_LAYOUTS, assert_all_same
+from support.operator_calls import INVALID, assert_refused, attempt, is_unwritten, run, unwritten
 
 import quantemu
 from quantemu import aclnn, reference

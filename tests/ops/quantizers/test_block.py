@@ -3,8 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support.arrays import assert_all_same, assert_same_bits
 from support.operator_calls import INVALID, NULLPTR, OK, assert_refused, blank, plan, run
-from support.quantizer_formulas import F32, assert_all_same, assert_same_bits, cast, hard_rows
+from support.quantizer_formulas import F32, cast, hard_rows
 
 import quantemu
 from quantemu.formats import E2M1, E4M3, E5M2, ELEMENTS, FP16, FP32, HIF8, INT4, INT8

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support.arrays import assert_all_same, assert_same_bits
 from support.operator_calls import (
     INVALID,
     NULLPTR,
@@ -15,7 +16,7 @@ from support.operator_calls import (
     run,
     unwritten,
 )
-from support.quantizer_formulas import F32, assert_all_same, assert_same_bits, cast, hard_rows
+from support.quantizer_formulas import F32, cast, hard_rows
 
 import quantemu
 from quantemu import aclnn

@@ -3,8 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support.arrays import assert_same_bits
 from support.operator_calls import INVALID, NULLPTR, OK, RUNTIME, assert_refused, blank, plan, run, unwritten
-from support.quantizer_formulas import F32, assert_same_bits, hard_rows, mx_quantize
+from support.quantizer_formulas import F32, hard_rows, mx_quantize
 
 import quantemu
 from quantemu import aclnn
