@@ -1,0 +1,138 @@
+"""Seeded inputs, and quantemu's calls on them. Each maker returns a `Work` whose weights are already prepared."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import quantemu
+from quantemu import aclnn
+
+SIZE = 4096
+BFLOAT16 = ml_dtypes.bfloat16
+LAYOUTS = ("transposed", "NZ", "NZ transposed")
+
+
+class Work(NamedTuple):
+    call: Callable[[], object]
+    operations: int  # two for each multiply-add, or else one for each element
+    peak: str | None = None  # which of the CPU's peaks it is held against
+
+
+@cache
+def gaussian(*shape, outliers=False):
+    """With `outliers`, one channel in a hundred is 50 times as large, as in language models' activations."""
+    rng = np.random.default_rng(shape)
+    values = rng.standard_normal(shape, np.float32)
+    return values * np.where(rng.random(shape[-1]) < 0.01, np.float32(50), np.float32(1)) if outliers else values
+
+
+@cache
+def integers(*shape):
+    return np.random.default_rng(shape).integers(-128, 128, shape, np.int8)
+
+
+def scales(*shape):
+    return np.random.default_rng(shape).uniform(1e-3, 1e-2, shape).astype(np.float32)
+
+
+@cache
+def mx(*shape, dtype="float8_e4m3fn", outliers=False, size=1.0):
+    """Return codes and scales, quantized along the last axis."""
+    return quantemu.dynamic_mx_quant(gaussian(*shape, outliers=outliers) * np.float32(size), dtype)
+
+
+def _weight(stored, layout):
+    """Take (..., n, k) matrices, and return the (..., k, n) weight in the layout."""
+    weight = stored.swapaxes(-1, -2)
+    if layout.startswith("NZ"):
+        return quantemu.to_nz(weight, transposed="transposed" in layout)
+    return weight if layout == "transposed" else np.ascontiguousarray(weight)
+
+
+def _mx_weight(codes, stored_scales, layout):
+    weight_scales = stored_scales.swapaxes(-2, -3)
+    return _weight(codes, layout), weight_scales if "transposed" in layout else np.ascontiguousarray(weight_scales)
+
+
+def _on(chip, function, *arguments, accumulator="truncating", **options):
+    def call():
+        with quantemu.soc(chip, accumulator=accumulator):
+            return function(*arguments, **options)
+
+    return call
+
+
+def _integer_matmul(x, weight, weight_scales, n, **options):
+    call = _on("Ascend910B", quantemu.quant_matmul, x, weight, weight_scales, out_dtype=BFLOAT16, **options)
+    return Work(call, 2 * x.size * n, "int8")
+
+
+def int8(m, layout, k=SIZE, n=SIZE):
+    return _integer_matmul(integers(m, k), _weight(integers(n, k), layout), scales(n), n, x1_scale=scales(m))
+
+
+def _int4(*shape):
+    return (integers(*shape) >> 4).astype(ml_dtypes.int4)
+
+
+def a8w4(m, layout):
+    weight = _weight(_int4(SIZE, SIZE), layout)
+    weight = weight if layout == "NZ" else quantemu.pack_int4(weight)
+    return _integer_matmul(integers(m, SIZE), weight, scales(SIZE // 256, SIZE), SIZE, x1_scale=scales(m, 1))
+
+
+def a4w4(m, layout):
+    return _integer_matmul(_int4(m, SIZE), _weight(_int4(SIZE, SIZE), layout), scales(SIZE), SIZE, x1_scale=scales(m))
+
+
+def a4w4_groups(m):
+    x, weight, groups = quantemu.pack_int4(_int4(m, SIZE)), quantemu.pack_int4(_int4(SIZE, SIZE)), (SIZE // 256, SIZE)
+    options = {"x1_scale": scales(m, 1), "x2_offset": scales(*groups).astype(np.float16), "transpose_x2": True}
+    return _integer_matmul(x, weight, scales(*groups), SIZE, **options)
+
+
+def per_block(m):
+    blocks = SIZE // 128
+    options = {"x1_scale": scales(m, blocks), "bias": scales(SIZE), "transpose_x2": True}
+    return _integer_matmul(integers(m, SIZE), integers(SIZE, SIZE), scales(blocks, blocks), SIZE, **options)
+
+
+def mx_matmul(m, layout, accumulator="truncating", dtype="float8_e4m3fn", outliers=False, k=SIZE, n=SIZE):
+    x, x_scales = mx(m, k, dtype=dtype, outliers=outliers)
+    weight = _mx_weight(*mx(n, k, dtype=dtype, outliers=outliers), layout)
+    options = {"x1_scale": x_scales, "out_dtype": BFLOAT16, "accumulator": accumulator}
+    return Work(_on("Ascend950", quantemu.quant_matmul, x, *weight, **options), 2 * m * k * n, "float32")
+
+
+def expert_inputs(counts, size):
+    """The weights are small enough for the sums to lie where GELU bends."""
+    return mx(sum(counts), size), mx(len(counts), size, size, size=size**-0.5)
+
+
+def grouped(counts, size, layout):
+    (x, x_scales), stored = expert_inputs(counts, size)
+    weight, weight_scales = _mx_weight(*stored, layout)
+    arguments = (x, weight, x_scales, weight_scales, counts)
+    call = _on("Ascend950", quantemu.grouped_matmul_activation_quant, *arguments, group_list_type=1)
+    return Work(call, 2 * x.size * size, "float32")
+
+
+def mx_quantize():
+    return Work(partial(quantemu.dynamic_mx_quant, gaussian(SIZE, SIZE).astype(BFLOAT16)), SIZE * SIZE)
+
+
+def small_call():
+    """Both phases of the mirror, on the process's chip."""
+    x, weight, x_scales, weight_scales = integers(16, 32), integers(32, 16), scales(16), scales(16)
+    out = np.empty((16, 16), BFLOAT16)
+    arguments = (x, weight, x_scales, weight_scales, None, None, None, None, None, False, False, 0, out)
+    workspace = np.empty(aclnn.aclnnQuantMatmulV5GetWorkspaceSize(*arguments)[0], np.uint8)
+
+    def call():
+        size, executor, status = aclnn.aclnnQuantMatmulV5GetWorkspaceSize(*arguments)
+        return status or aclnn.aclnnQuantMatmulV5(workspace, size, executor, None)
+
+    return Work(call, 2 * 16 * 32 * 16)
