@@ -1,12 +1,26 @@
 """The `quantemu` command. A command's module imports its machinery inside the function, so that --help is quick."""
 
+from collections.abc import Callable
+
 import typer
 
+from quantemu.cli.compare import compare
+from quantemu.cli.explain import explain
 from quantemu.cli.failures import reporting
+from quantemu.cli.info import info
+from quantemu.cli.new import new
+from quantemu.cli.probe import probe
 from quantemu.cli.run import run
+from quantemu.cli.study import study
 
-COMMANDS = [
+COMMANDS: list[Callable[..., None]] = [
+    new,
     run,
+    compare,
+    explain,
+    probe,
+    study,
+    info,
 ]
 
 app = typer.Typer(

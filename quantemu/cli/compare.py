@@ -8,7 +8,19 @@ from typing import Annotated, Any
 import typer
 
 from quantemu.cli import failures
-from quantemu.cli.shared import CasePath, Data, Force, Json, Options, Select, Soc, Tensors, load_arguments, pairs
+from quantemu.cli.shared import (
+    CasePath,
+    Data,
+    Force,
+    Json,
+    Options,
+    Select,
+    Soc,
+    Tensors,
+    each_case,
+    load_arguments,
+    pairs,
+)
 
 
 def _dumps(items: list[str] | None, what: str) -> list[str] | dict[str, str] | None:
@@ -27,7 +39,7 @@ def compare(
     dumps: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="DUMP...",
+            metavar="DUMP",
             help="A file for each output, in order or as NAME=FILE, or a folder. The default is the case's own.",
         ),
     ] = None,
@@ -61,7 +73,7 @@ def compare(
 ) -> None:
     """Compare dumped outputs with the golden, and say why they differ. Exits with 0 for a match and 1 for none."""
     from quantemu import diagnosis
-    from quantemu.cases import find_cases
+    from quantemu.cases import Case, find_cases
     from quantemu.cli.compare_report import print_comparison
     from quantemu.diagnosis.records import VERSION
 
@@ -71,25 +83,17 @@ def compare(
     if wanted > 1 and (given or others or tensors or map_file):
         raise ValueError(f"DUMP, --third, --tensor and --map are for one case, but {path} has {wanted}; use --case")
     settings: dict[str, Any] = {"rtol": rtol, "ptol": ptol, "atol": atol, "level": level, "worst": worst}
-    reports: list[dict[str, Any]] = []
-    for name, load, skipped in found:
-        if skipped:
-            failures.say("note", f"{name} is skipped because {skipped}")
-            reports.append({"case": name, "skipped": skipped})
-            continue
-        try:
-            comparison = diagnosis.compare(load(), given, verdict=verdict, third=others, causes=causes, **settings)
-            if map_file:
-                comparison.save_map(map_file, force=force)
-        except failures.BAD_INPUT_ERRORS as error:
-            message = failures.explain_error(error)
-            failures.say("error", message if wanted == 1 or name in message else f"{name}: {message}")
-            reports.append({"case": name, "error": message})
-            continue
-        reports.append(comparison.to_dict())
+
+    def compare_one(case: Case) -> dict[str, Any]:
+        comparison = diagnosis.compare(case, given, verdict=verdict, third=others, causes=causes, **settings)
+        if map_file:
+            comparison.save_map(map_file, force=force)
         if not as_json:
             print_comparison(comparison, causes)
             typer.echo("\n" * (wanted > 1), nl=False)
+        return comparison.to_dict()
+
+    reports = each_case(found, compare_one)
     matches = sum(report.get("match", False) for report in reports)
     if as_json:
         typer.echo(json.dumps({"version": VERSION, "match": matches == wanted, "cases": reports}, indent=2))

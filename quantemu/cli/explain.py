@@ -8,6 +8,7 @@ import typer
 
 from quantemu.cli.shared import CasePath, Data, Json, Options, Select, Soc, Tensors, open_case
 from quantemu.cli.tables import number, paragraph, table, title
+from quantemu.evidence import Level
 
 
 def _index(text: str) -> tuple[int, ...]:
@@ -46,4 +47,7 @@ def explain(
         typer.echo()
         for evidence in explanation.evidence:
             typer.echo(f"{evidence.step} ({evidence.level})")
-            paragraph(f"{evidence.basis} Not known: {evidence.unknown}", "  ")
+            paragraph(evidence.basis, "  ")
+            paragraph(f"Not known: {evidence.unknown}", "  ")
+        if any(evidence.level in (Level.DEVICE, Level.DEVICE_IN_PART) for evidence in explanation.evidence):
+            paragraph("Evidence from a device is what a third party reports of Ascend950. This project measured none.")

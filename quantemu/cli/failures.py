@@ -9,6 +9,7 @@ from typing import Any, ParamSpec
 
 import typer
 
+from quantemu import _kernels
 from quantemu.chips import SocNotChosenError
 from quantemu.errors import QuantemuWarning
 
@@ -61,6 +62,7 @@ def reporting(command: Callable[P, None]) -> Callable[P, None]:
     @wraps(command)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
         try:
+            _kernels.get_isa()  # a bad QUANTEMU_ISA is one error, before any work, and not one for each case
             with _plain_warnings():
                 command(*args, **kwargs)
         except (typer.Exit, typer.Abort, typer.BadParameter, BrokenPipeError):

@@ -16,7 +16,9 @@ WIDTH = 100  # of prose. A table is as wide as its cells, so that a number is ne
 
 
 def paragraph(text: str, indent: str = "") -> None:
-    typer.echo(textwrap.fill(printable(text), WIDTH, initial_indent=indent, subsequent_indent=indent))
+    typer.echo(
+        textwrap.fill(printable(text), WIDTH, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
+    )
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> None:

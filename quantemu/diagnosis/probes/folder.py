@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from quantemu import __version__
-from quantemu.cases import CaseError, case_files, load_case
+from quantemu.cases import CaseError, case_files, load_case, text
 from quantemu.cases.atomic import write_files
 from quantemu.cases.attributes import checked_soc
 from quantemu.cases.case import StrPath
 from quantemu.cases.dtypes import dtype_name
 from quantemu.cases.errors import about, unknown
-from quantemu.cases.text import read_text
 from quantemu.chips import SOCS, get_soc
 from quantemu.diagnosis.probes.inputs import Probe
 from quantemu.diagnosis.probes.questions import QUESTIONS
@@ -63,10 +62,7 @@ def write_probes(
 
 def read_json(path: Path) -> dict[str, Any]:
     with about(path):
-        try:
-            record = json.loads(read_text(path, _LARGEST_JSON))
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise CaseError(f"this is not valid JSON: {error}") from None
+        record = text.read_json(path, _LARGEST_JSON)
         found = record.get("format") if isinstance(record, dict) else None
         if found != FORMAT:
             raise CaseError(f"format must be {FORMAT}, got {found!r}; a newer quantemu may have written it")

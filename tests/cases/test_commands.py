@@ -1,0 +1,142 @@
+"""quantemu new, run and info, and what all commands share."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.child_python import child_output
+from support.command_line import DOCS, quantemu, run_page
+from support.vendor_files import ttk_row, write_csv
+
+from quantemu import __version__, get_isa, get_num_threads
+from quantemu.cases import MODES, Case, load_case, new_case, read_dump, read_record
+from quantemu.cli import COMMANDS
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("QUANTEMU_SOC", raising=False)
+
+
+def test_the_pages():
+    assert run_page("cases.md") == [0, 2, 0, 0, 0]
+    Path("demo").rename("earlier")
+    assert run_page("cli.md") == [0, 0, 0, 0]
+    for command in COMMANDS:
+        assert f"\n| `{command.__name__}" in (DOCS / "cli.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("form", ["bin", "npy", "safetensors", "pt"])
+def test_new_and_run_give_what_python_does(form):
+    if form == "pt":
+        pytest.importorskip("torch")
+    shape = ["-m", 3, "-k", 64, "-n", 16, "--batch", "2x2", "--transpose-x2", "--dtype", "x1=e2m1"]
+    quantemu("new", "mx", *shape, "--seed", 7, "--attribute", "groupSize=[0,0,32]", "--as", form)
+    report = json.loads(quantemu("run", "mx", "--as", form, "--json").stdout)["cases"][0]["outputs"]["out"]
+    case = new_case("mx", m=3, k=64, n=16, batch=(2, 2), transpose_x2=True, dtypes={"x1": "e2m1"}, seed=7)
+    assert (Path(report["file"]), report["record"]["attributes"]["groupSize"]) == (
+        Path(f"mx/golden/out.{form}"),
+        [0, 0, 32],
+    )
+    assert np.array_equal(read_dump(case, "out", report["file"]).data, case.run()["out"].data)
+
+
+def test_new_keeps_an_edited_case():
+    quantemu("new", "mx")
+    Path("mx/case.toml").write_text("mine")
+    data = Path("mx/x1.bin").read_bytes()
+    assert "--force" in quantemu("new", "mx", "--seed", 1, code=2).stderr
+    assert (Path("mx/case.toml").read_text(), Path("mx/x1.bin").read_bytes()) == ("mine", data)
+    quantemu("new", "mx", "--seed", 1, "--force")
+    assert load_case("mx").inputs["x1"].data.tobytes() != data
+
+
+def test_the_chip_and_options_reach_the_record():
+    quantemu("new", "int8-bf16", "a", "--soc", "a2")
+    quantemu("run", "a", "--soc", "ascend950pr", "--option", "fixpipe_overflow=inf", "-o", "b")
+    record = read_record("b/out.bin")
+    assert (record["soc"], record["options"]["fixpipe_overflow"]) == ("Ascend950", "inf")
+
+
+def test_a_bad_row_stops_no_other_and_names_stay_in_the_folder():
+    row = ttk_row(new_case("mx", m=2, k=64, n=8))
+    changes = {"b": {"api_name": "aclnnMatmul"}, "../up\x1b[2J": {}, "off": {"is_enabled": "0"}, "good": {}}
+    write_csv(Path("a.csv"), [row | {"testcase_name": name} | more for name, more in changes.items()])
+    result = quantemu("run", "a.csv", "--soc", "A5", "-o", "out", "--json", code=2)
+    assert [list(case)[1] for case in json.loads(result.stdout)["cases"]] == ["error", "outputs", "skipped", "outputs"]
+    assert sorted(path.parent.as_posix() for path in Path().rglob("out.bin")) == ["out/_._up__2J", "out/good"]
+    assert "\x1b" not in result.stderr
+    assert "pick one with --case" in quantemu("run", "a.csv", "--tensor", "x1=a.bin", code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run nowhere", "nowhere: No such file"),
+        ("run .", "no case.toml"),
+        ("run mx/x1.bin", "this is a tensor file"),
+        ("run mx --soc A2", "ACLNN_ERR"),
+        ("run mx --soc 310", "unknown SoC"),
+        ("run mx --option accumulator", "takes NAME=VALUE"),
+        ("run mx --option acumulator=fp32", "did you mean 'accumulator'"),
+        ("run mx --tensor x3=mx/x1.bin", "unknown input 'x3'"),
+        ("run mx --tensor x2=mx/x1.bin", "has 16384 bytes, but float8_e4m3fn [512, 64] needs 32768"),
+        ("run mx --data mx", "TTK csv only"),
+        ("run mx -o mx/x1.bin", "mx/x1.bin"),
+        ("new int8-bf16", "pass --soc"),
+        ("new mx other --batch two", "--batch takes sizes"),
+        ("new mx other --attribute groupSize=big", "groupSize: must be"),
+        ("info --soc 310", "unknown SoC"),
+    ],
+)
+def test_bad_input_gets_one_line_and_writes_nothing(command, message):
+    quantemu("new", "mx")
+    before = set(Path().rglob("*"))
+    (line,) = quantemu(*command.split(), code=2).stderr.splitlines()
+    assert line.startswith("error: ")
+    assert message in line
+    assert set(Path().rglob("*")) == before
+
+
+def test_a_call_that_would_not_deploy_gets_a_warning():
+    quantemu("new", "int8-block", "a", "--soc", "A2", "--no-bias", "-m", 1)
+    assert quantemu("run", "a").stderr.startswith("warning: this call won't deploy")
+
+
+def test_a_crash_is_not_a_mismatch(monkeypatch):
+    quantemu("new", "mx")
+    monkeypatch.setattr(Case, "run", lambda _: {}["bug"])
+    assert "Traceback" in quantemu("run", "mx", code=3).stderr
+
+
+def test_a_bad_code_path_is_one_error_and_writes_nothing(monkeypatch):
+    def refuse():
+        raise ValueError("QUANTEMU_ISA: no such code path")
+
+    monkeypatch.setattr("quantemu._kernels.get_isa", refuse)
+    for command in (["info"], ["new", "mx"]):
+        assert quantemu(*command, code=2).stderr == "error: QUANTEMU_ISA: no such code path\n"
+    assert list(Path().iterdir()) == []
+
+
+def test_info():
+    facts, text = json.loads(quantemu("info", "--json").stdout), quantemu("info").stdout
+    assert (facts["quantemu"], facts["isa"], facts["threads"]) == (__version__, get_isa(), get_num_threads())
+    assert [mode["name"] for mode in facts["modes"]] == list(MODES)
+    assert all(word in text for word in (__version__, get_isa(), *MODES))
+    assert "grouped" not in quantemu("info", "--soc", "A2").stdout
+    assert quantemu("--version").stdout == f"quantemu {__version__}\n"
+
+
+def test_help_loads_no_machinery():
+    loaded = child_output("""
+        from support.command_line import quantemu
+        from quantemu.cli import COMMANDS
+        for words in ([], *([command.__name__] for command in COMMANDS)):
+            quantemu(*words, "--help")
+        print(*sys.modules)
+    """)
+    heavy = {"torch", "matplotlib", "tomlkit", "safetensors", "quantemu.cases", "quantemu.diagnosis", "quantemu.study"}
+    assert heavy.isdisjoint(loaded.split())
