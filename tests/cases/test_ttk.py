@@ -77,6 +77,7 @@ def test_a_csv_as_people_save_it(text, encoding, tmp_path):
         ("'transposeX2'", "'transposeX3'", "did you mean 'transposeX"),
         ("True", "print(1)", "attributes is not a Python literal"),
         ('"((0.001,0.002),)"', "((0.001,0.002),)", "more cells than the header"),
+        ('"((0.001,0.002),)"', "NaN", "precision_tolerances must be finite and not negative"),
         ('"((0.001,0.002),)"', '"0,001"', "write a decimal with a point"),
         ("按通道量化", '"open\nnext,aclnnQuantMatmulV3,((1 2))', "never closed"),
         ("按通道量化", "\nsmall,aclnnQuantMatmulV4,(),()", "lines 2 and 3 are both named 'small'"),
@@ -153,6 +154,12 @@ def test_data_that_disagrees_with_its_row(tmp_path):
     with pytest.raises(CaseError, match="has data, but none for x2Scale"):
         load_case(path, soc="A2")
     assert_reproduces_its_dumps(load_case(path, soc="A2", tensors={"x2Scale": moved}))
+
+
+def test_seeded_data_follows_the_name_however_its_accents_are_stored(tmp_path):
+    rows = ([SEEDED | {"testcase_name": name}] for name in ("caf\xe9", "cafe\u0301", "tea"))
+    data = [load_case(write_csv(tmp_path / "a.csv", row), soc="A2").inputs["x1"].data.tobytes() for row in rows]
+    assert data[0] == data[1] != data[2]
 
 
 def test_seeded_data_follows_the_ranges_and_is_saved(tmp_path):

@@ -89,6 +89,13 @@ def _numbers(value: Any, column: str) -> list[float | None]:
         raise CaseError(f"{column} must hold numbers, got {value!r:.60}") from None
 
 
+def _limits(value: Any, column: str) -> list[float | None]:
+    limits = _numbers(value, column)
+    if not all(limit is None or 0 <= limit < float("inf") for limit in limits):
+        raise CaseError(f"{column} must be finite and not negative, got {value!r:.60}")
+    return limits
+
+
 def _groups(row: Row, column: str, count: int) -> list[Any]:
     """As `_spread`, for a column whose items are tuples of numbers and may be a single one without brackets."""
     value = row.literal(column)
@@ -96,7 +103,7 @@ def _groups(row: Row, column: str, count: int) -> list[Any]:
 
 
 def ranges(row: Row, parameters: Sequence[Parameter]) -> dict[str, list[float]]:
-    found = {}
+    found: dict[str, list[float]] = {}
     for parameter, item in zip(parameters, _groups(row, "input_data_ranges", len(parameters)), strict=True):
         if is_sequence(item) and any(map(is_sequence, item)):
             item = _only_member(item, True)
@@ -111,8 +118,8 @@ def tolerances(row: Row, outputs: Sequence[str]) -> dict[str, Tolerance]:
     absolutes = _spread(row.literal("absolute_precision"), len(outputs), "absolute_precision")
     found = {}
     for name, pair, absolute in zip(outputs, pairs, absolutes, strict=True):
-        rtol, ptol, *_ = [*_numbers(pair, "precision_tolerances"), None, None]
-        found[name] = Tolerance(rtol, ptol, [*_numbers(absolute, "absolute_precision"), None][0])
+        rtol, ptol, *_ = [*_limits(pair, "precision_tolerances"), None, None]
+        found[name] = Tolerance(rtol, ptol, [*_limits(absolute, "absolute_precision"), None][0])
     return {name: tolerance for name, tolerance in found.items() if tolerance != Tolerance()}
 
 

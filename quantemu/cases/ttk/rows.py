@@ -1,5 +1,6 @@
 """A row of a TTK csv as a case."""
 
+import unicodedata
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -63,7 +64,7 @@ def _seed(case: Case, names: Sequence[str], limits: Mapping[str, list[float]]) -
     made = {}
     for name in names:
         tensor = case.inputs[name]
-        random = np.random.default_rng(zlib.crc32(f"{case.name} {name}".encode()))
+        random = np.random.default_rng(zlib.crc32(unicodedata.normalize("NFC", f"{case.name} {name}").encode()))
         with about(name), _kernels.ieee_mode(), np.errstate(over="ignore"):
             if name in _GROUP_LISTS:
                 counts = random_data.row_counts(random, prod(case.inputs["x"].shape[:-1]), prod(tensor.shape))
