@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.child_python import child_output
+from support.child_python import child_output, run_child
 from support.command_line import DOCS, quantemu, run_page
 from support.vendor_files import ttk_row, write_csv
 
@@ -111,14 +111,11 @@ def test_a_crash_is_not_a_mismatch(monkeypatch):
     assert "Traceback" in quantemu("run", "mx", code=3).stderr
 
 
-def test_a_bad_code_path_is_one_error_and_writes_nothing(monkeypatch):
-    def refuse():
-        raise ValueError("QUANTEMU_ISA: no such code path")
-
-    monkeypatch.setattr("quantemu._kernels.get_isa", refuse)
-    for command in (["info"], ["new", "mx"]):
-        assert quantemu(*command, code=2).stderr == "error: QUANTEMU_ISA: no such code path\n"
-    assert list(Path().iterdir()) == []
+def test_a_bad_code_path_is_one_error_and_writes_nothing():
+    finished = run_child("from quantemu.cli import app; app(['new', 'mx'])", QUANTEMU_ISA="sse")
+    (line,) = finished.stderr.splitlines()
+    assert (finished.returncode, list(Path().iterdir())) == (2, [])
+    assert line.startswith("error: QUANTEMU_ISA")
 
 
 def test_info():

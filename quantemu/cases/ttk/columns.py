@@ -107,9 +107,10 @@ def ranges(row: Row, parameters: Sequence[Parameter]) -> dict[str, list[float]]:
     for parameter, item in zip(parameters, _groups(row, "input_data_ranges", len(parameters)), strict=True):
         if is_sequence(item) and any(map(is_sequence, item)):
             item = _only_member(item, True)
-        low, high, *special = [*_numbers(item, "input_data_ranges"), None, None]
-        limits: list[float] = [-_DEFAULT_LIMIT if low is None else low, _DEFAULT_LIMIT if high is None else high]
-        found[parameter.name] = limits + [number for number in special if number is not None]
+        numbers = _numbers(item, "input_data_ranges")
+        low, high = [*numbers, None, None][:2]
+        limits = [-_DEFAULT_LIMIT if low is None else low, _DEFAULT_LIMIT if high is None else high]
+        found[parameter.name] = limits + [number for number in numbers[2:] if number is not None]
     return found
 
 
