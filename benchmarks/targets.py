@@ -43,6 +43,7 @@ TARGETS = [
     *_against_int8_peers("int8_one_row", 1, 0.8),
     Target("int8_medium", "INT8 M=256", "INT8 M=256", "float32 M=256", 1.0),
     _against_our_int8("a8w4", "A8W4"),
+    _against_our_int8("a8w4_groups", "A8W4 groups"),
     _against_our_int8("a4w4", "A4W4"),
     _against_our_int8("a4w4_groups", "A4W4 groups"),
     _against_our_int8("per_block", "Per block"),

@@ -1,7 +1,7 @@
 """Seeded inputs, and quantemu's calls on them. Each maker returns a `Work` whose weights are already prepared."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import ml_dtypes
@@ -41,7 +41,8 @@ def scales(*shape):
 @cache
 def mx(*shape, dtype="float8_e4m3fn", outliers=False, size=1.0):
     """Return codes and scales, quantized along the last axis."""
-    return quantemu.dynamic_mx_quant(gaussian(*shape, outliers=outliers) * np.float32(size), dtype)
+    with quantemu.soc("Ascend950"):
+        return quantemu.dynamic_mx_quant(gaussian(*shape, outliers=outliers) * np.float32(size), dtype)
 
 
 def _weight(stored, layout):
@@ -65,13 +66,13 @@ def _on(chip, function, *arguments, accumulator="truncating", **options):
     return call
 
 
-def _integer_matmul(x, weight, weight_scales, n, **options):
+def _integer_matmul(x, weight, weight_scales, n, k=SIZE, **options):
     call = _on("Ascend910B", quantemu.quant_matmul, x, weight, weight_scales, out_dtype=BFLOAT16, **options)
-    return Work(call, 2 * x.size * n, "int8")
+    return Work(call, 2 * len(x) * k * n, "int8")
 
 
 def int8(m, layout, k=SIZE, n=SIZE):
-    return _integer_matmul(integers(m, k), _weight(integers(n, k), layout), scales(n), n, x1_scale=scales(m))
+    return _integer_matmul(integers(m, k), _weight(integers(n, k), layout), scales(n), n, k, x1_scale=scales(m))
 
 
 def _int4(*shape):
@@ -81,6 +82,11 @@ def _int4(*shape):
 def a8w4(m, layout):
     weight = _weight(_int4(SIZE, SIZE), layout)
     weight = weight if layout == "NZ" else quantemu.pack_int4(weight)
+    return _integer_matmul(integers(m, SIZE), weight, scales(SIZE), SIZE, x1_scale=scales(m))
+
+
+def a8w4_groups(m):
+    weight = quantemu.pack_int4(_weight(_int4(SIZE, SIZE), "plain"))
     return _integer_matmul(integers(m, SIZE), weight, scales(SIZE // 256, SIZE), SIZE, x1_scale=scales(m, 1))
 
 
@@ -121,7 +127,7 @@ def grouped(counts, size, layout):
 
 
 def mx_quantize():
-    return Work(partial(quantemu.dynamic_mx_quant, gaussian(SIZE, SIZE).astype(BFLOAT16)), SIZE * SIZE)
+    return Work(_on("Ascend950", quantemu.dynamic_mx_quant, gaussian(SIZE, SIZE).astype(BFLOAT16)), SIZE * SIZE)
 
 
 def small_call():

@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 enum {
+    CACHE_LINE = 64,
     TILE_ROWS = 6,     /* rows of a register tile; even, so the two halves of a SplitSum row stay together */
     PANEL = 64,        /* columns of a panel, and the row pitch of every tile in memory */
     BLOCK = 32,        /* products that the matrix unit sums at a time; k is padded with zeros to a multiple */

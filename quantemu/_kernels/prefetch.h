@@ -5,8 +5,6 @@
 
 #include "kernels.h"
 
-enum { CACHE_LINE = 64 };
-
 typedef struct {
     uintptr_t run;
     int64_t runs, run_size, stride, done, per_turn;

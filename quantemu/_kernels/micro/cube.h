@@ -46,6 +46,16 @@ static void prepare_float_panel(const Cube *cube, const uint8_t *scales, int blo
             panel->wild[strip] = 1;
 }
 
+/* A band's rows are too many for the nearer caches, and the fast kernels read only the start of each. */
+INLINE void prefetch_rows(const Cube *cube, const RowChunk *rows)
+{
+    size_t used = cube->narrow ? FLOAT_CHUNK * NARROW_WIDTH
+                  : cube->accumulator == TRUNCATING ? sizeof rows->as.fixed : sizeof rows->as.scaled;
+    for (size_t at = 0; at < offsetof(RowChunk, as) + used; at += CACHE_LINE)
+        UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+            __builtin_prefetch((const void *)((uintptr_t)rows + r * sizeof *rows + at));
+}
+
 /* Add one chunk's blocks to the running sums of up to TILE_ROWS rows. The truncating accumulator needs TRUNCATING_MODE.
    `tame` says that the sums are known to be so, as the result does for the next chunk. */
 static int float_tile(const Cube *cube, const RowChunk *rows, int height, const void *memory, int columns, int blocks,
@@ -53,6 +63,7 @@ static int float_tile(const Cube *cube, const RowChunk *rows, int height, const 
 {
     const FloatPanel *panel = memory;
     int wild_rows = 0, truncating = cube->accumulator == TRUNCATING, stays_tame = 1;
+    prefetch_rows(cube, rows + height);
     for (int r = 0; r < height; r++)
         wild_rows |= rows[r].wild;
     for (int strip = 0; strip * STRIP < columns; strip++) {
