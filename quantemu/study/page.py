@@ -27,7 +27,11 @@ def html_page(report: Report) -> bytes:
         steps=[(row, better, difference(row, better)) for better, row in pairwise(rows)],
         tables=tables,
         worst_first=worst_first,
-        accuracy_plot=base64.b64encode(plots.accuracy_plot(rows)).decode(),
-        sqnr_plot=base64.b64encode(plots.sqnr_plot(rows)).decode(),
+        accuracy_plot=lambda narrow: _address(plots.accuracy_plot(rows, narrow)),
+        sqnr_plot=lambda narrow: _address(plots.sqnr_plot(rows, narrow)),
     )
     return page.encode()
+
+
+def _address(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"

@@ -8,38 +8,40 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
 from quantemu.study.records import Estimate, Row
 
 _INK, _MUTED, _GRID, _ACCENT = "#1c2430", "#5d6878", "#e3e7ec", "#1f5fa8"
 _MARKERS = "os^Dv<>PX*"
+_WIDE, _NARROW = 11.0, 4.8  # inches
+_MOST_TICKS = 8
+_LINEAR_CHANGES = 0.2  # a larger change would squeeze the others together on a linear axis
 
 
-def accuracy_plot(rows: Sequence[Row]) -> bytes:
-    """Each row's three figures with their intervals."""
-    figure = Figure(figsize=(11, 1.0 + 0.3 * len(rows)), layout="constrained")
-    change, kl, top1 = figure.subplots(1, 3, sharey=True, gridspec_kw={"wspace": 0.06})
-    change.set_xscale("symlog", linthresh=1)
-    change.axvline(0, color=_MUTED, linewidth=0.8)
-    _draw_intervals(change, "Perplexity change (%, log beyond ±1)", [row.perplexity_change for row in rows], 100)
+def accuracy_plot(rows: Sequence[Row], narrow: bool) -> bytes:
+    """Each row's three figures with their intervals, side by side or, if `narrow`, one below the other."""
+    size = (_NARROW, 3 * (0.7 + 0.22 * len(rows))) if narrow else (_WIDE, 1.0 + 0.3 * len(rows))
+    figure = Figure(figsize=size, layout="constrained")
+    grid = (3, 1) if narrow else (1, 3)
+    change, kl, top1 = figure.subplots(*grid, sharey=True, gridspec_kw={"wspace": 0.06})
+    _draw_changes(change, [row.perplexity_change for row in rows])
     if any(0 < row.kl.value < math.inf for row in rows):
         kl.set_xscale("log")
     _draw_intervals(kl, "KL divergence (nats)", [row.kl for row in rows], 1)
     _draw_intervals(top1, "Top-1 agreement (%)", [row.top1_agreement for row in rows], 100)
     _label_decades(kl)
-    change.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-    change.xaxis.get_major_locator().set_params(numticks=7)
     change.set_yticks(range(len(rows)), [row.label for row in rows], color=_INK)
     change.set_ylim(len(rows) - 0.4, -0.6)
     return _svg(figure)
 
 
-def sqnr_plot(rows: Sequence[Row]) -> bytes:
+def sqnr_plot(rows: Sequence[Row], narrow: bool) -> bytes:
     """Each row's layers in the model's order, with a colour for each kind of layer."""
-    columns = min(len(rows), 3)
+    columns = 1 if narrow else min(len(rows), 3)
     lines = math.ceil(len(rows) / columns)
-    figure = Figure(figsize=(11, 1.0 + 1.9 * lines), layout="constrained")
+    size = (_NARROW, 1.4 + 1.4 * lines) if narrow else (_WIDE, 1.0 + 1.9 * lines)
+    figure = Figure(figsize=size, layout="constrained")
     panels = figure.subplots(lines, columns, sharex=True, sharey=True, squeeze=False).ravel()
     kinds = list(dict.fromkeys(_kind(layer.name) for row in rows for layer in row.layers if layer.sqnr_db is not None))
     keys = [
@@ -63,7 +65,9 @@ def sqnr_plot(rows: Sequence[Row]) -> bytes:
     figure.supylabel("SQNR (dB)", color=_MUTED, fontsize=10)
     figure.supxlabel("Layer, in the model's order", color=_MUTED, fontsize=10)
     if 0 < len(kinds) <= len(_MARKERS):
-        legend = figure.legend(keys, kinds, loc="outside upper center", ncols=4, frameon=False, markerscale=1.6)
+        legend = figure.legend(
+            keys, kinds, loc="outside upper center", ncols=2 if narrow else 4, frameon=False, markerscale=1.6
+        )
         for text in legend.get_texts():
             text.set(parse_math=False, fontsize=9)
     return _svg(figure)
@@ -74,6 +78,20 @@ def _kind(name: str) -> str:
     parts = name.split(".")
     numbered = [i for i, part in enumerate(parts[:-1]) if part.isdigit()]
     return ".".join(parts[numbered[-1] + 1 :] if numbered else parts)
+
+
+def _draw_changes(axes: Axes, changes: Sequence[Estimate]) -> None:
+    title = "Perplexity change (%)"
+    if any(change.value > _LINEAR_CHANGES for change in changes):
+        title = "Perplexity change (%, log beyond ±1)"
+        axes.set_xscale("symlog", linthresh=1)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))  # "100k", as whole numbers would run into each other
+    axes.axvline(0, color=_MUTED, linewidth=0.8)
+    _draw_intervals(axes, title, changes, 100)
+    ticks = list(axes.get_xticks())
+    if axes.get_xscale() == "symlog" and len(ticks) > _MOST_TICKS and 0 in ticks:
+        low, high = axes.get_xlim()
+        axes.set_xticks([tick for tick in ticks[ticks.index(0) % 2 :: 2] if low <= tick <= high])
 
 
 def _draw_intervals(axes: Axes, title: str, estimates: Sequence[Estimate], factor: float) -> None:

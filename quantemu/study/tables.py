@@ -9,6 +9,7 @@ from quantemu.study.records import Estimate, Layer, Report, Row
 from quantemu.study.summary import worst_first
 
 HEADINGS = ("Scheme", "Chip", "Emulated", "Perplexity", "Change", "KL (nats)", "Top-1", "Lowest SQNR")
+FEW_WINDOWS = 8  # with fewer, the spread between windows is itself poorly known
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -72,6 +73,8 @@ def markdown(report: Report) -> str:
         if windows > 1
         else f"{report.tokens:,} tokens in one window, which gives no confidence intervals."
     )
+    if 1 < windows < FEW_WINDOWS:
+        method += " They are rough with so few windows."
     recipes = dict.fromkeys(f"- {row.scheme}: {row.recipe}" for row in report.rows)
     return "\n".join([*table, "", method, "", *recipes, ""])
 

@@ -22,7 +22,7 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
-        self.links += [value for name, value in attributes if name in ("src", "href")]
+        self.links += [value for name, value in attributes if name in ("src", "srcset", "href")]
 
     def handle_data(self, data):
         self.text += data
@@ -77,7 +77,7 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     assert "script" not in page.tags
     assert name in page.text
     assert all(row.recipe in page.text for row in report.rows)
-    assert len(page.links) == 2
+    assert len(page.links) == 4  # two plots, each wide and narrow
     for link in page.links:
         picture = ElementTree.fromstring(base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")))
         assert not [element for element in picture.iter() if element.tag.endswith("script")]
@@ -105,6 +105,7 @@ def test_markdown(report):
     assert len({(line.count("|"), len(line)) for line in lines}) == 1
     assert lines[3].replace("|", "").split()[:4] == ["w8a8", "Ascend950", "100%", f"{report.rows[0].perplexity:.2f}"]
     assert "5 windows of up to 32" in method
+    assert "rough with so few" in method
     assert recipes.splitlines() == [f"- {row.scheme}: {row.recipe}" for row in report.rows]
 
 
