@@ -15,10 +15,10 @@ import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AutoTokenizer, GPT2Model
+from transformers import GPT2LMHeadModel
 
 import quantemu
-from quantemu.study.sources import load_text
+from quantemu.study import StudyError, sources
 
 Floats = NDArray[np.float32]
 Result = TypeVar("Result")
@@ -34,12 +34,16 @@ stop it in any one place, and let it pass in any other."""
 
 def first_mlp(name: str, text: str) -> tuple[Floats, Floats, Floats]:
     """Return the up-projection's input (m, k), weight (k, n) and bias (n)."""
-    tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    model = GPT2Model.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").requires_grad_(False)
-    layer: Any = model.get_submodule("h.0.mlp.c_fc")
+    source = sources.locate(name)
+    model = sources.load_model(source)
+    if not isinstance(model, GPT2LMHeadModel):
+        raise StudyError(f"model must be a GPT-2, but {name} is a {type(model).__name__}")
+    length = model.config.n_positions
+    tokens = sources.cut_windows(source, text, window=length, max_tokens=length)[0]
+    layer: Any = model.get_submodule("transformer.h.0.mlp.c_fc")
     inputs = []
     layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0][0]))
-    model(tokenizer(text, return_tensors="pt", truncation=True, max_length=model.config.n_positions).input_ids)
+    model.transformer(torch.tensor([tokens]))
     return inputs[0].numpy(), layer.weight.numpy(), layer.bias.numpy()
 
 
@@ -87,7 +91,10 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="distilbert/distilgpt2", help="a GPT-2's hub name or folder")
     parser.add_argument("--text", type=Path, help="a text file; the default is a passage of Newton's Opticks")
     arguments = parser.parse_args()
-    x, weight, bias = first_mlp(arguments.model, load_text(arguments.text) if arguments.text else TEXT)
+    try:
+        x, weight, bias = first_mlp(arguments.model, sources.load_text(arguments.text) if arguments.text else TEXT)
+    except StudyError as refusal:
+        parser.error(str(refusal))
 
     exact = x @ weight + bias
     activated = torch.nn.functional.gelu(torch.from_numpy(exact), approximate="tanh").numpy()

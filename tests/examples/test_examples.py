@@ -33,6 +33,13 @@ def test_the_mlp_example_on_a_folder(monkeypatch, capsys, tmp_path):
     assert 0.1 < w8a8 < 2 < mxfp8 < 10
 
 
+def test_the_mlp_example_refuses_another_architecture(monkeypatch, capsys, tmp_path):
+    support = pytest.importorskip("support.study")
+    with pytest.raises(SystemExit, match="2"):
+        mlp_errors(monkeypatch, capsys, support.save_model(support.tiny_llama(), tmp_path))
+    assert "model must be a GPT-2" in capsys.readouterr().err
+
+
 @pytest.mark.model
 def test_the_mlp_example_on_distilgpt2(monkeypatch, capsys):
     w8a8, mxfp8 = mlp_errors(monkeypatch, capsys)
