@@ -85,7 +85,7 @@ def study(
         from quantemu.study import markdown, run_study
         from quantemu.study.files import PAGE
     except ModuleNotFoundError as error:
-        raise ValueError(f"a study needs {error.name}: pip install 'quantemu[study]'") from None
+        raise ValueError(f"a study needs {error.name}: in quantemu's clone, run pip install '.[study]'") from None
 
     if quiet:
         disable_progress_bar()  # type: ignore[no-untyped-call]

@@ -145,4 +145,5 @@ def _octal_digits(values: Floats) -> Floats:
     fractions, exponents = np.frexp(np.abs(values))
     whole = np.ldexp(fractions, 3 * _BIAS_DIGITS).astype(np.int64)
     digits = (whole[:, None] >> 3 * np.arange(_BIAS_DIGITS)[::-1]) & 7
-    return np.copysign(np.ldexp(digits.astype(np.float32), exponents[:, None] - 3), values[:, None])
+    signed: Floats = np.copysign(np.ldexp(digits.astype(np.float32), exponents[:, None] - 3), values[:, None])
+    return signed

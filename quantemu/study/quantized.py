@@ -63,7 +63,8 @@ def quantize_weights(weight: Floats, scheme: Scheme) -> Quantized:
         scales = amax / np.float32(scheme.amax_target or ELEMENTS[dtype].largest)
         if scheme.scaling is Scaling.GROUP:  # the chip reads these from words, which hold ten fraction bits
             scales = build_scale_words(scales).astype(np.uint32).view(np.float32)
-        scaled = _tiled(weight, tile) / np.where(scales > 0, scales, np.float32(1))[:, None, :, None]
+        divisors: Floats = np.where(scales > 0, scales, np.float32(1))
+        scaled = _tiled(weight, tile) / divisors[:, None, :, None]
     scaled = scaled.reshape(round_up(n, tile[0]), -1)[:n, :k]
     return Quantized(_encode(scaled, dtype), scales, dtype, tile)
 

@@ -136,7 +136,7 @@ def _dask_executor(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError:
-        raise StudyError("a scheduler needs Dask: pip install 'quantemu[dask]'") from None
+        raise StudyError("a scheduler needs Dask: in quantemu's clone, run pip install '.[dask]'") from None
     try:
         client = Client(address, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:

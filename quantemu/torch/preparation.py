@@ -86,6 +86,7 @@ def _nz_layout(
     source = Tensor(describe(row.dtype, (*tensor.shape[:-1], row.shape[-1])))
     storage_shape, _, label, status = aclnn.aclnnNpuFormatCastCalculateSizeAndFormat(source, _NZ, additional)
     check_status(status, {"srcTensor": "input", "additionalDtype": "customize_dtype"})
+    assert storage_shape is not None
     return Format(label), storage_shape[-1] * source.spec.bits // 8
 
 

@@ -77,7 +77,7 @@ def test_an_interrupt_says_how_to_resume(command, monkeypatch):
 
 def test_a_missing_extra_is_named(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers.utils.logging", None)
-    assert "pip install 'quantemu[study]'" in command("--scheme fp8").stderr
+    assert "pip install '.[study]'" in command("--scheme fp8").stderr
 
 
 @pytest.mark.model
