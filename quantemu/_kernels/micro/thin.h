@@ -4,7 +4,7 @@
 enum {
     THIN_WIDTH = WIDTH_OF(WIDE_FORM),
     THIN_CHUNK = MAX_CHUNK / THIN_WIDTH,
-    THIN_CACHED = TILE_ROWS * 4096 / THIN_WIDTH /* bytes of rows that stay in the first cache as weights stream past */
+    THIN_CACHED = TILE_ROWS * 4096 / THIN_WIDTH /* bytes of a tile's rows that fit the first cache */
 };
 
 /* Add the products from k = `from` to `end` of up to TILE_ROWS rows and TILE_VECTORS lines of weights. */
@@ -20,7 +20,7 @@ INLINE void thin_tile(const int height, const ThinRows *rows, int row, const uin
         NOT_UNROLLED do {
             vi weights[TILE_VECTORS];
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-                __builtin_prefetch((const void *)((uintptr_t)lines[v] + (uintptr_t)(k + ahead)), 0, 2);
+                __builtin_prefetch((const void *)((uintptr_t)lines[v] + (uintptr_t)(k + ahead)));
             UNROLLED for (int half = 0; half < THIN_WIDTH; half++) {
                 UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
                     vi bytes = load(lines[v] + k);
@@ -55,16 +55,20 @@ static void thin_product(const ThinRows *rows, const uint8_t *weights, ptrdiff_t
     }
     int tiles = (rows->count + TILE_ROWS - 1) / TILE_ROWS, tallest = (rows->count + tiles - 1) / tiles;
     int length = THIN_CACHED / THIN_WIDTH / tallest / THIN_CHUNK * THIN_CHUNK;
+    /* Every tile meets the weights as they arrive, unless rows are too wide to be read again and again. */
+    int together = WIDE_FORM == BYTES ? rows->count : tallest;
     for (int from = 0; from < rows->k; from += length)
-        for (int row = 0; row < rows->count; row += tallest)
+        for (int first = 0; first < rows->count; first += together)
             for (int column = 0; column < columns; column += TILE_VECTORS) {
                 const uint8_t *lines[TILE_VECTORS];
                 UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
                     lines[v] = weights + least(column + v, columns - 1) * stride;
+                for (int row = first; row < least(first + together, rows->count); row += tallest) {
 #define CALL(height)                                                                                  \
     thin_tile(height, rows, row, lines, TILE_VECTORS * stride, from, least(from + length, rows->k),   \
               state + row * PANEL + column)
-                FOR_TILE_HEIGHT(least(tallest, rows->count - row), CALL)
+                    FOR_TILE_HEIGHT(least(tallest, rows->count - row), CALL)
 #undef CALL
+                }
             }
 }
