@@ -4,12 +4,13 @@ A packed band holds each chunk of k in turn, as one row after another, and then 
 A row that is summed by halves packs as two.
 """
 
+from libc.math cimport fabsf
 from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t, int64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from quantemu._kernels.micro cimport (
-    BLOCK, FOLD_ADD, FOLD_BLOCK, FOLD_OFFSET, FOLD_SPLIT, PANEL, TILE_ROWS,
-    Fold, Kernels, Matrix, Prefetch, ThinRows, ceil_div, plan_prefetch, prefetch_some, round_up
+    BLOCK, FOLD_ADD, FOLD_BLOCK, FOLD_OFFSET, FOLD_SPLIT, MAX_CHUNK, PANEL, TILE_ROWS,
+    Fold, FoldKind, Kernels, Matrix, Prefetch, ThinRows, ceil_div, plan_prefetch, prefetch_some, round_up
 )
 from quantemu._kernels.product cimport (
     BY_BLOCK, BY_HALVES, GROUP, SCALE_BLOCK, WHOLE, WITH_OFFSETS,
@@ -19,6 +20,9 @@ from quantemu._kernels.product cimport (
 cdef enum:
     SAFE_K = 65536  # so many int8 products cannot overflow int32
     THIN_ROWS = 24  # above this, packing the weights pays
+    LARGEST_GROUP_SUM = GROUP * 8 * 8  # of int4 products
+    LARGEST_FLOAT16 = 65504
+    MOST_PARTS = MAX_CHUNK // SCALE_BLOCK  # groups in a chunk
 
 
 cdef int64_t packed_row_size(int64_t k, int width) noexcept nogil:
@@ -75,45 +79,50 @@ cdef struct GroupColumns:
 
 cdef void load_group(const Product *product, int64_t group, int64_t column, int columns, GroupColumns *values,
                      Fold *fold) noexcept nogil:
+    cdef int i
     gather_columns(&product.scales, 0, group, column, columns, values.scales)
     gather_columns(&product.offsets, 0, group, column, columns, values.offsets)
     gather_columns(&product.shifts, 0, group, column, columns, values.shifts)
     fold.scales, fold.offsets, fold.saturate = values.scales, values.offsets, product.saturate
     fold.shifts = &values.shifts[0] if product.shifts.data != NULL else NULL
+    fold.moderate = fold.shifts == NULL and product.narrow
+    for i in range(PANEL):
+        fold.moderate &= fabsf(values.scales[i]) * LARGEST_GROUP_SUM <= LARGEST_FLOAT16
 
 
-cdef void sweep(const Product *product, const Band *band, int64_t column, int columns, int64_t k, int64_t end,
-                Fold *fold, void *panel, float *state) noexcept nogil:
-    """Fold the products from k to `end` into the state."""
+cdef void sweep(const Product *product, const Band *band, int64_t column, int columns, int64_t start, int64_t end,
+                FoldKind kind, void *panel, float *state) noexcept nogil:
+    """Fold the products from k = `start` to `end` into the state."""
     cdef const Kernels *kernels = product.kernels
     cdef Matrix b = product.b
     cdef Prefetch ahead
-    cdef GroupColumns values
+    cdef Fold folds[MOST_PARTS]
+    cdef GroupColumns values[MOST_PARTS]
     cdef int rows = packed_rows(product, band.rows), tiles = <int>ceil_div(rows, TILE_ROWS)
     cdef int length = group_length(product), count, padded, part, parts, tile, row, height
-    cdef int64_t group
+    cdef int64_t group, k = start
     b.start = band.b_start
-    fold.first = True
     while k < end:
         count = <int>min(product.chunk, end - k)
         padded, parts = <int>round_up(count, BLOCK), <int>ceil_div(count, length)
         kernels.pack_integer_panel(product.narrow, &b, column, columns, k, count, panel)
         plan_prefetch(&ahead, &b, column, columns, k + count, min(count, end - k - count), parts * tiles)
+        group = k // length
         for part in range(parts):
-            group = k // length + part
-            if fold.kind == FOLD_OFFSET or fold.kind == FOLD_SPLIT:
-                load_group(product, group, column, columns, &values, fold)
-            for tile in range(tiles):
-                row = tile * TILE_ROWS
-                height = min(<int>TILE_ROWS, rows - row)
-                if fold.kind == FOLD_BLOCK:
-                    block_scales(product, band, row, height, group, column, fold.row_scales)
+            folds[part].kind, folds[part].first = kind, k == start
+            if kind == FOLD_OFFSET or kind == FOLD_SPLIT:
+                load_group(product, group + part, column, columns, &values[part], &folds[part])
+        for tile in range(tiles):
+            row = tile * TILE_ROWS
+            height = min(<int>TILE_ROWS, rows - row)
+            for part in range(parts):
+                if kind == FOLD_BLOCK:
+                    block_scales(product, band, row, height, group + part, column, folds[part].row_scales)
                 prefetch_some(&ahead)
                 kernels.integer_tile(
                     product.narrow, chunk_start(product, band, k) + <int64_t>row * padded * product.width, padded,
-                    row_sums(product, band, group) + row, height, panel, columns,
-                    part * length, min(length, padded - part * length), fold, state + row * PANEL)
-        fold.first = False
+                    row_sums(product, band, group + part) + row, height, panel, columns,
+                    part * length, min(length, padded - part * length), &folds[part], state + row * PANEL)
         k += count
 
 
@@ -134,21 +143,21 @@ cdef void sum_whole(const Product *product, const Band *band, int64_t column, in
     cdef int64_t part
     cdef int i
     cdef bint add_bias = product.start.data != NULL
-    fold.kind, fold.shifts = FOLD_ADD, NULL
+    fold.shifts = NULL
     gather_columns(&product.start, band.problem, 0, column, columns, bias)
     if is_thin(product, band):
         thin = ThinRows(band.packed, row_sums(product, band, 0), band.rows, <int>product.k)
         product.kernels.thin_product(&thin, product.b.data + band.b_start + column * product.b.outer_stride,
                                      product.b.outer_stride, columns, sums)
     elif product.k <= SAFE_K:
-        sweep(product, band, column, columns, 0, product.k, &fold, panel, state)
+        sweep(product, band, column, columns, 0, product.k, FOLD_ADD, panel, state)
     else:
         for i in range(band.rows * PANEL):
             totals[i] = bias[i % PANEL]
         add_bias = False
         for part in range(ceil_div(product.k, SAFE_K)):
-            sweep(product, band, column, columns, part * SAFE_K, min((part + 1) * SAFE_K, product.k), &fold, panel,
-                  state)
+            sweep(product, band, column, columns, part * SAFE_K, min((part + 1) * SAFE_K, product.k), FOLD_ADD,
+                  panel, state)
             for i in range(band.rows * PANEL):
                 totals[i] += sums[i]
         for i in range(band.rows * PANEL):
@@ -164,23 +173,22 @@ cdef void sum_halves(const Product *product, const Band *band, int64_t column, i
     cdef Fold fold
     cdef GroupColumns values
     cdef int i, size = 2 * band.rows * PANEL
-    for i in range(size):
+    for i in range(PANEL):
         state[i] = -0.0  # the first group's term then arrives unchanged
+    for i in range(1, 2 * band.rows):
+        memcpy(state + i * PANEL, state, 4 * PANEL)
     if product.one_group:
-        fold.kind = FOLD_ADD
-        sweep(product, band, column, columns, 0, product.k, &fold, panel, state + size)
+        sweep(product, band, column, columns, 0, product.k, FOLD_ADD, panel, state + size)
         load_group(product, 0, column, columns, &values, &fold)
         product.kernels.fold_split(<int32_t *>(state + size), 2 * band.rows, &fold, state)
     else:
-        fold.kind = FOLD_SPLIT
-        sweep(product, band, column, columns, 0, product.k, &fold, panel, state)
+        sweep(product, band, column, columns, 0, product.k, FOLD_SPLIT, panel, state)
     product.kernels.join_halves(state, band.rows, state)
 
 
 cdef void sum_panel(const Product *product, const Band *band, int64_t column, int columns, void *panel,
                     float *state) noexcept nogil:
     """Leave the band's sums with one panel of columns in `state`, PANEL to a row."""
-    cdef Fold fold
     if columns < PANEL:  # strips past the last column are never written
         memset(state, 0, state_size(product, band.rows))
     if product.kind == WHOLE:
@@ -188,6 +196,6 @@ cdef void sum_panel(const Product *product, const Band *band, int64_t column, in
     elif product.kind == BY_HALVES:
         sum_halves(product, band, column, columns, panel, state)
     else:
-        fold.kind = FOLD_OFFSET if product.kind == WITH_OFFSETS else FOLD_BLOCK
         fill_rows(product, band, column, columns, state)
-        sweep(product, band, column, columns, 0, product.k, &fold, panel, state)
+        sweep(product, band, column, columns, 0, product.k, FOLD_OFFSET if product.kind == WITH_OFFSETS else FOLD_BLOCK,
+              panel, state)

@@ -43,6 +43,7 @@ typedef struct {
     const float *offsets;        /* OFFSET */
     const int32_t *shifts;       /* SPLIT; may be NULL */
     int saturate;                /* SPLIT */
+    int moderate;                /* SPLIT: there are no shifts, and no term can be NaN or overflow float16 */
 } Fold;
 
 /* A whole band of packed int8 rows, and their sums over each chunk. k is a multiple of 64. */

@@ -28,7 +28,7 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct Fold:
         FoldKind kind
-        int first, saturate
+        int first, saturate, moderate
         float row_scales[TILE_ROWS]
         const float *scales
         const float *offsets

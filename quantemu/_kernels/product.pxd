@@ -46,7 +46,9 @@ cdef inline void gather_columns(const Array *array, int64_t problem, int64_t gro
     """Copy 4-byte values for a panel, with zeros after the last column or for an absent array."""
     cdef int i
     memset(to, 0, 4 * PANEL)
-    if array.data != NULL:
+    if array.data != NULL and array.stride[2] == 4:
+        memcpy(to, element(array, problem, group, column), 4 * columns)
+    elif array.data != NULL:
         for i in range(columns):
             memcpy(<char *>to + 4 * i, element(array, problem, group, column + i), 4)
 

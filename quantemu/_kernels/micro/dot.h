@@ -86,24 +86,28 @@ INLINE void dot_step(Form form, const int rows, const char *words, ptrdiff_t pit
     FOR_TILE(rows, r, v) sums[r][v] = dot_by_word(form, sums[r][v], weights[v], words + r * pitch);
 }
 
-/* Add the products over `count` of k, which is not 0, of rows `pitch` bytes apart. */
+/* Add the products over `count` of k, which is not 0, of rows `pitch` bytes apart.
+   Unless `ahead` is 0, also prefetch as much as a whole tile reads, from that many bytes on. */
 INLINE void dot_steps(Form form, const int rows, const char *packed, ptrdiff_t pitch, const vi *weights, int count,
-                      Sums sums)
+                      ptrdiff_t ahead, Sums sums)
 {
+    uintptr_t next = (uintptr_t)packed + (uintptr_t)ahead;
     const char *end = packed + count * WIDTH_OF(form);
     NOT_UNROLLED do {
         dot_step(form, rows, packed, pitch, weights, sums);
         weights += TILE_VECTORS;
+        if (ahead && form == BYTES) /* the other forms have no issue slot to spare */
+            __builtin_prefetch((const void *)(next += 4 * TILE_ROWS));
     } while ((packed += 4) != end);
     FOR_TILE(rows, r, v) PIN(sums[r][v]);
 }
 
 /* Set `sums` to the products with weights that have `bias` added. row_sums[r * sums_pitch] is row r's own sum. */
 INLINE void dot_tile(Form form, const int rows, const char *packed, ptrdiff_t pitch, const vi *weights, int count,
-                     int bias, const int32_t *row_sums, ptrdiff_t sums_pitch, Sums sums)
+                     ptrdiff_t ahead, int bias, const int32_t *row_sums, ptrdiff_t sums_pitch, Sums sums)
 {
     FOR_TILE(rows, r, v) sums[r][v] = splat(form == NIBBLES ? 0 : -bias * row_sums[r * sums_pitch]);
-    dot_steps(form, rows, packed, pitch, weights, count, sums);
+    dot_steps(form, rows, packed, pitch, weights, count, ahead, sums);
     if (form == NIBBLES) {
         FOR_TILE(rows, r, v) sums[r][v] = dot_pairs(splat(-bias * row_sums[r * sums_pitch]), sums[r][v], splat(0x10001));
     }

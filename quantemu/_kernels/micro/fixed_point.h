@@ -169,7 +169,7 @@ INLINE void fixed_block_terms(const int height, const RowChunk *rows, int b, con
         FOR_TILE(height, r, v) sums[r][v] >>= RESIDUAL_BITS;
     }
     FOR_TILE(height, r, v) PIN(sums[r][v]);
-    dot_steps(PAIRS, height, packed, sizeof *rows, block->integers[0], BLOCK, sums);
+    dot_steps(PAIRS, height, packed, sizeof *rows, block->integers[0], BLOCK, 0, sums);
     FOR_TILE(height, r, v) terms[r][v] = to_float(sums[r][v]) * rows[r].units[b] * block->units[v];
 }
 

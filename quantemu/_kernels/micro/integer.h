@@ -64,10 +64,10 @@ INLINE vf add_split_group(vf state, vi sums, const Fold *fold, int column)
 }
 
 INLINE void multiply_integers(Form form, const int rows, const char *packed, ptrdiff_t pitch, const int32_t *row_sums,
-                              const vi *weights, int count, const Fold *fold, int column, vi *state)
+                              const vi *weights, int count, ptrdiff_t ahead, const Fold *fold, int column, vi *state)
 {
     Sums sums;
-    dot_tile(form, rows, packed, pitch, weights, count, weight_bias(form, LARGEST_INT4), row_sums, 1, sums);
+    dot_tile(form, rows, packed, pitch, weights, count, ahead, weight_bias(form, LARGEST_INT4), row_sums, 1, sums);
 
 #define STATE state[r * PANEL_VECTORS + v]
 #define COLUMN (column + v * LANES)
@@ -83,6 +83,11 @@ INLINE void multiply_integers(Form form, const int rows, const char *packed, ptr
             vf centred = to_float(sums[r][v]) - (float)row_sums[r] * (vf)load(how.offsets + COLUMN);
             STATE = (vi)((vf)STATE + centred * (vf)load(how.scales + COLUMN));
         }
+    } else if (how.moderate) {
+        FOR_TILE(rows, r, v) {
+            vf term = to_float(sums[r][v]) * (vf)load(how.scales + COLUMN);
+            STATE = (vi)round_to_float16((vf)STATE + round_to_float16(term));
+        }
     } else {
         FOR_TILE(rows, r, v) STATE = (vi)add_split_group((vf)STATE, sums[r][v], &how, COLUMN);
     }
@@ -93,11 +98,12 @@ INLINE void multiply_integers(Form form, const int rows, const char *packed, ptr
 INLINE void multiply_strips(Form form, const char *packed, int padded, const int32_t *sums, int rows,
                             const IntegerPanel *panel, int columns, int from, int count, const Fold *fold, vi *state)
 {
-    const ptrdiff_t width = WIDTH_OF(form);
+    /* The next tile's rows follow. Each part of a chunk fetches its share of them; `| 1` shows that this isn't 0. */
+    const ptrdiff_t width = WIDTH_OF(form), ahead = (TILE_ROWS * (padded + from) - from) * width | 1;
     for (int strip = 0; strip * STRIP < columns; strip++) {
         const vi *weights = panel->weights + (strip * padded + from) * width / 4 * TILE_VECTORS;
-#define CALL(height)                                                                                         \
-    multiply_integers(form, height, packed + from * width, padded * width, sums, weights, count, fold,       \
+#define CALL(height)                                                                                          \
+    multiply_integers(form, height, packed + from * width, padded * width, sums, weights, count, ahead, fold, \
                       strip * STRIP, state + strip * TILE_VECTORS)
         FOR_TILE_HEIGHT(rows, CALL)
 #undef CALL

@@ -46,7 +46,7 @@ INLINE void add_narrow_block(const int height, int truncating, const RowChunk *r
 {
     Sums sums;
     dot_tile(NARROW_FORM, height, rows->as.narrow + b * BLOCK * NARROW_WIDTH, sizeof *rows, (const vi *)block->integers,
-             BLOCK, weight_bias(NARROW_FORM, LARGEST_NARROW), rows->sums + b, sizeof *rows / sizeof(int32_t), sums);
+             BLOCK, 0, weight_bias(NARROW_FORM, LARGEST_NARROW), rows->sums + b, sizeof *rows / sizeof(int32_t), sums);
 #define STATE state[r * PANEL_VECTORS + v]
     if (truncating) {
         FOR_TILE(height, r, v) STATE = add_tame(STATE, to_float(sums[r][v]) * rows[r].units[b] * block->units[v]);
