@@ -41,7 +41,14 @@ class BuildKernels(build_ext):
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.c")
             probe.write_text(source)
-            command = [*self.compiler.compiler_so, *([] if link else ["-c"]), probe, "-o", probe.with_suffix(""), *flags]
+            command = [
+                *self.compiler.compiler_so,
+                *([] if link else ["-c"]),
+                probe,
+                "-o",
+                probe.with_suffix(""),
+                *flags,
+            ]
             return subprocess.run(command, capture_output=True).returncode == 0
 
     def usable_paths(self) -> dict[str, list[str]]:

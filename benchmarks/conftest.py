@@ -12,6 +12,7 @@ import quantemu
 from quantemu import _kernels
 
 from . import report
+from .measurements import MEASUREMENTS
 from .targets import TARGETS, THREADS
 
 TIMINGS, SUMMARY, BASELINE = pytest.StashKey(), pytest.StashKey(), pytest.StashKey()
@@ -22,6 +23,21 @@ def pytest_addoption(parser):
     group.addoption("--save-baseline", type=Path, metavar="FILE", help="save this run's ratios")
     group.addoption("--baseline", type=Path, metavar="FILE", help="fail if a ratio has fallen below the saved one")
     group.addoption("--tolerance", type=float, default=0.15, help="the share by which it may fall (default 0.15)")
+    group.addoption("--passes", type=int, default=3, help="how often to go through the measurements (default 3)")
+
+
+def pytest_generate_tests(metafunc):
+    """A shared machine's speed drifts within seconds. Several passes give each side a chance at a quiet moment."""
+    if "measurement" in metafunc.fixturenames:
+        passes = 1 if metafunc.config.getoption("benchmark_disable") else metafunc.config.getoption("passes")
+        metafunc.parametrize(
+            "measurement",
+            [
+                pytest.param(each, id=f"{each.name}: {each.label}, pass {number + 1}")
+                for number in range(passes)
+                for each in MEASUREMENTS
+            ],
+        )
 
 
 def pytest_configure(config):

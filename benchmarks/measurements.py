@@ -47,7 +47,7 @@ def _measurements():
         yield _peer(f"u8 x s8 M={m}", "onnxruntime u8 x s8", peers.onnxruntime_matmul, m, "s8")
 
     yield from _ours("A8W4", ["plain", "NZ"], workloads.a8w4, 256)
-    yield Measurement("A8W4 groups", "plain", partial(workloads.a8w4_groups, 256))
+    yield from _ours("A8W4 groups", ["plain"], workloads.a8w4, 256, groups=True)
     yield from _ours("A4W4", LAYOUTS, workloads.a4w4, 256)
     yield Measurement("A4W4 groups", "transposed", partial(workloads.a4w4_groups, 256))
     yield Measurement("Per block", "transposed", partial(workloads.per_block, 256))

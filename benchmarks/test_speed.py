@@ -10,7 +10,6 @@ import torch
 import quantemu
 
 from .checks import check_bits
-from .measurements import MEASUREMENTS
 from .peers import InexactPeerError
 from .report import Timing
 from .targets import THREADS
@@ -34,7 +33,6 @@ def wait_until_idle():
     pytest.fail("some threads never stop spinning; is OMP_WAIT_POLICY set to active?")
 
 
-@pytest.mark.parametrize("measurement", MEASUREMENTS, ids=lambda each: f"{each.name}: {each.label}")
 def test_speed(benchmark, timings, measurement):
     quantemu.set_num_threads(measurement.threads)
     try:

@@ -1,7 +1,8 @@
 """Seeded inputs, and quantemu's calls on them. Each maker returns a `Work` whose weights are already prepared."""
 
 from collections.abc import Callable
-from functools import cache
+from contextvars import copy_context
+from functools import cache, partial
 from typing import NamedTuple
 
 import ml_dtypes
@@ -59,11 +60,9 @@ def _mx_weight(codes, stored_scales, layout):
 
 
 def _on(chip, function, *arguments, accumulator="truncating", **options):
-    def call():
-        with quantemu.soc(chip, accumulator=accumulator):
-            return function(*arguments, **options)
-
-    return call
+    """Choose the chip beforehand, so that only the call is timed."""
+    with quantemu.soc(chip, accumulator=accumulator):
+        return partial(copy_context().run, function, *arguments, **options)
 
 
 def _integer_matmul(x, weight, weight_scales, n, k=SIZE, **options):
@@ -79,15 +78,28 @@ def _int4(*shape):
     return (integers(*shape) >> 4).astype(ml_dtypes.int4)
 
 
-def a8w4(m, layout):
+def _both_phases(operator, *arguments):
+    """Return a call of the mirror, which writes to the last argument."""
+    first, second = getattr(aclnn, f"{operator}GetWorkspaceSize"), getattr(aclnn, operator)
+    workspace = np.empty(first(*arguments)[0], np.uint8)
+
+    def call():
+        size, executor, status = first(*arguments)
+        assert (status or second(workspace, size, executor, None)) == 0
+        return arguments[-1]
+
+    return call
+
+
+def a8w4(m, layout, groups=False):
+    """Through the mirror, which takes yOffset as the chip does. The NumPy API works it out anew in every call."""
     weight = _weight(_int4(SIZE, SIZE), layout)
-    weight = weight if layout == "NZ" else quantemu.pack_int4(weight)
-    return _integer_matmul(integers(m, SIZE), weight, scales(SIZE), SIZE, x1_scale=scales(m))
-
-
-def a8w4_groups(m):
-    weight = quantemu.pack_int4(_weight(_int4(SIZE, SIZE), "plain"))
-    return _integer_matmul(integers(m, SIZE), weight, scales(SIZE // 256, SIZE), SIZE, x1_scale=scales(m, 1))
+    operator = "aclnnQuantMatmulWeightNz" if layout == "NZ" else "aclnnQuantMatmulV5"
+    x_scales, weight_scales = (scales(m, 1), scales(SIZE // 256, SIZE)) if groups else (scales(m), scales(SIZE))
+    matrices = integers(m, SIZE), weight if layout == "NZ" else quantemu.pack_int4(weight)
+    words = weight_scales.view(np.uint32).astype(np.uint64)
+    rest = (None, None, None, scales(SIZE), None, False, False, 256 * groups, np.empty((m, SIZE), BFLOAT16))
+    return Work(_both_phases(operator, *matrices, x_scales, words, *rest), 2 * m * SIZE * SIZE, "int8")
 
 
 def a4w4(m, layout):
@@ -135,10 +147,4 @@ def small_call():
     x, weight, x_scales, weight_scales = integers(16, 32), integers(32, 16), scales(16), scales(16)
     out = np.empty((16, 16), BFLOAT16)
     arguments = (x, weight, x_scales, weight_scales, None, None, None, None, None, False, False, 0, out)
-    workspace = np.empty(aclnn.aclnnQuantMatmulV5GetWorkspaceSize(*arguments)[0], np.uint8)
-
-    def call():
-        size, executor, status = aclnn.aclnnQuantMatmulV5GetWorkspaceSize(*arguments)
-        return status or aclnn.aclnnQuantMatmulV5(workspace, size, executor, None)
-
-    return Work(call, 2 * 16 * 32 * 16)
+    return Work(_both_phases("aclnnQuantMatmulV5", *arguments), 2 * 16 * 32 * 16)

@@ -71,7 +71,7 @@ class Comparison:
         try:
             from quantemu.diagnosis.mismatch_map import is_map, png
         except ModuleNotFoundError as error:
-            raise CaseError(f"drawing a map needs {error.name}: pip install 'quantemu[plot]'") from None
+            raise CaseError(f"drawing a map needs {error.name}: in quantemu's clone, pip install '.[plot]'") from None
         content = png(list(self.outputs.values()))
         write_files({path: content}, replace=force or is_map(path), keep=(*self.case.files, *self.files))
 

@@ -24,7 +24,7 @@ def import_torch() -> Any:
     try:
         import torch
     except ImportError:
-        raise CaseError("PyTorch files need PyTorch: pip install 'quantemu[torch]'") from None
+        raise CaseError("PyTorch files need PyTorch: in quantemu's clone, pip install '.[torch]'") from None
     return torch
 
 
