@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import quantemu
-from quantemu.formats import E4M3, INT8
+from quantemu.formats import E4M3, INT4, INT8
 
 from . import workloads
 
@@ -14,7 +14,7 @@ from . import workloads
 CALLS = {
     "INT8 M=1024": (lambda: workloads.int8(1024, "NZ"), INT8, 1024),
     "INT8 M=16": (lambda: workloads.int8(16, "NZ"), INT8, 16),
-    "A8W4 M=256": (lambda: workloads.a8w4(256, "NZ"), INT8, 256),
+    "A4W4 M=256": (lambda: workloads.a4w4(256, "NZ"), INT4, 256),
     "MXFP8 M=256": (lambda: workloads.mx_matmul(256, "transposed"), E4M3, 256),
     "Grouped M=1024": (lambda: workloads.grouped((1024,), workloads.SIZE, "NZ"), E4M3, 1024),
     "MX quantize": (workloads.mx_quantize, E4M3, 0),
