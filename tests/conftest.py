@@ -1,3 +1,4 @@
+import os
 import zlib
 from collections import defaultdict
 
@@ -6,7 +7,8 @@ import pytest
 from hypothesis import settings
 
 settings.register_profile("quantemu", derandomize=True, deadline=None, database=None)
-settings.load_profile("quantemu")
+settings.register_profile("thorough", max_examples=5000, deadline=None, database=None, print_blob=True)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quantemu"))
 
 
 def pytest_addoption(parser):

@@ -60,7 +60,7 @@ typedef enum { TRUNCATING, FP32_SUM, ROUNDED } Accumulator;
 /* A small float format. */
 typedef struct {
     float values[256];
-    uint16_t tagged[256];         /* each code's bfloat16 with, in its two lowest bits, how many fraction bits it uses */
+    uint16_t tagged[256];         /* each code's bfloat16; its two lowest bits count the fraction bits in use */
     uint8_t bytes[2][128];        /* the low and the high bytes of `tagged` */
     uint8_t byte_changes[2][128]; /* each of those, xor the one sixteen before */
     int8_t integers[16];          /* a 4-bit format's values, in units of 2^unit_exponent */

@@ -21,7 +21,8 @@ static inline void plan_prefetch(Prefetch *plan, const Matrix *matrix, int64_t c
     *plan = (Prefetch){0};
     if (count <= 0 || matrix->inner_stride != 1 || (block && matrix->outer_stride != block))
         return;
-    plan->run = (uintptr_t)matrix->data + (uintptr_t)((at + (block ? inner / block * matrix->block_stride : inner)) / per_byte);
+    at += block ? inner / block * matrix->block_stride : inner;
+    plan->run = (uintptr_t)matrix->data + (uintptr_t)(at / per_byte);
     plan->runs = block ? (inners + block - 1) / block : outers;
     plan->run_size = (block ? outers * block : inners) / per_byte + (int64_t)(plan->run % CACHE_LINE);
     plan->stride = (block ? matrix->block_stride : matrix->outer_stride) / per_byte;

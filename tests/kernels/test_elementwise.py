@@ -4,33 +4,29 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.kernel_data import ODD_FLOATS, floats, sprinkle
-from support.kernel_jobs import FLOAT_TYPES, MX_DTYPES, STEP_FORMS, label, mx_rules, random_steps, step, stored_bits
-from support.kernel_memory import ceil_div, choose, guarded, guarded_codes, scattered
+from support.kernel_jobs import (
+    FLOAT_TYPES,
+    MX_DTYPES,
+    STEP_FORMS,
+    convert_job,
+    inputs,
+    label,
+    mx_job,
+    mx_rules,
+    random_steps,
+    step,
+)
+from support.kernel_memory import ceil_div, choose
 from support.twins import assert_matches_twin
 
-from quantemu.formats import BF16, E2M1, E4M3, ELEMENTS, FP32, INT4, INT8
-from quantemu.jobs import ConvertJob, ExtremesJob, MxJob, Narrow, Op, Quantize, Rounding
+from quantemu.formats import BF16, E2M1, E4M3, FP32, INT4, INT8
+from quantemu.jobs import ExtremesJob, Narrow, Op, Quantize, Rounding
 
 every_input = pytest.mark.parametrize("array_type", FLOAT_TYPES, ids=label)
 every_view = pytest.mark.parametrize("view", ["dense", "transposed", "reversed", "spaced", "unaligned"])
 every_rule = pytest.mark.parametrize(
     ("dtype", "rule"), [(dtype, rule) for dtype in MX_DTYPES for rule in mx_rules(dtype)], ids=label
 )
-
-
-@np.errstate(all="ignore")
-def inputs(rng, shape, array_type, view=None, size=20.0, odd=0.02):
-    return scattered(rng, floats(rng, shape, size, odd).astype(array_type), view)
-
-
-def convert_job(rng, x, steps, store):
-    return ConvertJob(x, steps, store, guarded_codes(rng, x.shape, stored_bits(store)))
-
-
-def mx_job(rng, x, block, rule, store):
-    outer, length, inner = x.shape
-    out = guarded((x.size * ELEMENTS[store.dtype].bits // 8,), np.uint8, offset=choose(rng, [64, 65]))
-    return MxJob(x, block, rule, store, out, guarded((outer, ceil_div(length, 2 * block), inner, 2), np.uint8))
 
 
 @every_input

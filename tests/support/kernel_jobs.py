@@ -8,11 +8,13 @@ from support.kernel_memory import ceil_div, choose, guarded, guarded_codes, lay_
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, ELEMENTS, FP16, FP32, HIF8, INT4, INT8, INT32, UINT8
 from quantemu.jobs import (
     BlockSum,
+    ConvertJob,
     CubeSum,
     GeluMx,
     IntegerSum,
     KeepSum,
     MatmulJob,
+    MxJob,
     MxRule,
     Narrow,
     OffsetSum,
@@ -185,3 +187,18 @@ def grouped_job(rng, name, counts, n, k, spare_rows=0):
     a = job.a._replace(starts=np.repeat(job.a.starts[:1], len(counts)))
     out = guarded_codes(rng, (1, job.m, n), 32)
     return job._replace(a=a, sum=rule, out=out, row_ends=np.cumsum(counts, dtype=np.int64))
+
+
+@np.errstate(all="ignore")
+def inputs(rng, shape, array_type, view=None, size=20.0, odd=0.02):
+    return scattered(rng, floats(rng, shape, size, odd).astype(array_type), view)
+
+
+def convert_job(rng, x, steps, store):
+    return ConvertJob(x, steps, store, guarded_codes(rng, x.shape, stored_bits(store)))
+
+
+def mx_job(rng, x, block, rule, store):
+    outer, length, inner = x.shape
+    out = guarded((x.size * ELEMENTS[store.dtype].bits // 8,), np.uint8, offset=choose(rng, [64, 65]))
+    return MxJob(x, block, rule, store, out, guarded((outer, ceil_div(length, 2 * block), inner, 2), np.uint8))

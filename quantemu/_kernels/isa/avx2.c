@@ -12,7 +12,7 @@
 #define AS(value) ((__m256i)(value))
 
 /* Left to itself, GCC regroups a tile's additions and runs out of registers. */
-#define ADD_IN_PLACE(instruction, sums, products) __asm__ volatile(instruction " %1, %0, %0" : "+x"(sums) : "x"(products))
+#define ADD_IN_PLACE(add, sums, products) __asm__ volatile(add " %1, %0, %0" : "+x"(sums) : "x"(products))
 
 INLINE vi dot_pairs(vi sums, vi a, vi b)
 {

@@ -89,8 +89,8 @@ INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t ga
 {
     const vi order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
     __m512i rows[4];
-    UNROLLED for (int i = 0; i < 4; i++)
-        rows[i] = _mm512_permutexvar_epi32(AS(order), join(load256(from + i * stride), load256(from + i * stride + gap)));
+    UNROLLED for (int i = 0; i < 4; i++, from += stride)
+        rows[i] = _mm512_permutexvar_epi32(AS(order), join(load256(from), load256(from + gap)));
     INTERLEAVE_IN_LANES(_mm512, __m512i, rows, quads);
 }
 

@@ -56,7 +56,10 @@ INLINE int any_greater(const int8_t *a, const int8_t *b)
     return any_bits((vi)(vcgtq_s8(vld1q_s8(a), vld1q_s8(b)) | vcgtq_s8(vld1q_s8(a + 16), vld1q_s8(b + 16))));
 }
 
-INLINE vi look_up_nibbles(const int8_t table[16], vi codes) { return (vi)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)codes); }
+INLINE vi look_up_nibbles(const int8_t table[16], vi codes)
+{
+    return (vi)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)codes);
+}
 
 INLINE uint8x16_t look_up_bytes(const uint8_t table[128], uint8x16_t index)
 {
@@ -98,7 +101,8 @@ INLINE vi narrow_to_halves(vi a, vi b) { return (vi)vuzp1q_u16((uint16x8_t)a, (u
 
 INLINE vi narrow_to_bytes(const vi four[4])
 {
-    return (vi)vuzp1q_u8((uint8x16_t)narrow_to_halves(four[0], four[1]), (uint8x16_t)narrow_to_halves(four[2], four[3]));
+    vi low = narrow_to_halves(four[0], four[1]), high = narrow_to_halves(four[2], four[3]);
+    return (vi)vuzp1q_u8((uint8x16_t)low, (uint8x16_t)high);
 }
 
 INLINE vf load_float16(const void *from) { return (vf)vcvt_f32_f16((float16x4_t)vld1_u8(from)); }

@@ -28,7 +28,10 @@ INLINE int any_bits(vi value) { return (value[0] | value[1] | value[2] | value[3
 
 INLINE int32_t fold_maximum(vi value) { return most(most(value[0], value[1]), most(value[2], value[3])); }
 
-INLINE int32_t fold_sum(vi value) { return (int32_t)(((vu)value)[0] + ((vu)value)[1] + ((vu)value)[2] + ((vu)value)[3]); }
+INLINE int32_t fold_sum(vi value)
+{
+    return (int32_t)(((vu)value)[0] + ((vu)value)[1] + ((vu)value)[2] + ((vu)value)[3]);
+}
 
 /* For each of a lane's four bytes, the largest over all lanes. */
 INLINE int32_t fold_byte_maxima(vi value)
@@ -87,7 +90,10 @@ INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t ga
 }
 
 /* Widen a vector's worth of uint8, or of uint16. */
-INLINE vu16 load8(const uint8_t *from) { return (vu16){from[0], from[1], from[2], from[3], from[4], from[5], from[6], from[7]}; }
+INLINE vu16 load8(const uint8_t *from)
+{
+    return (vu16){from[0], from[1], from[2], from[3], from[4], from[5], from[6], from[7]};
+}
 
 INLINE vi load16(const void *from)
 {

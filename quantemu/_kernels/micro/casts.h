@@ -49,7 +49,8 @@ INLINE vi encode_small_float(vf value, const Store *format, Rounding rounding)
         vf per_step = (vf)((254 << 23) - binade + (fraction_bits << 23));
         steps = round_magnitude((vf)magnitude * per_step, bits >> 31, rounding);
     }
-    return (steps + ((binade - smallest_normal) >> (23 - fraction_bits))) | (vi)((vu)sign_of(bits) >> (32 - format->bits));
+    vi sign = (vi)((vu)sign_of(bits) >> (32 - format->bits));
+    return (steps + ((binade - smallest_normal) >> (23 - fraction_bits))) | sign;
 }
 
 INLINE vi encode_by_table(vf value, const uint8_t *table)
@@ -88,7 +89,7 @@ static void encode_tile(const Store *given, const float *tile, int rows, char *o
             four[i] = (code);                                 \
         store(to, narrow_to_bytes(four));                     \
     })
-#define BOUNDED(i, largest) bounded(VALUE(i), format.saturate ? (largest) : EXPONENT, format.nan_to_zero ? 0 : QUIET_NAN)
+#define BOUNDED(i, limit) bounded(VALUE(i), format.saturate ? (limit) : EXPONENT, format.nan_to_zero ? 0 : QUIET_NAN)
 #define AS_BFLOAT16(i) (vi)((vu)round_to_bfloat16((vi)BOUNDED(i, 0x7F7F0000)) >> 16)
 #define AS_INTEGER(i, rounding) round_to_integer(VALUE(i), format.lowest, format.largest, rounding)
     switch (format.encoding) {
@@ -123,8 +124,7 @@ static void encode_tile(const Store *given, const float *tile, int rows, char *o
 
 static void store_tile(const Store *format, const float *tile, int rows, int columns, char *out, ptrdiff_t row_stride)
 {
-    char staging[4 * PANEL];
-    uint8_t nibbles[PANEL / 2];
+    char staging[4 * PANEL], nibbles[PANEL / 2];
     if (columns == PANEL && format->bits > 4) {
         encode_tile(format, tile, rows, out, row_stride);
         return;
@@ -133,7 +133,7 @@ static void store_tile(const Store *format, const float *tile, int rows, int col
         encode_tile(format, tile + r * PANEL, 1, staging, 0);
         if (format->bits == 4)
             for (int i = 0; i < PANEL / 2; i++)
-                nibbles[i] = (uint8_t)((staging[2 * i] & 15) | (staging[2 * i + 1] & 15) << 4);
-        memcpy(out + r * row_stride, format->bits == 4 ? (char *)nibbles : staging, (size_t)(columns * format->bits / 8));
+                nibbles[i] = (char)((staging[2 * i] & 15) | (staging[2 * i + 1] & 15) << 4);
+        memcpy(out + r * row_stride, format->bits == 4 ? nibbles : staging, (size_t)(columns * format->bits / 8));
     }
 }

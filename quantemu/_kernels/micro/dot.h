@@ -29,7 +29,10 @@ INLINE vi even_integers(vi quads) { return (vi)((vi16)((vu16)quads << 8) >> 8); 
 INLINE vi odd_integers(vi quads) { return (vi)((vi16)quads >> 8); }
 
 /* What is added to weights of at most this magnitude, for an instruction that wants them unsigned. */
-INLINE int weight_bias(Form form, int magnitude) { return form == NIBBLES ? magnitude : form == BYTES ? WEIGHT_BIAS : 0; }
+INLINE int weight_bias(Form form, int magnitude)
+{
+    return form == NIBBLES ? magnitude : form == BYTES ? WEIGHT_BIAS : 0;
+}
 
 /* Put four bytes of weights for each lane in their form. Pairs take two steps, BLOCK_QUADS apart. */
 INLINE void put_weights(Form form, int bias, vi quads, vi *to)
@@ -109,6 +112,7 @@ INLINE void dot_tile(Form form, const int rows, const char *packed, ptrdiff_t pi
     FOR_TILE(rows, r, v) sums[r][v] = splat(form == NIBBLES ? 0 : -bias * row_sums[r * sums_pitch]);
     dot_steps(form, rows, packed, pitch, weights, count, ahead, sums);
     if (form == NIBBLES) {
-        FOR_TILE(rows, r, v) sums[r][v] = dot_pairs(splat(-bias * row_sums[r * sums_pitch]), sums[r][v], splat(0x10001));
+        FOR_TILE(rows, r, v)
+            sums[r][v] = dot_pairs(splat(-bias * row_sums[r * sums_pitch]), sums[r][v], splat(0x10001));
     }
 }

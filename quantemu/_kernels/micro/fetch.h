@@ -113,7 +113,8 @@ INLINE void fetch_panel(const Matrix *matrix, int64_t column, int columns, int64
         for (int vector = 0; vector < PANEL_VECTORS; vector++)
             for (int quad = 0; quad < quads; quad += BLOCK_QUADS)
                 UNROLLED for (int half = 0; half < 2; half++) {
-                    transpose_quads(from + vector * LANES * stride + quad / BLOCK_QUADS * gap + 16 * half, stride, four);
+                    const uint8_t *block = from + vector * LANES * stride + quad / BLOCK_QUADS * gap;
+                    transpose_quads(block + 16 * half, stride, four);
                     UNROLLED for (int i = 0; i < 4; i++)
                         emit(panel, form, quads, quad + 4 * half + i, vector, four[i]);
                 }

@@ -96,7 +96,8 @@ INLINE vi prepare_fixed_vector(const CodeTable *table, const vi *quads, vi scale
             vu low = (vu)to_integer(low_value(pairs[step]) * to_fixed);
             vu high = (vu)to_integer(high_value(pairs[step]) * to_fixed);
             vi residuals = (vi)((low & 0xFFFF) | high << 16) & ((1 << RESIDUAL_BITS) - 1) * 0x10001;
-            block->integers[step][v] = (vi)((low >> RESIDUAL_BITS & 0xFFFF) | (high << (16 - RESIDUAL_BITS) & 0xFFFF0000));
+            block->integers[step][v] =
+                (vi)((low >> RESIDUAL_BITS & 0xFFFF) | (high << (16 - RESIDUAL_BITS) & 0xFFFF0000));
             block->residuals[step][v] = residuals;
             *residual_steps |= (unsigned)any_bits(residuals) << step;
         }

@@ -40,7 +40,8 @@ INLINE void thin_tile(const int height, const ThinRows *rows, int row, const uin
         } while ((k += VECTOR_BYTES) != stop);
         FOR_TILE(height, r, v) PIN(sums[r][v]);
     } while ((from += THIN_CHUNK) < end);
-    FOR_TILE(height, r, v) state[r * PANEL + v] = (int32_t)((uint32_t)state[r * PANEL + v] + (uint32_t)fold_sum(sums[r][v]));
+    FOR_TILE(height, r, v)
+        state[r * PANEL + v] = (int32_t)((uint32_t)state[r * PANEL + v] + (uint32_t)fold_sum(sums[r][v]));
 }
 
 /* Set `state` to the sums of the rows with `columns` lines of weights, `stride` bytes apart. */
