@@ -384,3 +384,23 @@ def test_the_search_runs_whole_only_what_fits_a_sample(monkeypatch):
     monkeypatch.setattr(_kernels, "matmul", lambda job, *rest: (rows.append(job.m), matmul(job, *rest)))
     only_cause(case, dump, "ND read as NZ")
     assert [m for m in rows if m > 16] == [1024, 1024]  # the golden, and the cause
+
+
+@pytest.mark.parametrize("mode", ["pertoken-bf16", "pertoken-fp16"])
+def test_an_output_cut_toward_zero(mode):
+    case = new_case(mode, soc=A5, m=48, k=64, n=96)
+    dropped = 16 if mode == "pertoken-bf16" else 13
+    exact = plain.per_token(case).astype(F32)
+    dump = (exact.view(np.uint32) >> dropped << dropped).view(F32)
+    if dropped == 13:
+        dump = np.where(np.abs(exact) < 2**-14, np.trunc(exact * 2**24) / 2**24, dump)
+    only_cause(case, dump.astype(BF16 if dropped == 16 else np.float16), "truncated output")
+
+
+@pytest.mark.parametrize(
+    ("mode", "soc"), [("int8-static", A2), ("int8-int32", A2), ("pertoken-bf16", A2), ("int8-block", A2), ("mx", A5)]
+)
+def test_a_missing_bias(mode, soc):
+    case = new_case(mode, soc=soc, bias=True)
+    zeros = case.inputs["bias"].with_array(np.zeros_like(array(case, "bias")))
+    only_cause(case, case.with_inputs(bias=zeros).run(), "missing bias")

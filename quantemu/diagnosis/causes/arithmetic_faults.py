@@ -7,7 +7,7 @@ import numpy as np
 from quantemu.chips import OPTIONS
 from quantemu.diagnosis.causes.candidate import Candidate, modelled
 from quantemu.diagnosis.causes.model import Model
-from quantemu.formats import ELEMENTS, FP16
+from quantemu.formats import BF16, ELEMENTS, FP16
 from quantemu.jobs import BlockSum, CubeSum, GeluMx, IntegerSum, Narrow, Op, SplitSum, Step, Sum
 from quantemu.ops.scale_words import build_scale_words
 
@@ -88,8 +88,26 @@ def _bias_positions(model: Model) -> Iterator[Candidate]:
         yield modelled("bias position", "the bias was added before the multiply by x1Scale", between)
 
 
+def _lost_bias(model: Model) -> Iterator[Candidate]:
+    rule, steps = model.job.sum, tuple(step for step in model.job.steps if step.name != "bias")
+    if isinstance(rule, IntegerSum) and rule.bias is not None:
+        rule = rule._replace(bias=None)
+    elif isinstance(rule, CubeSum) and rule.start is not None:
+        rule = rule._replace(start=None)
+    elif isinstance(rule, BlockSum) and rule.start.any():
+        rule = rule._replace(start=_MINUS_ZERO)
+    elif len(steps) == len(model.job.steps):
+        return
+    yield modelled("missing bias", "the bias was never added", model.changed(sum=rule, steps=steps))
+
+
 def _stores(model: Model) -> Iterator[Candidate]:
     rule, store = model.job.sum, model.job.store
+    if isinstance(store, Narrow) and store.dtype in (FP16, BF16):
+        detail = (
+            f"the result was cut to {ELEMENTS[store.dtype].name} toward zero, where it should be rounded to nearest"
+        )
+        yield modelled("truncated output", detail, model._replace(truncates=True))
     if isinstance(store, GeluMx):
         detail = "GELU's float32 result was quantized without being rounded to bfloat16 first"
         yield modelled("no bf16 step", detail, model._replace(skips_bfloat16=True))
@@ -112,4 +130,5 @@ def arithmetic_faults(model: Model, has_both_orders: bool) -> Iterator[Candidate
     yield from _cut_scale(model)
     yield from _accumulators(model)
     yield from _bias_positions(model)
+    yield from _lost_bias(model)
     yield from _stores(model)

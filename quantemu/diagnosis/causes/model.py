@@ -1,5 +1,6 @@
 """A matmul under some hypothesis, and how to run it on the kernels."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ class Model(NamedTuple):
     job: MatmulJob
     part_depth: int = 0  # k is summed in parts of this length, which are then added in float32
     skips_bfloat16: bool = False  # GELU's float32 result is quantized as it is
+    truncates: bool = False  # the 16-bit store rounds toward zero
 
     def changed(self, **fields: Any) -> "Model":
         return self._replace(job=self.job._replace(**fields))
@@ -31,6 +33,8 @@ class Model(NamedTuple):
     def run(self) -> Output:
         """Return the result as (problems, m, n)."""
         job = self.job
+        if self.truncates:
+            return _toward_zero(self._replace(truncates=False))
         if self.skips_bfloat16:
             return _quantize_quotients(job)
         out = _allocate(job, stored_dtype(job))
@@ -48,6 +52,12 @@ class Model(NamedTuple):
             return _output(job, out, np.repeat(scales, MX_BLOCK, axis=-1)[None])
         _kernels.matmul(job._replace(out=out))
         return _output(job, out)
+
+
+def _toward_zero(model: Model) -> Output:
+    """Take one step back wherever rounding to nearest went away from zero."""
+    nearest, exact = model.run(), model.changed(store=Narrow(FP32)).run()
+    return replace(nearest, codes=nearest.codes - (np.abs(nearest.values()) > np.abs(exact.values())))
 
 
 def float_sums(job: MatmulJob) -> Floats:
