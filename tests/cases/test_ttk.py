@@ -208,3 +208,15 @@ def test_filters_and_selection(tmp_path):
         load_case(path)
     with pytest.raises(CaseError, match="no case to run"):
         find_cases(path, select="o*")
+
+
+def test_a_remark_of_several_lines_may_mention_an_operator(tmp_path):
+    assert load_text(tmp_path, CSV.replace("按通道量化", '"see\nthe aclnnQuantMatmulV5 manual (3)"')).name == "small"
+
+
+@pytest.mark.parametrize(
+    "row", ['"next,aclnnQuantMatmulV3,""((1,2),(3,2))"""', "next;aclnnQuantMatmulV3;((1,2),(3,2))"]
+)
+def test_a_row_in_one_cell_is_not_dropped_as_a_note(tmp_path, row):
+    with pytest.raises(CaseError, match="line 3: the whole row is in its first cell"):
+        load_text(tmp_path, f"{CSV}{row}\n")

@@ -22,6 +22,8 @@ _READ = (
 )
 # The header is the first line with the column of names, and the separator is whatever stands next to that.
 _HEADER = re.compile(r"""^(?:.*([,;\t|]))?[ "]*testcase[_ -]?name[ "]*([,;\t|])?.*$""", re.IGNORECASE | re.MULTILINE)
+# An operator's name between separators and then a tuple, unlike a remark that mentions the operator.
+_WHOLE_ROW = re.compile(r"""(^|[,;\t|])[ "]*aclnn\w+[ "]*[,;\t|].*\([ (]*\d""", re.MULTILINE)
 _SWITCH = {"": True, "true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
@@ -88,10 +90,13 @@ def read_rows(path: Path) -> list[Row]:
         columns = _columns(names)
         for cells in reader:
             filled = {column: cell.strip() for column, cell in zip(columns, cells, strict=False) if cell.strip()}
-            if any(re.search(r"\n.*\baclnn\w+.*\(", cell) for cell in cells):
+            if any(_WHOLE_ROW.search(cell.partition("\n")[2]) for cell in cells):
                 raise csv.Error("a double quote is never closed, and takes in the rows after it")
-            is_note = len(filled) < 2 or cells[0].lstrip().startswith("#")
-            if cells != names and not is_note:
+            if cells == names or not filled or cells[0].lstrip().startswith("#"):
+                continue
+            if _WHOLE_ROW.search(cells[0]):
+                raise csv.Error(f"the whole row is in its first cell; separate its cells with {delimiter!r}")
+            if len(filled) > 1:  # a lone cell is a heading
                 rows.append(Row(above + reader.line_num, filled, any(map(str.strip, cells[len(columns) :]))))
     except csv.Error as error:
         raise CaseError(f"line {above + reader.line_num}: {error}") from None
