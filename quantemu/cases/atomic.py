@@ -10,11 +10,12 @@ from quantemu.cases.errors import CaseError
 
 def refuse_to_touch(paths: Iterable[Path], keep: Iterable[Path]) -> None:
     """Raise if a path is one of `keep`, under any name, or is not a regular file."""
-    kept = [path for path in keep if path.exists()]
+    places = {os.path.realpath(path) for path in keep}  # a dump that is yet to be made must not get the golden's bytes
+    kept = list(filter(os.path.exists, places))
     for path in paths:
         if path.exists() and not path.is_file():
             raise CaseError(f"{path} is in the way, and is not a regular file")
-        if path.exists() and any(path.samefile(other) for other in kept):
+        if os.path.realpath(path) in places or (path.exists() and any(map(path.samefile, kept))):
             raise CaseError(f"{path} is one of the case's own files and is never overwritten; write somewhere else")
 
 

@@ -13,7 +13,7 @@ from quantemu.cases.attributes import checked_options, checked_soc, group_sizes
 from quantemu.cases.case import Case, StrPath
 from quantemu.cases.drafts import Draft
 from quantemu.cases.dtypes import dtype_name
-from quantemu.cases.entries import OUTPUT_KEYS, Entry, make_entry
+from quantemu.cases.entries import OUTPUT_KEYS, Entry, make_entry, with_home
 from quantemu.cases.errors import CaseError, about, unknown
 from quantemu.cases.operators import Kind, Operator, find_operator
 from quantemu.cases.tensors import ND, NZ, CaseTensor
@@ -60,14 +60,14 @@ def _check_version(document: Mapping[str, Any]) -> None:
 
 def _input(value: Any, folder: Path) -> Entry:
     entry = make_entry(value if isinstance(value, dict) else {"file" if isinstance(value, str) else "values": value})
-    return replace(entry, file=entry.file and folder / entry.file.expanduser())
+    return replace(entry, file=entry.file and folder / with_home(entry.file))
 
 
 def _output(value: Any, folder: Path) -> Entry:
     entry = make_entry(value if isinstance(value, dict) else {"dtype": value}, OUTPUT_KEYS)
     if entry.file is not None and (len(entry.file.parts) != 1 or entry.file.name in ("", "..")):
         raise CaseError(f"file must be a name without a folder, which --out chooses, got {str(entry.file)!r}")
-    return replace(entry, dump=entry.dump and folder / entry.dump.expanduser())
+    return replace(entry, dump=entry.dump and folder / with_home(entry.dump))
 
 
 def read_case_file(path: Path) -> Draft:

@@ -1,5 +1,6 @@
 """What a user says of one tensor, in a case file or after --tensor."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -65,6 +66,11 @@ def _checker(wanted: str, test: Callable[[Any], bool], convert: Callable[[Any], 
     return check
 
 
+def with_home(path: str | os.PathLike[str]) -> Path:
+    """Expand a leading ~ as a shell does. `Path.expanduser` would raise for a name such as ~old.npy."""
+    return Path(os.path.expanduser(path))
+
+
 def _is_path(value: object) -> bool:
     return isinstance(value, Path) or (isinstance(value, str) and value != "" and value.isprintable())
 
@@ -124,8 +130,8 @@ def parse_entry(text: str) -> Entry:
         text, key, value = setting.groups()
         table[key] = _typed(key, value)
     file, colon, key = text.rpartition(":")
-    if colon and not Path(text).exists() and Path(file).expanduser().exists():
+    if colon and not Path(text).exists() and with_home(file).exists():
         text, table["key"] = file, key
     entry = make_entry({**table, "file": text}, tuple(key for key in INPUT_KEYS if key != "values"))
     assert entry.file is not None
-    return replace(entry, file=entry.file.expanduser())
+    return replace(entry, file=with_home(entry.file))

@@ -75,25 +75,33 @@ def compare(
     from quantemu import diagnosis
     from quantemu.cases import Case, find_cases
     from quantemu.cli.compare_report import print_comparison
+    from quantemu.diagnosis.comparison import check_map, check_settings
     from quantemu.diagnosis.records import VERSION
 
+    settings: dict[str, Any] = {"rtol": rtol, "ptol": ptol, "atol": atol, "level": level, "worst": worst}
+    # Before the work, which may be long, and once for all cases.
+    check_settings(verdict, **settings)
+    if map_file:
+        check_map(map_file, force)
     given, others = _dumps(dumps, "DUMP"), _dumps(third, "--third")
     found = find_cases(path, **load_arguments(select, soc, options, tensors, data))
     wanted = sum(not case.skipped for case in found)
     if wanted > 1 and (given or others or tensors or map_file):
         raise ValueError(f"DUMP, --third, --tensor and --map are for one case, but {path} has {wanted}; use --case")
-    settings: dict[str, Any] = {"rtol": rtol, "ptol": ptol, "atol": atol, "level": level, "worst": worst}
 
-    def compare_one(case: Case) -> dict[str, Any]:
+    def compare_one(case: Case) -> diagnosis.Comparison:
         comparison = diagnosis.compare(case, given, verdict=verdict, third=others, causes=causes, **settings)
         if map_file:
             comparison.save_map(map_file, force=force)
+        return comparison
+
+    def show(_: Case, comparison: diagnosis.Comparison) -> dict[str, Any]:
         if not as_json:
             print_comparison(comparison, causes)
             typer.echo("\n" * (wanted > 1), nl=False)
         return comparison.to_dict()
 
-    reports = each_case(found, compare_one)
+    reports = each_case(found, "Comparing", compare_one, show)
     matches = sum(report.get("match", False) for report in reports)
     if as_json:
         typer.echo(json.dumps({"version": VERSION, "match": matches == wanted, "cases": reports}, indent=2))

@@ -1,5 +1,7 @@
 """Turning bad input into one line and an exit code."""
 
+import os
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ P = ParamSpec("P")
 MISMATCH = 1
 BAD_INPUT = 2
 INTERNAL_ERROR = 3  # so that CI never takes a crash for a mismatch
+CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 
 # CaseError and AclnnError are ValueErrors.
 BAD_INPUT_ERRORS = (ValueError, OSError, MemoryError, SocNotChosenError)
@@ -65,8 +68,11 @@ def reporting(command: Callable[P, None]) -> Callable[P, None]:
             _kernels.get_isa()  # a bad QUANTEMU_ISA is one error, before any work, and not one for each case
             with _plain_warnings():
                 command(*args, **kwargs)
-        except (typer.Exit, typer.Abort, typer.BadParameter, BrokenPipeError):
+        except (typer.Exit, typer.Abort, typer.BadParameter):
             raise
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+            raise typer.Exit(CLOSED_PIPE) from None
         except BAD_INPUT_ERRORS as error:
             say("error", explain_error(error))
             raise typer.Exit(BAD_INPUT) from None

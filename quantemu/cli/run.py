@@ -1,6 +1,7 @@
 """quantemu run."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -26,10 +27,9 @@ if TYPE_CHECKING:
     from quantemu.cases import Case
 
 
-def _run_one(case: "Case", folder: Path | None, form: Form | None, force: bool, quiet: bool) -> dict[str, Any]:
-    from quantemu.cases import read_record, save_results
+def _show(case: "Case", paths: dict[str, Path], quiet: bool) -> dict[str, Any]:
+    from quantemu.cases import read_record
 
-    paths = save_results(case, case.run(), folder, form=form and form.value, force=force)
     if case.seeded:
         failures.say(
             "note", f"{case.name} has no data for {', '.join(case.seeded)}; seeded data is saved with the outputs"
@@ -57,17 +57,19 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Compute a case's golden outputs, or those of every case in a csv or dump."""
-    from quantemu.cases import find_cases
+    from quantemu.cases import find_cases, save_results
     from quantemu.cases.case import folder_name
 
     found = find_cases(path, **load_arguments(select, soc, options, tensors, data))
     wanted = sum(not case.skipped for case in found)
     if tensors and wanted > 1:
         raise ValueError(f"--tensor is for one case, but {path} has {wanted}; pick one with --case")
-    reports = each_case(
-        found,
-        lambda case: _run_one(case, out / folder_name(case.name) if out and wanted > 1 else out, form, force, as_json),
-    )
+
+    def run_one(case: "Case") -> dict[str, Path]:
+        folder = out / folder_name(case.name) if out and wanted > 1 else out
+        return save_results(case, case.run(), folder, form=form and form.value, force=force)
+
+    reports = each_case(found, "Running", run_one, partial(_show, quiet=as_json))
     if as_json:
         typer.echo(json.dumps({"version": 1, "cases": reports}, indent=2))
     if any("error" in report for report in reports):

@@ -1,9 +1,11 @@
 """Arguments that several commands take."""
 
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
     from quantemu.cases import Case, Found
 
+_Result = TypeVar("_Result")
 _CHOICES = "; ".join(f"{name}: {', '.join(map(str, values))}" for name, values in OPTIONS.items())
 
 
@@ -90,21 +93,42 @@ def open_case(
     return load_case(path, **load_arguments(select, soc, options, tensors, data))
 
 
-def each_case(found: Sequence["Found"], work: Callable[["Case"], dict[str, Any]]) -> list[dict[str, Any]]:
-    """Return a report for each case: that of `work`, or why it was skipped or failed. A bad case stops no other."""
+def working(text: str) -> AbstractContextManager[object]:
+    """Show a spinner for a block, if stderr is a terminal. The block must print nothing to stdout."""
+    if not sys.stderr.isatty():
+        return nullcontext()
+    from rich.console import Console
+    from rich.text import Text
+
+    return Console(stderr=True).status(Text(failures.printable(text)))
+
+
+def each_case(
+    found: Sequence["Found"],
+    doing: str,
+    work: Callable[["Case"], _Result],
+    show: Callable[["Case", _Result], dict[str, Any]],
+) -> list[dict[str, Any]]:
+    """Return a report for each case: that of `show`, or why it was skipped or failed. A bad case stops no other."""
     alone = sum(not case.skipped for case in found) == 1
     reports = []
-    for name, load, skipped in found:
+    for number, (name, load, skipped) in enumerate(found, 1):
         if skipped:
             failures.say("note", f"{name} is skipped because {skipped}")
             reports.append({"case": name, "skipped": skipped})
             continue
         try:
-            reports.append({"case": name, **work(load())})
+            with working(f"{doing} {name}" + ("" if alone else f" ({number} of {len(found)})")):
+                case = load()
+                result = work(case)
         except failures.BAD_INPUT_ERRORS as error:
             message = failures.explain_error(error)
-            failures.say("error", message if alone or f"({name})" in message else f"{name}: {message}")
+            named = alone or f"({name})" in message or f": {name}: " in message
+            failures.say("error", message if named else f"{name}: {message}")
             reports.append({"case": name, "error": message})
+        else:
+            reports.append({"case": name, **show(case, result)})
+            del case, result  # before the next one's tensors are read
     return reports
 
 

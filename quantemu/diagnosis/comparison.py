@@ -1,5 +1,6 @@
 """Comparing a case's dumped outputs with its golden ones."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -65,15 +66,31 @@ class Comparison:
 
     def save_map(self, path: StrPath, *, force: bool = False) -> None:
         """Draw where the outputs differ, as a PNG. An earlier map is replaced, and another file only with `force`."""
-        path = Path(path)
-        if path.suffix.lower() != ".png":
-            raise CaseError(f"the map's file must end in .png, got {str(path)!r}")
-        try:
-            from quantemu.diagnosis.mismatch_map import is_map, png
-        except ModuleNotFoundError as error:
-            raise CaseError(f"drawing a map needs {error.name}: in quantemu's clone, pip install '.[plot]'") from None
-        content = png(list(self.outputs.values()))
-        write_files({path: content}, replace=force or is_map(path), keep=(*self.case.files, *self.files))
+        check_map(Path(path), force)
+        from quantemu.diagnosis.mismatch_map import png
+
+        write_files({Path(path): png(list(self.outputs.values()))}, replace=True, keep=(*self.case.files, *self.files))
+
+
+def check_map(path: Path, force: bool) -> None:
+    """Raise unless a map can be drawn, and may be written to `path`."""
+    if path.suffix.lower() != ".png":
+        raise CaseError(f"the map's file must end in .png, got {str(path)!r}")
+    try:
+        from quantemu.diagnosis.mismatch_map import is_map
+    except ModuleNotFoundError as error:
+        raise CaseError(f"drawing a map needs {error.name}: in quantemu's clone, pip install '.[plot]'") from None
+    if os.path.lexists(path) and not (force or is_map(path)):
+        raise CaseError(f"{path} already exists; write somewhere else, or replace it with --force")
+
+
+def check_settings(
+    verdict: str, *, rtol: float | None, ptol: float | None, atol: float | None, level: str, worst: int
+) -> tuple[str, Tolerances]:
+    """Return the rule's proper name and the tolerances, if these settings of `compare` are valid."""
+    if not is_int(worst) or worst < 0:
+        raise CaseError(f"worst must be an integer from 0, got {worst!r}")
+    return rule_name(verdict), Tolerances(rtol, ptol, atol, level)
 
 
 def _output_record(output: Difference) -> dict[str, Any]:
@@ -121,9 +138,7 @@ def compare(
     or a folder; None takes those that came with the case. `third` is the same outputs from other hardware, for
     cross_check at `level`. `rtol`, `ptol` and `atol` overrule the case's own and the vendor's defaults.
     """
-    rule, asked = rule_name(verdict), Tolerances(rtol, ptol, atol, level)
-    if not is_int(worst) or worst < 0:
-        raise CaseError(f"worst must be an integer from 0, got {worst!r}")
+    rule, asked = check_settings(verdict, rtol=rtol, ptol=ptol, atol=atol, level=level, worst=worst)
     case.check()
     named, named_third = name_dumps(case, dumps), {} if third is None else name_dumps(case, third)
     if third is not None and named_third.keys() != named.keys():

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import nn
 
+from quantemu.cases.entries import with_home
 from quantemu.cases.errors import CaseError, about
 from quantemu.cases.text import read_text
 from quantemu.study.errors import StudyError
@@ -22,7 +23,7 @@ Window = tuple[int, ...]
 
 def locate(model: str | os.PathLike[str]) -> str:
     """Return a hub name as it is, and a folder as a path that holds in any working directory."""
-    path = Path(model).expanduser()
+    path = with_home(model)
     if path.is_dir():
         return str(path.resolve())
     if path.exists() or path.is_absolute() or not isinstance(model, str) or model.startswith("."):

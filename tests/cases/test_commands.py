@@ -1,6 +1,9 @@
 """quantemu new, run and info, and what all commands share."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -137,3 +140,52 @@ def test_help_loads_no_machinery():
     """)
     heavy = {"torch", "matplotlib", "tomlkit", "safetensors", "quantemu.cases", "quantemu.diagnosis", "quantemu.study"}
     assert heavy.isdisjoint(loaded.split())
+
+
+def test_a_name_that_starts_with_a_tilde_is_a_file():
+    quantemu("new", "mx", ".")
+    Path("x1.bin").rename("~x1.bin")
+    quantemu("run", ".", "--tensor", "x1=~x1.bin")
+    Path("case.toml").write_text(Path("case.toml").read_text().replace("x1.bin", "~x1.bin"))
+    assert quantemu("compare", ".", "golden").stdout.endswith("\nMATCH by equal bits\n")
+
+
+def test_the_golden_never_takes_the_place_of_a_dump_that_is_yet_to_come():
+    quantemu("new", "mx", ".")
+    Path("case.toml").write_text(Path("case.toml").read_text().replace("out = {", 'out = { dump = "npu/out.bin",'))
+    assert "own files" in quantemu("run", ".", "--out", "npu", "--force", code=2).stderr
+    assert not Path("npu").exists()
+
+
+@pytest.mark.parametrize("setting", [("--verdict", "best"), ("--rtol", -1), ("--worst", -1), ("--map", "a.jpg")])
+def test_a_bad_setting_is_one_error_before_any_case_is_read(setting):
+    (line,) = quantemu("compare", "absent.csv", *setting, code=2).stderr.splitlines()
+    assert str(setting[1]) in line
+
+
+def start(*arguments, **streams):
+    command = [sys.executable, "-m", "quantemu", *arguments]
+    return subprocess.Popen(command, env=os.environ | {"TERM": "xterm", "FORCE_COLOR": "1"}, **streams)
+
+
+@pytest.mark.parametrize("command", [("run", "mx"), ("compare", "mx", "mx/golden"), ("info",)])
+def test_a_closed_pipe_is_neither_a_mismatch_nor_bad_input(command):
+    quantemu("new", "mx")
+    quantemu("run", "mx")
+    with start(*command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdout.close()
+        assert (child.stderr.read(), child.wait()) == (b"", 141)
+
+
+@pytest.mark.parametrize(("command", "doing"), [(("run",), b"Running"), (("compare", "[b]/golden"), b"Comparing")])
+def test_only_a_terminal_is_shown_the_work(command, doing):
+    quantemu("new", "mx", "[b]")
+    quantemu("run", "[b]")
+    arguments = (command[0], "[b]", *command[1:])
+    printed, logged = start(*arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE).communicate()
+    screen, terminal = os.openpty()
+    assert start(*arguments, stdout=subprocess.PIPE, stderr=terminal).communicate()[0] == printed
+    assert doing + b" [b]" in os.read(screen, 1 << 16)
+    assert not logged
+    os.close(screen)
+    os.close(terminal)

@@ -116,7 +116,7 @@ def test_a_map_replaces_only_a_map(layer):
 def test_a_map_without_matplotlib_names_the_extra(layer, monkeypatch):
     monkeypatch.delitem(sys.modules, "quantemu.diagnosis.mismatch_map", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
-    assert "quantemu[plot]" in quantemu("compare", "layer", "near.bin", "--map", "a.png", code=2).stderr
+    assert "pip install '.[plot]'" in quantemu("compare", "layer", "near.bin", "--map", "a.png", code=2).stderr
 
 
 def test_each_row_of_a_csv_is_compared_with_its_own_golden():
