@@ -1,13 +1,11 @@
 """How a refused call reaches the caller."""
 
-import sys
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
-import torch
-
 from quantemu.errors import AclnnError, Status
+from quantemu.torch.tracing import untraced
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -27,16 +25,12 @@ class NpuError(RuntimeError):
 
 def entry_point(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
     """Make a public function report refusals as torch_npu does, and hide its body from torch.compile."""
-    opaque: Callable[_Parameters, _Result] | None = None
 
+    @untraced
     @wraps(function)
     def guarded(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        nonlocal opaque
-        # The compiler would rewrite NumPy arithmetic as its own. It is slow to import, and idle until it is.
-        if opaque is None and "torch._dynamo" in sys.modules:
-            opaque = torch.compiler.disable(function)
         try:
-            return (opaque or function)(*args, **kwargs)
+            return function(*args, **kwargs)
         except AclnnError as error:
             raise NpuError(f"{function.__name__}: {error.message}", error.status) from None
 

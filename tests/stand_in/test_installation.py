@@ -207,3 +207,15 @@ def test_the_examples_in_the_docs_run(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "torch.md").read_text(encoding="utf-8")
     examples = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     assert "1 passed" in run_pytest(tmp_path, examples)
+
+
+def test_a_tracer_is_refused_since_its_graph_would_return_unwritten_memory(tmp_path):
+    script = """
+        import pytest, torch, quantemu.torch as torch_npu
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        for trace in (torch.jit.trace, lambda function, x: make_fx(function)(x)):
+            with pytest.raises(RuntimeError, match="npu_dynamic_mx_quant computes outside PyTorch"):
+                trace(lambda x: torch_npu.npu_dynamic_mx_quant(x), torch.ones(4, 64).half())
+    """
+    run_script(tmp_path, script)
