@@ -32,6 +32,8 @@ class Mlp(NamedTuple):
 
 def find_matrices(model: nn.Module, head: bool) -> list[Matrix]:
     """Return every weight matrix, in the model's order. The output head is left out unless `head` is set."""
+    if not isinstance(model, nn.Module):
+        raise StudyError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     names: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         names.setdefault(module, []).append(name)
@@ -43,6 +45,8 @@ def find_matrices(model: nn.Module, head: bool) -> list[Matrix]:
     for module, aliases in names.items():
         if module is left_out or isinstance(module, (*_NOT_LINEAR, nn.utils.parametrize.ParametrizationList)):
             continue
+        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+            raise StudyError(f"{aliases[0] or 'the model'} is lazy, and has no weights yet; run the model once first")
         if _is_plain_linear(module) and module not in never_called:
             n, k = weight_of(module).shape
             matrices.append(Matrix([alias or type(module).__name__ for alias in aliases], k, n, module))
@@ -57,7 +61,8 @@ def _is_plain_linear(module: nn.Module) -> bool:
     """Whether its forward is x @ weight + bias and nothing more."""
     own_forward = vars(module).get("forward")
     return (
-        type(module).forward in (nn.Linear.forward, Conv1D.forward)
+        isinstance(module, nn.Linear | Conv1D)
+        and type(module).forward in (nn.Linear.forward, Conv1D.forward)
         and (own_forward is None or isinstance(own_forward, EmulatedLinear))
         and weight_of(module).numel() > 0
     )

@@ -31,8 +31,12 @@ def load_report(path: str | os.PathLike[str]) -> Report:
         raise StudyError(f"{file} is not a study that this release can read ({where}: {first['msg']})") from None
 
 
-def check_destination(folder: Path) -> None:
+def check_destination(folder: Path, text: Path | None = None) -> None:
     """Refuse a folder in which the report would replace anything but an earlier report."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise StudyError(f"out must be a folder, and {folder} is a file")
+    if text is not None and text.resolve() in {(folder / name).resolve() for name in _WRITERS}:
+        raise StudyError(f"the report would replace the text, {text}; choose another folder")
     taken = [name for name in _WRITERS if os.path.lexists(folder / name)]
     if taken:
         try:

@@ -21,6 +21,7 @@ from quantemu.study.schemes import Limits
 from quantemu.study.settings import Settings
 from quantemu.study.watch import ParameterWatch
 from quantemu.torch.bridge import as_array, as_tensor
+from quantemu.torch.tracing import untraced
 
 Tallies = dict["EmulatedLinear", Tally]
 _open_tallies: ContextVar[tuple[Tallies, ...]] = ContextVar("quantemu_tallies", default=())
@@ -68,10 +69,11 @@ class EmulatedLinear:
         self._watch = ParameterWatch(self.module)
         self._idle_replay: dict[torch.Size, Replay] = {}
 
-    def refresh(self) -> None:
-        if self._watch.changed():
+    def refresh(self, force: bool = False) -> None:
+        if force or self._watch.changed():
             self._prepare()
 
+    @untraced
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())
         self.refresh()
@@ -144,6 +146,7 @@ class EmulatedMlp:
         self.up = EmulatedLinear(*up, settings, replace(settings.limits, n_multiple=GROUPED_N_MULTIPLE), GeluProduct)
         self.down = EmulatedLinear(*down, settings, replace(settings.limits, k_multiple=GROUPED_N_MULTIPLE))
 
+    @untraced
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())
         up, down = self.up, self.down

@@ -65,7 +65,7 @@ def run_study(
         for chip in socs_for(scheme, socs)
     ]
     if out is not None:
-        check_destination(Path(out))
+        check_destination(Path(out), Path(text))
     content = sources.load_text(Path(text))
     source = sources.locate(model)
 
@@ -95,7 +95,7 @@ def run_study(
             text_sha256=hashlib.sha256(content.encode()).hexdigest(),
             tokens=sum(map(len, windows)),
             window=window,
-            dtype=dtype,
+            dtype=plan[0].dtype or dtype,
             include=list(plan[0].include),
             skip=list(plan[0].skip),
             head=head,

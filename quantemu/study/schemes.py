@@ -128,7 +128,7 @@ SCHEMES = {scheme.name: scheme for scheme in _SCHEMES}
 
 
 def find_scheme(name: str) -> Scheme:
-    if name.lower() not in SCHEMES:
+    if not isinstance(name, str) or name.lower() not in SCHEMES:
         raise StudyError(f"unknown scheme {name!r}; choose from {', '.join(SCHEMES)}")
     return SCHEMES[name.lower()]
 

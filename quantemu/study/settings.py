@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+import torch
+
 from quantemu import chips
 from quantemu.study.errors import StudyError
 from quantemu.study.schemes import Limits, Scheme, as_names, find_scheme
@@ -38,12 +40,13 @@ def choose_settings(
     scheme: Scheme,
     soc: str,
     options: Mapping[str, str | int] | None,
-    dtype: str | None,
+    dtype: str | torch.dtype | None,
     include: Names,
     skip: Names,
     head: bool,
 ) -> Settings:
     """Check the choices. Options that are not given are those now in force."""
+    dtype = None if dtype is None else str(dtype).removeprefix("torch.")
     if dtype is not None and dtype not in DTYPES:
         raise StudyError(f"dtype must be {' or '.join(DTYPES)}, which the chip's quantizers take, got {dtype!r}")
     try:

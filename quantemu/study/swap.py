@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
+import torch
 from torch import nn
 
 from quantemu.study.discovery import Matrix, find_gelu_mlps, find_matrices, matching
@@ -92,6 +93,11 @@ class Swap:
         with tallying(meter._tallies):
             yield meter
 
+    def refresh(self) -> None:
+        """Quantize the weights again, after a write that PyTorch keeps no count of, such as one through `.data`."""
+        for layer in self._emulated.values():
+            layer.refresh(force=True)
+
     def undo(self) -> None:
         self._undo.close()
 
@@ -129,7 +135,7 @@ def swap_layers(
     *,
     soc: str | None = None,
     options: Mapping[str, str | int] | None = None,
-    dtype: str | None = None,
+    dtype: str | torch.dtype | None = None,
     include: Names = None,
     skip: Names = None,
     head: bool = False,
@@ -141,5 +147,7 @@ def swap_layers(
     patterns over whole parts of layer names. A Hugging Face model's output head stays float unless `head` is set.
     """
     found = find_scheme(scheme)
-    (chip,) = socs_for(found, chosen_socs(soc))
+    chip, *others = socs_for(found, chosen_socs(soc))
+    if others:
+        raise StudyError(f"soc must be one chip, got {soc!r}")
     return Swap(model, choose_settings(found, chip, options, dtype, include, skip, head))

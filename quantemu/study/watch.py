@@ -1,10 +1,18 @@
 """Noticing, at little cost for each call, that a module's parameters have changed."""
 
+from typing import Any
+
+from numpy.typing import NDArray
 from torch import nn
 
 from quantemu.torch.bridge import as_array
 
 _SAMPLES = 8
+
+
+def _corner_to_corner(matrix: NDArray[Any]) -> NDArray[Any]:
+    row_step, column_step = ((size - 1) // _SAMPLES or 1 for size in matrix.shape)
+    return matrix[::row_step, ::column_step].diagonal()
 
 
 class ParameterWatch:
@@ -13,11 +21,11 @@ class ParameterWatch:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._tables = [part._parameters for part in module.modules()]
+        # A pruned layer's mask is a buffer.
+        self._tables = [table for part in module.modules() for table in (part._parameters, part._buffers)]
         # These views also keep the parameters' memory from coming back as a new one's and passing for the old.
         arrays = [as_array(parameter) for parameter in module.parameters()]
-        lines = [array.diagonal() if array.ndim == 2 else array.reshape(-1) for array in arrays]
-        self._samples = [line[:: len(line) // _SAMPLES or 1] for line in lines]
+        self._samples = [_corner_to_corner(array) if array.ndim == 2 else array for array in arrays]
         self._seen = self._state()
 
     def _state(self) -> list[object]:

@@ -5,7 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from quantemu.cli import app
-from quantemu.study import SCHEMES, load_report, markdown, work
+from quantemu.study import SCHEMES, load_report, markdown, save_report, work
 
 # Isaac Newton, Opticks, 1730.
 PROSE = """My Design in this Book is not to explain the Properties of Light by Hypotheses, but to propose and prove \
@@ -92,3 +92,12 @@ def test_a_small_study_of_distilgpt2(command, tmp_path):
     assert 30 < w8a8.float_perplexity < 1000
     assert 0.001 < w8a8.kl.value < fused.kl.value < 0.1 < mxfp4.kl.value < 1.5
     assert w8a8.top1_agreement.value > 0.8
+
+
+def test_the_text_is_never_written_over(command, report, tmp_path):
+    save_report(report, tmp_path)
+    before = (tmp_path / "study.csv").read_bytes()
+    for out, message in ((".", "would replace the text"), ("study.csv", "out must be a folder")):
+        result = command(f"--scheme fp8 --out {out}", text="study.csv")
+        assert (result.exit_code, message in result.stderr) == (2, True)
+    assert (tmp_path / "study.csv").read_bytes() == before

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.study import tiny_gpt2, tiny_llama
 from torch import nn
+from torch.nn.utils import prune
 
 import quantemu
 from quantemu.study import StudyError, layers, products, swap_layers
@@ -271,3 +272,60 @@ def test_a_meter_sees_only_its_own_thread(mlp):
         pool.submit(mlp, torch.randn(7, 32)).result()
         mlp(torch.randn(2, 32))
     assert meter.tallies()["0"].inputs == 2 * 32
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("change", ["last rows", "one bias", "pruning", "one value"])
+def test_a_change_to_part_of_a_layer_is_followed(change):
+    layer, twin, x = nn.Linear(32, 256), nn.Linear(32, 256), torch.randn(4, 32)
+    if change == "pruning":
+        prune.identity(layer, "weight")
+    swap = swap_layers(layer, "fp8")
+    before = layer(x)
+    if change == "last rows":
+        layer.weight.data[200:] = 0
+    elif change == "one bias":
+        layer.bias.data[5] = 9
+    elif change == "pruning":
+        prune.l1_unstructured(layer, "weight", 0.5)
+    else:
+        layer.weight.data[1, 20] = 9
+        swap.refresh()
+    after = layer(x)
+    twin.load_state_dict({"weight": layer.weight, "bias": layer.bias})
+    swap_layers(twin, "fp8")
+    assert torch.equal(after, twin(x))
+    assert not torch.equal(after, before)
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "message"),
+    [
+        ("gpt2", {}, "must be a torch.nn.Module, got str"),
+        (nn.Sequential(nn.LazyLinear(4)), {}, "0 is lazy"),
+        (nn.Linear(4, 4), {"soc": ["A2", "950"]}, "soc must be one chip"),
+        (nn.Linear(4, 4), {"scheme": ["w8a8"]}, "unknown scheme"),
+    ],
+)
+def test_arguments_of_the_wrong_kind(model, arguments, message):
+    with pytest.raises(StudyError, match=message):
+        swap_layers(model, **{"scheme": "w8a8", "soc": "A2", **arguments})
+
+
+def test_dtype_may_be_torchs(mlp):
+    x = torch.randn(4, 32)
+    with swap_layers(mlp, "fp8", dtype="float16"):
+        expected = mlp(x)
+    with swap_layers(mlp, "fp8", dtype=torch.float16):
+        assert torch.equal(mlp(x), expected)
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("scheme", ["fp8", "mxfp8-fused"])
+def test_compiling_keeps_the_bits_and_tracing_is_refused(mlp, scheme):
+    x = torch.randn(40, 32)
+    swap_layers(mlp, scheme)
+    assert torch.equal(torch.compile(mlp, backend="eager")(x), mlp(x))
+    with pytest.raises(RuntimeError, match="cannot record it"):
+        torch.jit.trace(mlp, x)
