@@ -136,7 +136,7 @@ def code_values(dtype: DType) -> NDArray[np.float32]:
         values = np.concatenate([magnitudes, -magnitudes])
         values[0x80] = np.nan
     elif dtype is E1M2:
-        magnitudes = np.arange(8, dtype=np.float32) / 4
+        magnitudes = (np.arange(8) / 4).astype(np.float32)
         values = np.concatenate([magnitudes, -magnitudes])
     else:
         element = ELEMENTS[dtype]

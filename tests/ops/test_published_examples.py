@@ -37,7 +37,7 @@ def test_the_boards_quotient_and_its_e5m2_byte():
 
 def test_the_divide_that_keeps_subnormals():
     dividend, divisor, quotient = np.array([[0x0014440B], [0x0053E3CF], [0x3E775FBC]], np.uint32).view(F32)
-    assert quantemu.quantize(dividend * 2**26, divisor, dtype="int32")[0] == quotient[0] * 2**26
+    assert quantemu.quantize(dividend * F32(2**26), divisor, dtype="int32")[0] == quotient[0] * 2**26
 
 
 def test_the_divide_by_a_subnormal():
