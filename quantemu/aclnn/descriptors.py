@@ -4,8 +4,11 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Any, TypeVar
 
+import numpy as np
+
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import DType, Format
+from quantemu.ops.plan import warn
 from quantemu.tensor import Tensor, TensorLike, as_int, as_ints, describe
 from quantemu.tensor.arguments import MalformedTensor
 
@@ -42,6 +45,18 @@ def _dims(value: Any, name: str) -> tuple[int, ...]:
     return dims
 
 
+def attach(tensor: Tensor, buffer: Any, name: str) -> None:
+    """Give a descriptor its bytes. Any buffer is legal, but an array of values that nobody converted gets a warning."""
+    tensor.point_at(buffer, name)
+    spec = tensor.spec
+    wider = isinstance(buffer, np.ndarray) and 8 * buffer.itemsize > spec.bits
+    if wider and buffer.shape == spec.shape and spec.size and buffer.dtype != np.uint8:
+        warn(
+            f"{name} is read as raw bytes, not converted: it has the shape {spec.shape} of its {spec.dtype.name} "
+            f"tensor, but holds the wider {buffer.dtype}"
+        )
+
+
 def aclCreateTensor(
     viewDims: Sequence[int] | None,
     dataType: int,
@@ -72,7 +87,7 @@ def aclCreateTensor(
             None if storageDims is None else _dims(storageDims, "storageDims"),
         )
         tensor = Tensor(spec)
-        tensor.point_at(tensorData, "tensorData")
+        attach(tensor, tensorData, "tensorData")
     except AclnnError as error:
         return MalformedTensor(error.message)
     return tensor

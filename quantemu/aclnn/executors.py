@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from quantemu.aclnn.descriptors import attach
 from quantemu.aclnn.messages import report
 from quantemu.errors import AclnnError, Status
 from quantemu.ops.plan import Plan
@@ -72,7 +73,7 @@ def _set_address(call: str, executor: Executor | None, tensor: object, addr: Any
         as_executor(executor).plan()
         if not isinstance(tensor, Tensor):
             raise AclnnError(f"tensor must come from aclCreateTensor, got {type(tensor).__name__}")
-        tensor.point_at(addr, "addr")
+        attach(tensor, addr, "addr")
     except AclnnError as error:
         return report(call, error)
     return Status.ACLNN_SUCCESS
