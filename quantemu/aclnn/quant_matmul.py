@@ -6,7 +6,7 @@ from quantemu.aclnn.phases import phase_one, phase_two
 from quantemu.chips import current_target
 from quantemu.ops.plan import Plan
 from quantemu.ops.quant_matmul import V3, V4, V5, WEIGHT_NZ, Arguments, Entry, plan_quant_matmul
-from quantemu.ops.quant_matmul.arguments import NAMES
+from quantemu.ops.quant_matmul.arguments import names_in
 from quantemu.tensor import TensorLike, as_bool, as_int, as_tensor
 
 __all__ = [
@@ -25,7 +25,7 @@ def _plan(entry: Entry, values: tuple[Any, ...], transpose_x1: bool, transpose_x
     return plan_quant_matmul(
         entry,
         current_target(),
-        Arguments._make(map(as_tensor, values, NAMES)),
+        Arguments._make(map(as_tensor, values, names_in(entry))),
         as_bool(transpose_x1, "transposeX1"),
         as_bool(transpose_x2, "transposeX2"),
         as_int(group_size, "groupSize"),

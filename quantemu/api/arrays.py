@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantemu.errors import AclnnError
 from quantemu.formats import ELEMENTS, DType
@@ -16,21 +17,48 @@ _FLOAT64 = np.dtype(np.float64)
 
 def input_tensor(value: Any, name: str, dtype: Any = None) -> Tensor:
     """Return a required array or NzWeight as a tensor. `dtype`, the caller's `<name>_dtype`, names uint8 codes."""
-    return given_tensor(value, name, None if dtype is None else as_dtype(dtype, f"{name}_dtype"))
+    if dtype is None:
+        return given_tensor(value, name)
+    tensor = given_tensor(value, name, as_dtype(dtype, f"{name}_dtype"))
+    if tensor.spec.is_four_bit and isinstance(value, np.ndarray) and value.dtype == np.uint8:
+        # Packed bytes would lose every second value in silence.
+        distinct = np.asarray(value)[tuple(slice(None if stride else 1) for stride in value.strides)]
+        if (highest := distinct.max(initial=0)) > 0xF:
+            raise AclnnError(
+                f"{name} must hold one 4-bit code, 0 to 15, in each element, got {highest}; "
+                "unpack_int4 and unpack_fp4 separate packed ones"
+            )
+    return tensor
 
 
-def numbers_as(value: Any, name: str, dtype: DType) -> Any:
-    """Turn Python numbers, lists and float64 arrays, which no operator takes, into `dtype`. Pass on the rest."""
-    if not isinstance(value, _PYTHON_VALUES) and not (isinstance(value, np.ndarray) and value.dtype == _FLOAT64):
-        return value
+def _numbers(value: Any, name: str) -> NDArray[Any]:
     try:
         numbers = np.asarray(value)
     except ValueError:
         raise AclnnError(f"{name} must be a rectangular array, got {value!r:.60}") from None
     if numbers.dtype.kind not in "iuf":
-        raise AclnnError(f"{name} must hold numbers, got {value!r:.60}")
+        raise AclnnError(f"{name} must hold Python numbers or be an array, got {value!r:.60}")
+    return numbers
+
+
+def is_python_integers(value: Any, name: str) -> bool:
+    """Whether `value` is an integer, or lists of them to any depth."""
+    return isinstance(value, _PYTHON_VALUES) and _numbers(value, name).dtype.kind != "f"
+
+
+def numbers_as(value: Any, name: str, dtype: DType, may_vanish: bool = True) -> Any:
+    """Turn Python numbers, lists and float64 arrays, which no operator takes, into `dtype`. Pass on the rest.
+
+    A number must not round to infinity, nor to zero unless it `may_vanish`.
+    """
+    if not isinstance(value, _PYTHON_VALUES) and not (isinstance(value, np.ndarray) and value.dtype == _FLOAT64):
+        return value
+    numbers, element = _numbers(value, name), ELEMENTS[dtype]
     with exact_arithmetic():
-        converted = numbers.astype(ELEMENTS[dtype].array_type)
-    if converted.dtype.kind in "iu" and not np.array_equal(converted, numbers):
-        raise AclnnError(f"{name} must hold {ELEMENTS[dtype].name} values, got {value!r:.60}")
+        converted = numbers.astype(element.array_type)
+        lost = converted != numbers if converted.dtype.kind in "iu" else np.isinf(converted) != np.isinf(numbers)
+        if not may_vanish:
+            lost |= (converted == 0) != (numbers == 0)
+    if lost.any():
+        raise AclnnError(f"{name} must hold {element.name} values, got {numbers[lost][0]}")
     return converted

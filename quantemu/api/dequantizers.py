@@ -24,7 +24,6 @@ from quantemu.ops.checks import (
     check_rank,
     check_shape,
     check_unblocked,
-    given_tensor,
 )
 from quantemu.ops.plan import exact_arithmetic
 from quantemu.ops.quantizers import block as tiled
@@ -36,7 +35,7 @@ _VECTORS = (*FLOAT_INPUTS, INT8, UINT8, INT32)
 
 
 def _codes(y: Any, dtype: Any, choices: Sequence[DType], lowest_rank: int, packed: bool = False) -> Tensor:
-    codes = given_tensor(y, "y", None if dtype is None else as_dtype(dtype, "dtype"))
+    codes = input_tensor(y, "y", None if dtype is None else as_dtype(dtype, "dtype"))
     check_dtype(codes, "y", choices, "(name what uint8 codes hold with dtype=)" if codes.dtype is UINT8 else "")
     check_rank(codes, "y", lowest_rank, 8)
     check_unblocked(codes, "y")

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.api.arrays import input_tensor, numbers_as
+from quantemu.api.arrays import input_tensor, is_python_integers, numbers_as
 from quantemu.chips import current_target
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, UINT8, DType
+from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, INT64, UINT8, DType
 from quantemu.layouts import Shape
 from quantemu.ops.checks import given_tensor
 from quantemu.ops.quant_matmul import V5, WEIGHT_NZ, Arguments, QuantMatmulPlan, pack_group_size, plan_quant_matmul
@@ -22,6 +22,7 @@ from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_int, as_ints
 
 _ND_ENTRY = replace(V5, logical=True)
 _NZ_ENTRY = replace(WEIGHT_NZ, logical=True)
+_SMALLEST_WORD = 1 << 23  # below it, a word's scale has no exponent
 
 
 def _side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
@@ -44,6 +45,16 @@ def _as_row(tensor: Tensor | None, name: str) -> Tensor | None:
     return _reshaped(tensor, name, (1, tensor.size)) if tensor is not None and tensor.ndim == 1 else tensor
 
 
+def _check_words(scale: Tensor, name: str) -> None:
+    """Refuse plain integers, which NumPy makes int64 too, and which as words would scale everything to nothing."""
+    words = scale.array(name)
+    if words.any() and words.min() > -_SMALLEST_WORD and words.max() < _SMALLEST_WORD:
+        raise AclnnError(
+            f"{name} must be floats, or the 64-bit words that trans_quant_param makes, "
+            f"got plain integers such as {words[words != 0][0]}"
+        )
+
+
 def _as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
     """Pack a float32 scale and its offset, or put the offset into words that exist. Phase 1 refuses the rest."""
     offsets = None
@@ -51,6 +62,8 @@ def _as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
         offsets = offset.array("x2_offset") if offset.size == scale.size or 1 in (offset.size, scale.size) else None
     if scale.dtype is FP32:
         return input_tensor(build_scale_words(scale.array(name), offsets), name)
+    if scale.dtype is INT64:
+        _check_words(scale, name)
     if scale.dtype in WORD and offsets is not None:
         return input_tensor(with_offsets(scale.array(name).view(np.uint64), offsets), name)
     return scale
@@ -65,10 +78,10 @@ def _group_size(value: Any) -> int | None:
     return pack_group_size(*fields)
 
 
-def _bias_numbers(bias: Any, activations: DType) -> DType:
-    """Return the dtype that a bias of Python numbers stands for. Only an integer sum takes an integer bias."""
-    whole = isinstance(bias, (list, tuple)) and all(isinstance(value, int) for value in bias)
-    return INT32 if whole and activations in (INT8, INT4, INT32) else FP32
+def _bias_numbers(bias: Any, activations: DType, x2_scale: Tensor) -> DType:
+    """Return the dtype that a bias of Python numbers stands for. Only one integer sum over k takes an integer bias."""
+    one_integer_sum = activations in (INT8, INT4, INT32) and x2_scale.ndim == 1
+    return INT32 if one_integer_sum and is_python_integers(bias, "bias") else FP32
 
 
 def quant_matmul(
@@ -116,12 +129,13 @@ def quant_matmul(
     activations, weights = left.spec.dtype, right.spec.dtype
     int4_weight = weights in (INT4, INT32)
     fp4_weight = weights in (E2M1, FP32) and activations is not E2M1
+    fp4_numbers = FP16 if result_dtype is FP16 else BF16  # what such a weight's scales and bias are rounded to
 
     left_scale = _side_input(x1_scale, "x1_scale")
-    right_scale = required(_side_input(x2_scale, "x2_scale", result_dtype if fp4_weight else FP32), "x2_scale")
+    right_scale = required(_side_input(x2_scale, "x2_scale", fp4_numbers if fp4_weight else FP32), "x2_scale")
     offset = _side_input(x2_offset, "x2_offset", FP32 if left_scale is None else FP16)
     output_scale = _as_row(_side_input(y_scale, "y_scale"), "y_scale")
-    addend = _side_input(bias, "bias", result_dtype if fp4_weight else _bias_numbers(bias, activations))
+    addend = _side_input(bias, "bias", fp4_numbers if fp4_weight else _bias_numbers(bias, activations, right_scale))
     if fp4_weight:
         addend, output_scale = _as_row(addend, "bias"), output_scale and _as_words(output_scale, "y_scale")
     elif activations is INT8 and int4_weight:

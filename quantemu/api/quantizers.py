@@ -24,7 +24,8 @@ from quantemu.ops.quantizers import (
     Quantizer,
 )
 from quantemu.ops.quantizers.codes import FLOAT_INPUTS
-from quantemu.tensor import Tensor, as_dtype, as_ints, as_tensor, required
+from quantemu.ops.quantizers.dynamic import INPUTS as DYNAMIC_INPUTS
+from quantemu.tensor import Tensor, as_dtype, as_ints, as_tensor
 
 Array = NDArray[Any]
 
@@ -37,14 +38,18 @@ def _run(quantizer: Quantizer) -> list[Array]:
     return outputs
 
 
-def _values(x: Array) -> Tensor:
+def _values(x: Array, dtypes: Sequence[DType] = FLOAT_INPUTS) -> Tensor:
     tensor = input_tensor(x, "x")
-    check_dtype(tensor, "x", FLOAT_INPUTS)
+    check_dtype(tensor, "x", dtypes)
     return tensor
 
 
 def _vector(value: ArrayLike | None, name: str, dtype: DType) -> Tensor | None:
     return None if value is None else as_tensor(numbers_as(value, name, dtype), name)
+
+
+def _static_scale(scale: ArrayLike, dtype: DType) -> Tensor:
+    return input_tensor(numbers_as(scale, "scale", dtype, may_vanish=False), "scale")
 
 
 def as_block(block: Sequence[int]) -> tuple[int, int]:
@@ -64,7 +69,7 @@ def _dynamic(
     quant_mode: str,
     dst_type_max: float,
 ) -> list[Array]:
-    chip, values = current_target().chip, input_tensor(x, "x")
+    chip, values = current_target().chip, _values(x, DYNAMIC_INPUTS)
     smooth, groups = _vector(smooth_scales, "smooth_scales", values.dtype), _vector(group_index, "group_index", INT32)
     dst_type = as_dtype(dtype, "dtype")
     return _run(DynamicQuantizer(chip, values, smooth, groups, dst_type, symmetric, quant_mode, dst_type_max))
@@ -154,7 +159,7 @@ def ascend_quant(
     numbers are rounded to the dtype of x. A `dtype` of int32 means int4 values packed eight to an element.
     """
     chip, values = current_target().chip, _values(x)
-    scales = required(_vector(scale, "scale", values.dtype), "scale")
+    scales = _static_scale(scale, values.dtype)
     offsets, dst_type = _vector(offset, "offset", scales.dtype), as_dtype(dtype, "dtype")
     return _run(MultiplyingQuantizer(chip, values, scales, offsets, sqrt_mode, round_mode, dst_type, axis))[0]
 
@@ -168,6 +173,6 @@ def quantize(
     dtype of x for the scale, and must be integers for the zero point.
     """
     chip, values = current_target().chip, _values(x)
-    scales = required(_vector(scale, "scale", values.dtype), "scale")
+    scales = _static_scale(scale, values.dtype)
     zero_points = _vector(zero_point, "zero_point", INT32)
     return _run(DividingQuantizer(chip, values, scales, zero_points, as_dtype(dtype, "dtype"), axis))[0]

@@ -7,7 +7,12 @@ from quantemu.api.arrays import input_tensor, numbers_as
 from quantemu.chips import current_target
 from quantemu.formats import FP32
 from quantemu.ops.preparation.quant_param import QuantParams
-from quantemu.tensor import as_tensor
+from quantemu.tensor import Tensor
+
+
+def _vector(value: ArrayLike, name: str) -> Tensor:
+    tensor = input_tensor(numbers_as(value, name, FP32), name)
+    return tensor if tensor.ndim else input_tensor(tensor.array(name).reshape(1), name)
 
 
 def trans_quant_param(scale: ArrayLike, offset: ArrayLike | None = None, *, round_mode: int = 0) -> NDArray[np.uint64]:
@@ -16,5 +21,5 @@ def trans_quant_param(scale: ArrayLike, offset: ArrayLike | None = None, *, roun
     A word keeps ten of a scale's fraction bits: `round_mode` 0 truncates and 1 rounds to nearest. `quant_matmul` packs
     float scales by itself, so this is for the mirror and for mode 1.
     """
-    chip, scales = current_target().chip, input_tensor(numbers_as(scale, "scale", FP32), "scale")
-    return QuantParams(chip, scales, as_tensor(numbers_as(offset, "offset", FP32), "offset"), round_mode).words()
+    chip, scales = current_target().chip, _vector(scale, "scale")
+    return QuantParams(chip, scales, None if offset is None else _vector(offset, "offset"), round_mode).words()

@@ -32,7 +32,9 @@ _DTYPE_NAMES = DTYPES_BY_NAME | _SHORT_NAMES | {dtype.name.lower(): dtype for dt
 
 
 def _wrong_type(name: str, wanted: str, value: object) -> AclnnError:
-    return AclnnError(f"{name} must be {wanted}, got {type(value).__name__} {value!r:.60}")
+    kind = type(value)
+    package = "" if kind.__module__ == "builtins" else f"{kind.__module__.partition('.')[0]}."
+    return AclnnError(f"{name} must be {wanted}, got {package}{kind.__name__} {value!r:.60}")
 
 
 def required(value: T | None, name: str, status: Status = Status.ACLNN_ERR_PARAM_NULLPTR) -> T:
@@ -64,7 +66,7 @@ def as_tensor(value: Any, name: str, dtype: DType | None = None) -> Tensor | Non
     if dtype is None or tensor.dtype is dtype:
         return tensor
     if kind is not np.ndarray or tensor.dtype is not UINT8 or ELEMENTS[dtype].bits > 8:
-        raise AclnnError(f"{name} is named as {dtype.name}, so it must be that or uint8 codes, got {tensor.dtype.name}")
+        raise AclnnError(f"{name} must be {dtype.name}, or an array of its uint8 codes, got {tensor.dtype.name}")
     return Tensor(describe_array(value.dtype, value.shape, value.strides, dtype), value)
 
 
@@ -128,7 +130,7 @@ def as_dtype(value: Any, name: str) -> DType:
     dtype = DType.ACL_DT_UNDEFINED
     if isinstance(value, str):
         dtype = _DTYPE_NAMES.get(value.lower(), dtype)
-    elif isinstance(value, (int, np.integer)):
+    elif isinstance(value, (int, np.integer)) and not isinstance(value, bool):
         dtype = DType(int(value)) if value in ELEMENTS else dtype
     elif isinstance(value, np.dtype):
         dtype = dtype_of(value)

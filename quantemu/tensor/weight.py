@@ -34,8 +34,18 @@ class NzWeight:
     c0: int  # elements in a row of one fractal
 
     def __post_init__(self) -> None:
-        wanted = prod(self.storage_shape) * ELEMENTS[self.dtype].bits // 8
-        data = self.data
+        shape, dtype, c0, data = self.shape, self.dtype, self.c0, self.data
+        if not (isinstance(shape, tuple) and len(shape) >= 2 and all(type(n) is int and n >= 0 for n in shape)):
+            raise AclnnError(f"shape must be a tuple of two or more lengths, got {shape!r:.60}")
+        if not (isinstance(dtype, DType) and dtype in ELEMENTS):
+            raise AclnnError(f"dtype must be a constant such as aclnn.ACL_INT8, got {dtype!r:.60}")
+        if not isinstance(self.transposed, bool):
+            raise AclnnError(f"transposed must be a bool, got {self.transposed!r:.60}")
+        if type(c0) is not int or c0 < 1:
+            raise AclnnError(f"c0 must be a positive int, got {c0!r:.60}")
+        wanted = prod(self.storage_shape) * ELEMENTS[dtype].bits // 8
+        if not isinstance(data, np.ndarray):
+            raise AclnnError(f"data must be a NumPy array of {wanted} uint8 bytes, got {type(data).__name__}")
         if data.dtype != np.uint8 or data.shape != (wanted,) or not data.flags.c_contiguous:
             raise AclnnError(f"data must be {wanted} dense uint8 bytes, got {data.dtype} of shape {data.shape}")
 

@@ -127,7 +127,9 @@ def check_grouped(
     _check_weight_kind(weight, variant)
     transposed = _check_transposition(x, x_scale, weight, weight_scale)
 
-    (m, k), (experts,), n = x.shape, group_list.shape, weight_scale.shape[2]
+    (m, k), (experts,) = x.shape, group_list.shape
+    # The two must agree on N. Trusting a weight that fits x puts the blame on the tensor whose axes are misplaced.
+    n = (weight if weight.shape[1] == k else weight_scale).shape[2]
     _check_sizes(variant, experts, m, k, n)
     pairs = ceil_div(k, 64)
     check_shape(x_scale, "xScaleOptional", (m, pairs, 2), "(M, ceil(K/64), 2)")

@@ -13,6 +13,12 @@ from quantemu.tensor import Spec, Tensor
 
 NAMES = ("x1", "x2", "x1Scale", "x2Scale", "yScale", "x1Offset", "x2Offset", "yOffset", "bias", "out")
 _OLD_NAMES = {"x1Scale": "pertokenScaleOptional", "x2Scale": "scale", "x2Offset": "offset"}
+_BOTH_NAMES = tuple(f"{name} ({_OLD_NAMES[name]})" if name in _OLD_NAMES else name for name in NAMES)
+
+
+def names_in(entry: Entry) -> tuple[str, ...]:
+    """Return `NAMES` for messages, with those that V3 and V4 give the arguments."""
+    return _BOTH_NAMES if entry is V3 or entry is V4 else NAMES
 
 
 class Arguments(NamedTuple):
@@ -56,8 +62,8 @@ class Call:
         return self.is_weight_nz or alias or label is Format.ACL_FORMAT_FRACTAL_NZ
 
     def called(self, name: str) -> str:
-        """Return an argument's name for messages, with the one that V3 and V4 give it."""
-        return f"{name} ({_OLD_NAMES[name]})" if self.entry in (V3, V4) and name in _OLD_NAMES else name
+        """Return an argument's name for messages."""
+        return names_in(self.entry)[NAMES.index(name)]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from quantemu.errors import AclnnError
-from quantemu.formats import INT4, INT8, DType
+from quantemu.formats import FP32, INT4, INT8, UINT64, DType
 from quantemu.ops.checks import listed
 from quantemu.ops.quant_matmul.arguments import Call, Matrix
 from quantemu.ops.quant_matmul.entries import ENTRIES
@@ -78,7 +78,9 @@ def choose_row(call: Call, x1: Matrix, x2: Matrix) -> Row:
         dtype = call.specs[name].dtype if name in call.specs else None
         fitting = [row for row in rows if dtype in _choices(call, row, name)]
         if not fitting:
-            wanted = _listed(choice for row in rows for choice in _choices(call, row, name))
+            choices = [choice for row in rows for choice in _choices(call, row, name)]
+            packs_floats = call.entry.logical and UINT64 in choices and dtype is not FP32
+            wanted = _listed([FP32, *choices] if packs_floats else choices)
             raise AclnnError(
                 f"{call.called(name)} must be {wanted} on {call.chip} when {', '.join(given)}; got {_listed([dtype])}"
             )

@@ -85,6 +85,8 @@ def check_side_inputs(
             message += f"in mode {row.mode}, got {spec.shape}"
             if not spec.bare and (is_transposed_view(spec.shape, spec.strides, last) or x1.folded or x2.folded):
                 message += f" with strides {spec.strides}; transposed views are folded, each tensor by its own strides"
+            if x2.dtype is not x2.spec.dtype:
+                message += f"; each element of an {x2.spec.dtype.name} x2 holds eight 4-bit values"
             raise AclnnError(message)
         if fitting[0]:
             swaps[name] = last
