@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from quantemu import _kernels
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT32, INT64, DType
+from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
 from quantemu.jobs import ConvertJob, ExtremesJob, Floats, Op, Step
 from quantemu.layouts import Shape
 from quantemu.ops.checks import check_choice, check_dtype, check_rank, check_shape, check_unblocked
@@ -30,6 +30,7 @@ from quantemu.tensor import Tensor, as_str
 INPUTS = (FP16, BF16)
 OUTPUTS = {ASCEND_910B: INTEGER_CODES, ASCEND_950: INTEGER_CODES + FLOAT8_CODES}
 QUANT_MODES = {ASCEND_910B: ("pertoken",), ASCEND_950: ("pertoken", "pertensor", "perchannel")}
+GROUP_INDICES = (INT32, INT64, INT8, UINT8, DType.ACL_INT16, DType.ACL_UINT16, DType.ACL_UINT32, UINT64)
 MOST_GROUPS = 1024
 
 # The longest rows for which A2 stores amax * inv(L) rather than 1 / r, by (has smooth scales, H % 8 == 0).
@@ -80,7 +81,7 @@ class DynamicQuantizer(Quantizer):
     def _check_smoothing(self) -> None:
         smooth, groups = self.smooth, self.group_index
         if groups is not None:
-            check_dtype(groups, "groupIndexOptional", (INT32, INT64))
+            check_dtype(groups, "groupIndexOptional", GROUP_INDICES)
             check_rank(groups, "groupIndexOptional", 1)
             check_unblocked(groups, "groupIndexOptional")
             if not 1 <= groups.size <= MOST_GROUPS:

@@ -212,3 +212,11 @@ def test_illegal_calls(soc, changes, status, words):
     with quantemu.soc(soc):
         assert plan("aclnnDynamicQuantV4", *v4_arguments()) == (OK, None)
         assert_refused(plan("aclnnDynamicQuantV4", *v4_arguments(**changes)), status, words)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"])
+def test_the_group_index_may_be_any_integer_dtype(dtype):
+    x, smooth = np.ones((3, 1), np.float16), [[127], [254]]
+    with quantemu.soc("Ascend950"):
+        _, scale = quantemu.dynamic_quant(x, smooth_scales=smooth, group_index=np.array([1, 3], dtype))
+    assert scale.tolist() == [1, 2, 2]

@@ -10,6 +10,7 @@ from support.quantizer_formulas import F32, hard_rows, mx_quantize
 import quantemu
 from quantemu import aclnn
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT8, UINT8
+from quantemu.ops.mx_rules import mx_rule
 
 MODES = {"rint": "nearest", "round": "away", "floor": "floor"}
 RULES = [(dtype, scale_alg, 0, "rint") for dtype in (E4M3, E5M2) for scale_alg in (0, 1)]
@@ -168,3 +169,10 @@ def test_a2_has_no_mx():
         assert_refused(plan("aclnnDynamicMxQuantV3", *v3_arguments()), RUNTIME, "Ascend950")
         with pytest.raises(quantemu.AclnnError, match="361001"):
             first_block([1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(aclnn.ACL_FLOAT8_E4M3FN, 0x3B124925), (aclnn.ACL_FLOAT8_E5M2, 0x37924925)]
+)
+def test_the_ceiling_rule_multiplies_by_these_bits(dtype, bits):
+    assert np.float32(mx_rule(dtype, 1, 0.0).inverse_limit).view(np.uint32) == bits
