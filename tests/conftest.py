@@ -6,13 +6,18 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-settings.register_profile("quantemu", derandomize=True, deadline=None, database=None)
-settings.register_profile("thorough", max_examples=5000, deadline=None, database=None, print_blob=True)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quantemu"))
-
 
 def pytest_addoption(parser):
     parser.addoption("--one-in", type=int, default=1, metavar="N", help="run one in N of each test's parameter sets")
+
+
+def pytest_configure(config):
+    examples = max(100 // config.getoption("one_in"), 10)
+    settings.register_profile("quantemu", max_examples=examples, derandomize=True, deadline=None, database=None)
+    settings.register_profile(
+        "thorough", max_examples=5000, derandomize=False, deadline=None, database=None, print_blob=True
+    )
+    settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quantemu"))
 
 
 @pytest.hookimpl(trylast=True)

@@ -88,7 +88,7 @@ def study(
         raise ValueError(f"a study needs {error.name}: in quantemu's clone, run pip install '.[study]'") from None
 
     if quiet:
-        disable_progress_bar()  # type: ignore[no-untyped-call]
+        disable_progress_bar()
     folder = out or Path("study-" + re.sub(r"[^\w.-]", "_", Path(model).resolve().name))
     try:
         report = run_study(

@@ -138,11 +138,11 @@ def _dask_executor(address: str) -> Iterator[Executor]:
     except ImportError:
         raise StudyError("a scheduler needs Dask: in quantemu's clone, run pip install '.[dask]'") from None
     try:
-        client = Client(address, set_as_default=False)  # type: ignore[no-untyped-call]
+        client = Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise StudyError(f"cannot reach the scheduler {address}: {error}") from error
     with client:
-        yield client.get_executor(pure=False)  # type: ignore[no-untyped-call]
+        yield client.get_executor(pure=False)
 
 
 def _run(jobs: list[Job], store: Store, executor: Executor | None, progress: bool) -> None:
