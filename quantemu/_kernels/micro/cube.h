@@ -11,21 +11,21 @@ INLINE Preparation preparation(const Cube *cube)
     return cube->accumulator == FP32_SUM ? SCALED_FLOATS : CODES_ONLY;
 }
 
-/* Prepare `count` elements of a row, with one scale byte for each block. */
+/* Prepare `count` elements of a row, with CHUNK_BLOCKS scale bytes. */
 static void pack_float_row(const Cube *cube, const Matrix *matrix, int64_t line, int64_t k, int count,
                            const uint8_t *scales, RowChunk *row)
 {
+    int blocks = (count + BLOCK - 1) / BLOCK;
     read_line(matrix, line, k, count, row->codes);
+    memcpy(row->scales, scales, CHUNK_BLOCKS);
     row->wild = preparation(cube) == CODES_ONLY;
-    for (int block = 0; block * BLOCK < count; block++) {
-        row->scales[block] = scales[block];
-        if (preparation(cube) == NARROW)
-            prepare_narrow_row(cube->a, block, row);
-        else if (preparation(cube) == FIXED_POINT)
-            prepare_fixed_row(cube->a, block, row);
-        else if (preparation(cube) == SCALED_FLOATS)
+    if (preparation(cube) == NARROW)
+        prepare_narrow_row(cube->a, blocks, row);
+    else if (preparation(cube) == FIXED_POINT)
+        prepare_fixed_row(cube->a, blocks, row);
+    else if (preparation(cube) == SCALED_FLOATS)
+        for (int block = 0; block < blocks; block++)
             prepare_scaled_row(cube->a, block, row);
-    }
 }
 
 /* Prepare a fetched panel. `scales` is [block][PANEL]. */
@@ -46,12 +46,13 @@ static void prepare_float_panel(const Cube *cube, const uint8_t *scales, int blo
             panel->wild[strip] = 1;
 }
 
-/* A band's rows are too many for the nearer caches, and the fast kernels read only the start of each. */
+/* A band's rows are too many for the nearer caches. Only the truncating kernel reads all of each. */
 INLINE void prefetch_rows(const Cube *cube, const RowChunk *rows)
 {
-    size_t used = cube->narrow ? FLOAT_CHUNK * NARROW_WIDTH
-                  : cube->accumulator == TRUNCATING ? sizeof rows->as.fixed : sizeof rows->as.scaled;
-    for (size_t at = 0; at < offsetof(RowChunk, as) + used; at += CACHE_LINE)
+    size_t used = cube->narrow                      ? offsetof(RowChunk, as) + FLOAT_CHUNK * NARROW_WIDTH
+                  : cube->accumulator == TRUNCATING ? sizeof *rows
+                                                    : offsetof(RowChunk, codes);
+    for (size_t at = 0; at < used; at += CACHE_LINE)
         UNROLLED for (int r = 0; r < TILE_ROWS; r++)
             __builtin_prefetch((const void *)((uintptr_t)rows + r * sizeof *rows + at));
 }

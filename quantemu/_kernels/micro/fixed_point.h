@@ -24,18 +24,15 @@ enum {
     TAME_HIGHEST = 127 + 40
 };
 
-static void prepare_fixed_row(const CodeTable *table, int block, RowChunk *row)
-{
-    const uint8_t *codes = row->codes + block * BLOCK;
-    int8_t *room = row->as.fixed.room + block * BLOCK;
-    int16_t *integers = row->as.fixed.integers + block * BLOCK;
-    int32_t tagged[BLOCK], fixed[BLOCK], top = 0, deepest = 0, weight = 0;
+enum { HALF_BLOCK_VECTORS = BLOCK_PAIRS / LANES, BLOCK_VECTORS = BLOCK / LANES };
 
-    for (int k = 0; k < BLOCK; k++)
-        tagged[k] = table->tagged[codes[k]];
-    for (int k = 0; k < BLOCK; k++)
-        top = most(top, tagged[k] >> 7 & 0xFF);
-    int scale = row->scales[block];
+/* `tagged` holds the block's elements in the order of pairs. */
+INLINE void prepare_fixed_block(const vi tagged[BLOCK_VECTORS], int block, RowChunk *row)
+{
+    vi fixed[BLOCK_VECTORS], room[BLOCK_VECTORS], largest = {0}, deepest = {0}, weights = {0};
+    UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++)
+        largest = maximum(largest, tagged[i] & 0x7FFF);
+    int top = fold_maximum(largest) >> 7, scale = row->scales[block];
     if (top == 0xFF || scale == NAN_SCALE) {
         row->wild = 1;
         return;
@@ -44,25 +41,43 @@ static void prepare_fixed_row(const CodeTable *table, int block, RowChunk *row)
         top = scale = row->scales[block] = UNIT_SCALE;
 
     float to_fixed = float_of((254 + ROW_DEPTH - top) << 23);
-    for (int k = 0; k < BLOCK; k++) {
-        int exponent = tagged[k] >> 7 & 0xFF, depth = top - exponent + (tagged[k] & FRACTION_TAG);
-        deepest = most(deepest, exponent ? depth : 0);
-        room[k] = (int8_t)(exponent ? EXACT_DEPTH - depth : INT8_MAX);
-        fixed[k] = (int32_t)(float_of((int32_t)((uint32_t)(tagged[k] & VALUE_BITS) << 16)) * to_fixed);
-        weight += fixed[k] < 0 ? -fixed[k] : fixed[k];
+    UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) {
+        vi exponent = tagged[i] >> 7 & 0xFF, depth = top - exponent + (tagged[i] & FRACTION_TAG);
+        deepest = maximum(deepest, depth & (exponent != 0));
+        room[i] = choose(exponent != 0, EXACT_DEPTH - depth, splat(INT8_MAX)) & 0xFF;
+        fixed[i] = to_integer((vf)((vu)(tagged[i] & VALUE_BITS) << 16) * to_fixed);
+        weights += maximum(fixed[i], -fixed[i]);
     }
+    int depth = fold_maximum(deepest), weight = fold_sum(weights);
     int coarser = (weight >= ROW_WEIGHT) + (weight >= 2 * ROW_WEIGHT), scaled_top = top + scale - UNIT_SCALE;
-    if (scaled_top > TAME_HIGHEST || scaled_top - deepest < TAME_LOWEST) {
+    if (scaled_top > TAME_HIGHEST || scaled_top - depth < TAME_LOWEST) {
         row->wild = 1;
         return;
     }
-    for (int pair = 0; pair < BLOCK_PAIRS; pair++) {
-        integers[pair] = (int16_t)(fixed[2 * pair] >> coarser);
-        integers[BLOCK_PAIRS + pair] = (int16_t)(fixed[2 * pair + 1] >> coarser);
+    UNROLLED for (int i = 0; i < HALF_BLOCK_VECTORS; i++) {
+        int at = block * BLOCK + 2 * i * LANES;
+        vi rooms = narrow_to_halves(room[i] | room[HALF_BLOCK_VECTORS + i] << 8, (vi){0});
+        memcpy(row->as.fixed.room + at, &rooms, 2 * LANES);
+        store(row->as.fixed.integers + at,
+              narrow_to_halves(fixed[2 * i] >> coarser & 0xFFFF, fixed[2 * i + 1] >> coarser & 0xFFFF));
     }
     row->units[block] = float_of((scaled_top - ROW_DEPTH + coarser) << 23);
-    if (deepest > ROW_DEPTH - coarser)
-        room[0] = -1;
+    if (depth > ROW_DEPTH - coarser)
+        row->as.fixed.room[block * BLOCK] = -1;
+}
+
+static void prepare_fixed_row(const CodeTable *table, int blocks, RowChunk *row)
+{
+    vu16 halves[2][FLOAT_CHUNK / VECTOR_BYTES];
+    for (int i = 0; i < FLOAT_CHUNK / VECTOR_BYTES; i++)
+        decode(table, load(row->codes + i * VECTOR_BYTES), &halves[0][i], &halves[1][i]);
+    for (int block = 0; block < blocks; block++) {
+        vi tagged[BLOCK_VECTORS];
+        UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++)
+            tagged[i] = load16((const uint16_t *)halves[i / HALF_BLOCK_VECTORS] + block * BLOCK_PAIRS +
+                               i % HALF_BLOCK_VECTORS * LANES);
+        prepare_fixed_block(tagged, block, row);
+    }
 }
 
 INLINE vi larger_half(vi16 pairs) { return maximum((vi)pairs & 0xFFFF, (vi)pairs >> 16); }

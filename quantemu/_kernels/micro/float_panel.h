@@ -43,20 +43,24 @@ INLINE int first_quad(int blocks, int block, int vector)
     return (vector / TILE_VECTORS * blocks + block) * BLOCK_QUADS * TILE_VECTORS + vector % TILE_VECTORS;
 }
 
-/* Decode a block of one vector of columns to pairs of tagged bfloat16. */
+/* Decode the even bytes and the odd to tagged bfloat16. */
+INLINE void decode(const CodeTable *table, vi codes, vu16 *even, vu16 *odd)
+{
+    uint16_t in_place_of_minus_zero = table->tagged[0x80];
+    look_up_magnitudes(table, codes, even, odd);
+    *even |= (vu16)codes << 8 & 0x8000;
+    *odd |= (vu16)codes & 0x8000;
+    if (in_place_of_minus_zero & 0x7FFF) { /* HiFloat8 keeps its NaN there */
+        *even |= (vu16)(*even == 0x8000) & in_place_of_minus_zero;
+        *odd |= (vu16)(*odd == 0x8000) & in_place_of_minus_zero;
+    }
+}
+
+/* Decode a block of one vector of columns to pairs. */
 INLINE void decode_block(const CodeTable *table, const vi *quads, vu16 pairs[restrict BLOCK_PAIRS])
 {
-    for (int q = 0; q < BLOCK_QUADS; q++) {
-        vu16 codes = (vu16)quads[q * TILE_VECTORS], even, odd;
-        look_up_magnitudes(table, (vi)codes, &even, &odd);
-        pairs[q] = even | (codes << 8 & 0x8000);
-        pairs[BLOCK_QUADS + q] = odd | (codes & 0x8000);
-    }
-    /* HiFloat8 keeps its NaN where other formats have minus zero. */
-    uint16_t in_place_of_minus_zero = table->tagged[0x80];
-    if (in_place_of_minus_zero & 0x7FFF)
-        for (int step = 0; step < BLOCK_PAIRS; step++)
-            pairs[step] |= (vu16)(pairs[step] == 0x8000) & in_place_of_minus_zero;
+    for (int q = 0; q < BLOCK_QUADS; q++)
+        decode(table, quads[q * TILE_VECTORS], &pairs[q], &pairs[BLOCK_QUADS + q]);
 }
 
 INLINE vf low_value(vu16 pair) { return (vf)((vu)pair << 16); }

@@ -3,20 +3,24 @@
 
 enum { LARGEST_NARROW = 12, HIGHEST_UNIT = TAME_HIGHEST - 3, NARROW_WIDTH = WIDTH_OF(NARROW_FORM) };
 
-static void prepare_narrow_row(const CodeTable *table, int block, RowChunk *row)
+static void prepare_narrow_row(const CodeTable *table, int blocks, RowChunk *row)
 {
-    int8_t integers[BLOCK];
-    int sum = 0, bits = 0, unit = row->scales[block] + table->unit_exponent;
-    for (int k = 0; k < BLOCK; k++) {
-        integers[k] = table->integers[row->codes[block * BLOCK + k]];
-        sum += integers[k];
-        bits |= integers[k];
+    int8_t integers[FLOAT_CHUNK];
+    for (int at = 0; at < FLOAT_CHUNK; at += VECTOR_BYTES)
+        store(integers + at, look_up_nibbles(table->integers, load(row->codes + at) & 0x0F0F0F0F));
+    put_row(NARROW_FORM, integers, FLOAT_CHUNK, row->as.narrow);
+    for (int block = 0; block < blocks; block++) {
+        int16_t sum = 0;
+        int8_t bits = 0;
+        NOT_UNROLLED for (int k = 0; k < BLOCK; k++) {
+            sum += integers[block * BLOCK + k];
+            bits |= integers[block * BLOCK + k];
+        }
+        int unit = row->scales[block] + table->unit_exponent, moderate = unit >= TAME_LOWEST && unit <= HIGHEST_UNIT;
+        row->sums[block] = sum;
+        row->units[block] = float_of((moderate ? unit : UNIT_SCALE) << 23);
+        row->wild |= row->scales[block] == NAN_SCALE || (bits && !moderate);
     }
-    put_row(NARROW_FORM, integers, BLOCK, row->as.narrow + block * BLOCK * NARROW_WIDTH);
-    int moderate = unit >= TAME_LOWEST && unit <= HIGHEST_UNIT;
-    row->sums[block] = sum;
-    row->units[block] = float_of((moderate ? unit : UNIT_SCALE) << 23);
-    row->wild |= row->scales[block] == NAN_SCALE || (bits && !moderate);
 }
 
 static void prepare_narrow_strip(const CodeTable *table, int blocks, int strip, FloatPanel *panel)

@@ -1,5 +1,7 @@
 /* Element-by-element work on a tile of float32. */
 
+#define EACH_VECTOR(v) UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+
 /* Widen rows of a caller's array into a tile, with zeros after the last column. */
 static void load_tile(const Source *source, int rows, int columns, float *tile)
 {
@@ -44,12 +46,18 @@ static void apply_step(const Step *given, int64_t problem, int64_t row, int64_t 
             memset(staging, 0, sizeof staging);
             values = memcpy(staging, values, 4 * (size_t)columns);
         }
-        for (int at = 0; at < PANEL; at += LANES) {
-            vf value = (vf)(per_column ? load(values + 4 * at) : splat(load_word(values))), t = (vf)load(tile + at);
-            if (step.factor.data)
-                value *= (vf)splat(
-                    load_word(step.factor.data + problem * step.factor.stride[0] + row * step.factor.stride[1]));
-            store(tile + at, (vi)(step.op == MULTIPLY ? t * value : step.op == ADD ? t + value : t / value));
+        vf operands[PANEL_VECTORS], *results = (vf *)tile;
+        EACH_VECTOR(v) operands[v] = (vf)(per_column ? load(values + v * VECTOR_BYTES) : splat(load_word(values)));
+        if (step.factor.data) {
+            const char *factor = step.factor.data + problem * step.factor.stride[0] + row * step.factor.stride[1];
+            EACH_VECTOR(v) operands[v] *= (vf)splat(load_word(factor));
+        }
+        if (step.op == MULTIPLY) {
+            EACH_VECTOR(v) results[v] *= operands[v];
+        } else if (step.op == ADD) {
+            EACH_VECTOR(v) results[v] += operands[v];
+        } else {
+            EACH_VECTOR(v) results[v] /= operands[v];
         }
     }
 }
