@@ -5,7 +5,6 @@ import re
 import sys
 from pathlib import Path
 
-import quantemu
 from quantemu.formats import E4M3, INT4, INT8
 
 from . import workloads
@@ -34,5 +33,4 @@ def extra_bytes(call):
 
 
 if __name__ == "__main__":
-    quantemu.set_soc("Ascend910B")
     print(extra_bytes(CALLS[sys.argv[1]][0]().call))

@@ -11,7 +11,7 @@ from torchao.prototype.mx_formats.mx_tensor import to_mx
 import quantemu
 
 from .targets import THREADS
-from .workloads import BFLOAT16, SIZE, Work, expert_inputs, gaussian, grouped, integers, mx_quantize
+from .workloads import BFLOAT16, SIZE, Work, expert_inputs, gaussian, grouped, integers, laid_out, mx_quantize
 
 
 class InexactPeerError(Exception):
@@ -25,22 +25,18 @@ def _integer_work(call, m):
     return Work(call, 2 * m * SIZE * SIZE, "int8")
 
 
-def _weight(stored, layout):
-    return stored.T if layout == "transposed" else np.ascontiguousarray(stored.T)
-
-
 def numpy_matmul(m, layout, k=SIZE, n=SIZE):
-    return Work(partial(np.matmul, gaussian(m, k), _weight(gaussian(n, k), layout)), 2 * m * k * n, "float32")
+    return Work(partial(np.matmul, gaussian(m, k), laid_out(gaussian(n, k), layout)), 2 * m * k * n, "float32")
 
 
 def torch_int_mm(m, layout):
-    x, weight = torch.from_numpy(integers(m, SIZE)), torch.from_numpy(_weight(integers(SIZE, SIZE), layout))
+    x, weight = torch.from_numpy(integers(m, SIZE)), torch.from_numpy(laid_out(integers(SIZE, SIZE), layout))
     return _integer_work(partial(torch._int_mm, x, weight), m)
 
 
 def onnxruntime_matmul(m, weight_type):
     """MatMulInteger on uint8 activations. Zero points of 128 give unsigned operands their signed values."""
-    x, weight, zero = integers(m, SIZE).view(np.uint8) ^ 128, _weight(integers(SIZE, SIZE), "plain"), np.uint8(128)
+    x, weight, zero = integers(m, SIZE).view(np.uint8) ^ 128, laid_out(integers(SIZE, SIZE), "plain"), np.uint8(128)
     constants = {"weight": weight, "x_zero": zero}
     if weight_type == "u8":
         constants |= {"weight": weight.view(np.uint8) ^ 128, "weight_zero": zero}

@@ -46,7 +46,7 @@ def mx(*shape, dtype="float8_e4m3fn", outliers=False, size=1.0):
         return quantemu.dynamic_mx_quant(gaussian(*shape, outliers=outliers) * np.float32(size), dtype)
 
 
-def _weight(stored, layout):
+def laid_out(stored, layout):
     """Take (..., n, k) matrices, and return the (..., k, n) weight in the layout."""
     weight = stored.swapaxes(-1, -2)
     if layout.startswith("NZ"):
@@ -56,7 +56,7 @@ def _weight(stored, layout):
 
 def _mx_weight(codes, stored_scales, layout):
     weight_scales = stored_scales.swapaxes(-2, -3)
-    return _weight(codes, layout), weight_scales if "transposed" in layout else np.ascontiguousarray(weight_scales)
+    return laid_out(codes, layout), weight_scales if "transposed" in layout else np.ascontiguousarray(weight_scales)
 
 
 def _on(chip, function, *arguments, accumulator="truncating", **options):
@@ -71,7 +71,7 @@ def _integer_matmul(x, weight, weight_scales, n, k=SIZE, **options):
 
 
 def int8(m, layout, k=SIZE, n=SIZE):
-    return _integer_matmul(integers(m, k), _weight(integers(n, k), layout), scales(n), n, k, x1_scale=scales(m))
+    return _integer_matmul(integers(m, k), laid_out(integers(n, k), layout), scales(n), n, k, x1_scale=scales(m))
 
 
 def _int4(*shape):
@@ -93,7 +93,7 @@ def _both_phases(operator, *arguments):
 
 def a8w4(m, layout, groups=False):
     """Through the mirror, which takes yOffset as the chip does. The NumPy API works it out anew in every call."""
-    weight = _weight(_int4(SIZE, SIZE), layout)
+    weight = laid_out(_int4(SIZE, SIZE), layout)
     operator = "aclnnQuantMatmulWeightNz" if layout == "NZ" else "aclnnQuantMatmulV5"
     x_scales, weight_scales = (scales(m, 1), scales(SIZE // 256, SIZE)) if groups else (scales(m), scales(SIZE))
     matrices = integers(m, SIZE), weight if layout == "NZ" else quantemu.pack_int4(weight)
@@ -103,7 +103,7 @@ def a8w4(m, layout, groups=False):
 
 
 def a4w4(m, layout):
-    return _integer_matmul(_int4(m, SIZE), _weight(_int4(SIZE, SIZE), layout), scales(SIZE), SIZE, x1_scale=scales(m))
+    return _integer_matmul(_int4(m, SIZE), laid_out(_int4(SIZE, SIZE), layout), scales(SIZE), SIZE, x1_scale=scales(m))
 
 
 def a4w4_groups(m):

@@ -1,11 +1,10 @@
 """Imports point one way, and `import quantemu` stays light."""
 
 import ast
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from support.child_python import child_output
 
 import quantemu
 
@@ -46,6 +45,5 @@ def test_a_part_imports_only_from_its_own_layer_or_below(part):
 
 
 def test_importing_the_package_loads_nothing_heavy():
-    script = "import sys, quantemu; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    loaded = child_output("import sys, quantemu; print(*sys.modules)").split()
     assert {"torch", "matplotlib", "rich", "typer", "transformers", "dask", "en_dtypes"}.isdisjoint(loaded)

@@ -5,6 +5,7 @@ from quantemu._kernels.gemm import matmul, workspace_size
 from quantemu._kernels.mx import mx_quantize
 from quantemu._kernels.runtime import (
     HAS_OPENMP,
+    MAX_THREADS,
     available_isas,
     get_isa,
     get_num_threads,
@@ -16,6 +17,7 @@ from quantemu._kernels.runtime import (
 
 __all__ = [
     "HAS_OPENMP",
+    "MAX_THREADS",
     "available_isas",
     "convert",
     "extremes",

@@ -1,6 +1,7 @@
 from typing import Literal
 
 HAS_OPENMP: bool
+MAX_THREADS: int
 
 class ieee_mode:
     def __enter__(self) -> None: ...

@@ -1,7 +1,6 @@
 """The quantized matmul in one call."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,14 @@ from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, INT64, UINT8, DType
 from quantemu.layouts import Shape
 from quantemu.ops.checks import given_tensor
-from quantemu.ops.quant_matmul import V5, WEIGHT_NZ, Arguments, QuantMatmulPlan, pack_group_size, plan_quant_matmul
+from quantemu.ops.quant_matmul import Arguments, QuantMatmulPlan, pack_group_size, plan_quant_matmul
 from quantemu.ops.quant_matmul.checks import product_shape
+from quantemu.ops.quant_matmul.entries import LOGICAL_ND, LOGICAL_NZ
 from quantemu.ops.quant_matmul.rows import WORD
 from quantemu.ops.results import Result
 from quantemu.ops.scale_words import build_scale_words, with_offsets
 from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_int, as_ints, as_tensor, describe, required
 
-_ND_ENTRY = replace(V5, logical=True)
-_NZ_ENTRY = replace(WEIGHT_NZ, logical=True)
 _SMALLEST_WORD = 1 << 23  # below it, a word's scale has no exponent
 
 
@@ -123,7 +121,7 @@ def quant_matmul(
     """
     target = current_target()
     left, right = input_tensor(x1, "x1", x1_dtype), input_tensor(x2, "x2", x2_dtype)
-    entry = _NZ_ENTRY if right.spec.is_nz else _ND_ENTRY
+    entry = LOGICAL_NZ if right.spec.is_nz else LOGICAL_ND
     flags = as_bool(transpose_x1, "transpose_x1"), as_bool(transpose_x2, "transpose_x2")
     result_dtype = as_dtype(out_dtype, "out_dtype")
     activations, weights = left.spec.dtype, right.spec.dtype

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from quantemu.jobs import Floats
+from quantemu.ops.grouped.checks import N_MULTIPLE as GROUPED_N_MULTIPLE
 from quantemu.study.errors import StudyError
-from quantemu.study.products import GROUPED_N_MULTIPLE, GeluProduct, Product
+from quantemu.study.products import GeluProduct, Product
 from quantemu.study.quantized import Quantized, count_losses
 from quantemu.study.records import Layer, Tally
 from quantemu.study.replay import Replay, can_replay

@@ -10,10 +10,10 @@ import quantemu
 from quantemu import _kernels
 from quantemu.formats import E2M1, E4M3, INT4
 from quantemu.jobs import MX_BLOCK, Floats
+from quantemu.ops.plan import exact_arithmetic
 from quantemu.study.quantized import Quantized, count_losses, pad, quantize_activations, quantize_weights, round_up
 from quantemu.study.schemes import Bias, Limits, Scaling, Scheme
 
-GROUPED_N_MULTIPLE = 64
 _FLOAT16_BUDGET = 32768.0  # half of float16's range, which leaves room for the roundings of a running sum
 _BIAS_DIGITS = 6  # in base 8; the last one's place, 8 ** -5, is the smallest that E4M3 holds beside a 1
 
@@ -92,7 +92,7 @@ class Product:
             terms.append(self._late_bias)
         if len(terms) == 1:
             return terms[0]
-        with _kernels.ieee_mode(), np.errstate(all="ignore"):
+        with exact_arithmetic():
             return sum(terms[1:], terms[0].astype(np.float32)).astype(self.dtype)
 
 

@@ -3,14 +3,13 @@
 With the few tokens of a decoding step, checking the calls would take longer than their arithmetic.
 """
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
 from quantemu import _kernels
 from quantemu.chips import current_target
-from quantemu.ops.quant_matmul import WEIGHT_NZ, Arguments, plan_quant_matmul
+from quantemu.ops.quant_matmul import Arguments, plan_quant_matmul
+from quantemu.ops.quant_matmul.entries import LOGICAL_NZ
 from quantemu.ops.quantizers import DynamicQuantizer
 from quantemu.study.products import Product
 from quantemu.study.schemes import Scaling
@@ -52,7 +51,7 @@ class Replay:
         x2, x1_scale, x2_scale, bias, out = (as_tensor(value, name) for name, value in given.items())
         x1 = as_tensor(codes, "x1", scheme.activations)
         tensors = Arguments(x1, x2, x1_scale, x2_scale, None, None, None, None, bias, out)
-        self._matmul = plan_quant_matmul(replace(WEIGHT_NZ, logical=True), target, tensors, False, False, None)
+        self._matmul = plan_quant_matmul(LOGICAL_NZ, target, tensors, False, False, None)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         self._x.copy_(x)

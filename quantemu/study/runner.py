@@ -12,6 +12,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 import quantemu
+from quantemu import _kernels
 from quantemu.study import sources, work
 from quantemu.study.discovery import find_gelu_mlps, find_matrices
 from quantemu.study.errors import StudyError
@@ -25,7 +26,6 @@ from quantemu.study.swap import choose_layers, no_mlp_error
 from quantemu.study.work import Job
 
 _TOKENS_PER_JOB = 1024
-_MOST_THREADS = 1024
 
 
 def run_study(
@@ -55,7 +55,7 @@ def run_study(
     """
     _check_count("window", window, 2)
     _check_count("max_tokens", max_tokens, 2)
-    _check_count("threads", threads, 1, _MOST_THREADS)
+    _check_count("threads", threads, 1, _kernels.MAX_THREADS)
     if executor is not None and scheduler is not None:
         raise StudyError("give an executor or a scheduler, not both")
     named, socs = as_names(schemes), chosen_socs(soc)

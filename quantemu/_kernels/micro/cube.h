@@ -49,9 +49,9 @@ static void prepare_float_panel(const Cube *cube, const uint8_t *scales, int blo
 /* A band's rows are too many for the nearer caches. Only the truncating kernel reads all of each. */
 INLINE void prefetch_rows(const Cube *cube, const RowChunk *rows)
 {
-    size_t used = cube->narrow                      ? offsetof(RowChunk, as) + FLOAT_CHUNK * NARROW_WIDTH
-                  : cube->accumulator == TRUNCATING ? sizeof *rows
-                                                    : offsetof(RowChunk, codes);
+    size_t used = preparation(cube) == NARROW        ? offsetof(RowChunk, as) + FLOAT_CHUNK * NARROW_WIDTH
+                  : preparation(cube) == FIXED_POINT ? sizeof *rows
+                                                     : offsetof(RowChunk, codes);
     for (size_t at = 0; at < used; at += CACHE_LINE)
         UNROLLED for (int r = 0; r < TILE_ROWS; r++)
             __builtin_prefetch((const void *)((uintptr_t)rows + r * sizeof *rows + at));
@@ -72,9 +72,9 @@ static int float_tile(const Cube *cube, const RowChunk *rows, int height, const 
         if (wild_rows || panel->wild[strip] || (truncating && !tame && !is_tame(sums, height))) {
             careful_tile(cube, rows, height, panel, strip, blocks, state);
             stays_tame = 0;
-        } else if (cube->narrow) {
+        } else if (preparation(cube) == NARROW) {
             narrow_tile(truncating, rows, height, panel->as.narrow[strip], blocks, sums);
-        } else if (truncating) {
+        } else if (preparation(cube) == FIXED_POINT) {
             fixed_tile(cube, rows, height, panel->as.fixed[strip], blocks, sums);
         } else {
             scaled_tile(rows, height, panel->as.scaled[strip], blocks, sums);

@@ -9,7 +9,7 @@ from quantemu.diagnosis.causes.candidate import Candidate, modelled
 from quantemu.diagnosis.causes.model import Model
 from quantemu.formats import BF16, ELEMENTS, FP16
 from quantemu.jobs import BlockSum, CubeSum, GeluMx, IntegerSum, Narrow, Op, SplitSum, Step, Sum
-from quantemu.ops.scale_words import build_scale_words
+from quantemu.ops.scale_words import cut_scale
 
 _MINUS_ZERO = np.full((1, 1, 1), -0.0, np.float32)
 
@@ -50,7 +50,7 @@ def _scale_orders(model: Model, has_option: bool) -> Iterator[Candidate]:
 def _cut_scale(model: Model) -> Iterator[Candidate]:
     for at, step in enumerate(steps := model.job.steps):
         if step.name in ("x2Scale", "x1Scale * x2Scale"):  # the latter has x1Scale as its factor
-            cut = step._replace(values=build_scale_words(step.values).astype(np.uint32).view(np.float32))
+            cut = step._replace(values=cut_scale(step.values))
             detail = "x2Scale was cut to 10 fraction bits, as in a scale word, where this mode uses all of them"
             yield modelled("truncated scale", detail, model.changed(steps=(*steps[:at], cut, *steps[at + 1 :])))
 

@@ -34,6 +34,7 @@ class Variant(NamedTuple):
 
 _FP8 = Variant("FP8", x=(E4M3, E5M2), weight=(E4M3,), y=(E4M3, E5M2), c0=32)
 _FP4 = Variant("FP4", x=(E2M1, E1M2), weight=(E2M1, E1M2), y=(E4M3, E5M2, E2M1, E1M2), c0=64)
+N_MULTIPLE = 64
 VARIANTS = (_FP8, _FP4)
 VARIANT_OF_X = {dtype: variant for variant in VARIANTS for dtype in variant.x}
 
@@ -90,8 +91,8 @@ def _check_sizes(variant: Variant, experts: int, m: int, k: int, n: int) -> None
         raise AclnnError(f"groupList must have at most {MOST_EXPERTS} groups, got {experts}")
     if m and n and not k:
         raise AclnnError(f"K, the last axis of x, must be positive unless M or N is 0, got M = {m}, K = 0, N = {n}")
-    if n % 64:
-        raise AclnnError(f"N, axis 2 of weightScale and of weight, must be a multiple of 64, got {n}")
+    if n % N_MULTIPLE:
+        raise AclnnError(f"N, axis 2 of weightScale and of weight, must be a multiple of {N_MULTIPLE}, got {n}")
     if variant is _FP4 and (k % 2 or k == 2):
         raise AclnnError(f"K, the last axis of x, must be even and not 2 for FP4, got {k}")
 

@@ -1,7 +1,7 @@
 """The four calls, and which rows each of them reaches."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
@@ -54,3 +54,6 @@ V3 = Entry(
     nz={ASCEND_910B: Offer((*_to(4), 7)), ASCEND_950: Offer((*_to(4), 12), (INT4, E5M2))},
 )
 ENTRIES = (V5, WEIGHT_NZ, V4, V3)
+# Checks are remembered by an entry's identity, so there is one of each.
+LOGICAL_ND = replace(V5, logical=True)
+LOGICAL_NZ = replace(WEIGHT_NZ, logical=True)
