@@ -101,7 +101,10 @@ class SplitSum(NamedTuple):
 
 
 class OffsetSum(NamedTuple):
-    """t = +0, then for each group of 256: t = f32(t + f32(f32(f32(sum) - f32(sum of a * offset)) * scale))."""
+    """Of int4 by int4.
+
+    t = +0, then for each group of 256: t = f32(t + f32(f32(f32(sum) - f32(sum of a * offset)) * scale)).
+    """
 
     scales: Floats  # (G, n)
     offsets: Floats  # (G, n)

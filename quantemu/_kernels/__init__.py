@@ -13,6 +13,7 @@ from quantemu._kernels.runtime import (
     measure_peak,
     set_isa,
     set_num_threads,
+    swap_crossing,
 )
 
 __all__ = [
@@ -30,5 +31,6 @@ __all__ = [
     "mx_quantize",
     "set_isa",
     "set_num_threads",
+    "swap_crossing",
     "workspace_size",
 ]

@@ -30,3 +30,13 @@ int quantemu_usable_paths(const Kernels *paths[MAX_PATHS])
 #endif
     return count;
 }
+
+/* Half of Zen's vector units cannot multiply. With 512 bits, Intel's cores have only two, which do either job. */
+int quantemu_has_spare_adders(void)
+{
+#ifdef QUANTEMU_HAS_AVX512
+    return __builtin_cpu_is("amd") != 0;
+#else
+    return 0;
+#endif
+}

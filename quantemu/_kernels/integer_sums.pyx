@@ -6,15 +6,15 @@ A row that is summed by halves packs as two.
 
 from libc.math cimport fabsf
 from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t, int64_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
 from quantemu._kernels.micro cimport (
-    BLOCK, FOLD_ADD, FOLD_BLOCK, FOLD_OFFSET, FOLD_SPLIT, MAX_CHUNK, PANEL, TILE_ROWS,
-    Fold, FoldKind, Kernels, Matrix, Prefetch, ThinRows, ceil_div, plan_prefetch, prefetch_some, round_up
+    BLOCK, FOLD_ADD, FOLD_BLOCK, FOLD_OFFSET, FOLD_SPLIT, MAX_CHUNK, PANEL, WIDE_OPERANDS,
+    Fold, FoldKind, Kernels, Matrix, Prefetch, RowSums, ThinRows, ceil_div, plan_prefetch, prefetch_some, round_up
 )
 from quantemu._kernels.product cimport (
     BY_BLOCK, BY_HALVES, GROUP, SCALE_BLOCK, WHOLE, WITH_OFFSETS,
-    Band, Product, block_scales, fill_rows, gather_columns
+    Band, Product, block_scales, fill_rows, gather_columns, repeat_first_row
 )
 
 cdef enum:
@@ -27,7 +27,7 @@ cdef enum:
 
 cdef int64_t packed_row_size(int64_t k, int width) noexcept nogil:
     """The bytes for a row whose elements, with both halves if it is split, take `width` bytes."""
-    return width * (round_up(k, BLOCK) + 4 * ceil_div(k, SCALE_BLOCK))
+    return width * (round_up(k, BLOCK) + sizeof(RowSums) * ceil_div(k, SCALE_BLOCK))
 
 
 cdef inline int packed_rows(const Product *product, int rows) noexcept nogil:
@@ -50,8 +50,14 @@ cdef inline char *chunk_start(const Product *product, const Band *band, int64_t 
     return band.packed + k * packed_rows(product, band.rows) * product.width
 
 
-cdef inline int32_t *row_sums(const Product *product, const Band *band, int64_t group) noexcept nogil:
-    return <int32_t *>chunk_start(product, band, round_up(product.k, BLOCK)) + group * packed_rows(product, band.rows)
+cdef inline RowSums *row_sums(const Product *product, const Band *band, int64_t group) noexcept nogil:
+    return <RowSums *>chunk_start(product, band, round_up(product.k, BLOCK)) + group * packed_rows(product, band.rows)
+
+
+cdef inline bint is_thin(const Product *product, const Band *band) noexcept nogil:
+    cdef const Matrix *b = &product.b
+    return (product.kind == WHOLE and band.rows <= THIN_ROWS and product.k <= SAFE_K and product.k % 64 == 0
+            and b.k_is_inner and b.inner_stride == 1 and not b.block and not b.is_nibble)
 
 
 cdef void pack_rows(const Product *product, const Band *band, int first, int end) noexcept nogil:
@@ -59,15 +65,20 @@ cdef void pack_rows(const Product *product, const Band *band, int first, int end
     cdef Matrix a = product.a
     cdef int row, count, group = group_length(product)
     cdef int64_t k
+    cdef char *packed
+    cdef RowSums *sums
     a.start = band.a_start
     for row in range(first, end):
         k = 0
         while k < product.k:
             count = <int>min(product.chunk, product.k - k)
-            kernels.pack_integer_row(
-                product.narrow, &a, band.row + row, k, count, group, product.kind == BY_HALVES,
-                chunk_start(product, band, k) + packed_rows(product, row) * round_up(count, BLOCK) * product.width,
-                row_sums(product, band, k // group) + packed_rows(product, row), packed_rows(product, band.rows))
+            packed = chunk_start(product, band, k) + packed_rows(product, row) * round_up(count, BLOCK) * product.width
+            sums = row_sums(product, band, k // group) + packed_rows(product, row)
+            if is_thin(product, band):
+                kernels.pack_thin_row(&a, band.row + row, k, count, packed, sums)
+            else:
+                kernels.pack_integer_row(product.packing, &a, band.row + row, k, count, group,
+                                         product.kind == BY_HALVES, packed, sums, packed_rows(product, band.rows))
             k += count
 
 
@@ -85,8 +96,8 @@ cdef void load_group(const Product *product, int64_t group, int64_t column, int 
     gather_columns(&product.shifts, 0, group, column, columns, values.shifts)
     fold.scales, fold.offsets, fold.saturate = values.scales, values.offsets, product.saturate
     fold.shifts = &values.shifts[0] if product.shifts.data != NULL else NULL
-    fold.moderate = fold.shifts == NULL and product.narrow
-    for i in range(PANEL):
+    fold.moderate = product.kind == BY_HALVES and fold.shifts == NULL and product.packing != WIDE_OPERANDS
+    for i in range(PANEL if fold.moderate else 0):
         fold.moderate &= fabsf(values.scales[i]) * LARGEST_GROUP_SUM <= LARGEST_FLOAT16
 
 
@@ -98,14 +109,15 @@ cdef void sweep(const Product *product, const Band *band, int64_t column, int co
     cdef Prefetch ahead
     cdef Fold folds[MOST_PARTS]
     cdef GroupColumns values[MOST_PARTS]
-    cdef int rows = packed_rows(product, band.rows), tiles = <int>ceil_div(rows, TILE_ROWS)
+    cdef int rows = packed_rows(product, band.rows), tallest = kernels.integer_rows[<int>product.packing]
+    cdef int tiles = <int>ceil_div(rows, tallest)
     cdef int length = group_length(product), count, padded, part, parts, tile, row, height
     cdef int64_t group, k = start
     b.start = band.b_start
     while k < end:
         count = <int>min(product.chunk, end - k)
         padded, parts = <int>round_up(count, BLOCK), <int>ceil_div(count, length)
-        kernels.pack_integer_panel(product.narrow, &b, column, columns, k, count, panel)
+        kernels.pack_integer_panel(product.packing, &b, column, columns, k, count, panel)
         plan_prefetch(&ahead, &b, column, columns, k + count, min(count, end - k - count), parts * tiles)
         group = k // length
         for part in range(parts):
@@ -113,23 +125,17 @@ cdef void sweep(const Product *product, const Band *band, int64_t column, int co
             if kind == FOLD_OFFSET or kind == FOLD_SPLIT:
                 load_group(product, group + part, column, columns, &values[part], &folds[part])
         for tile in range(tiles):
-            row = tile * TILE_ROWS
-            height = min(<int>TILE_ROWS, rows - row)
+            row = tile * tallest
+            height = min(tallest, rows - row)
             for part in range(parts):
                 if kind == FOLD_BLOCK:
                     block_scales(product, band, row, height, group + part, column, folds[part].row_scales)
                 prefetch_some(&ahead)
                 kernels.integer_tile(
-                    product.narrow, chunk_start(product, band, k) + <int64_t>row * padded * product.width, padded,
+                    product.packing, chunk_start(product, band, k) + <int64_t>row * padded * product.width, padded,
                     row_sums(product, band, group + part) + row, height, panel, columns,
                     part * length, min(length, padded - part * length), &folds[part], state + row * PANEL)
         k += count
-
-
-cdef inline bint is_thin(const Product *product, const Band *band) noexcept nogil:
-    cdef const Matrix *b = &product.b
-    return (band.rows <= THIN_ROWS and product.k <= SAFE_K and product.k % 64 == 0
-            and b.k_is_inner and b.inner_stride == 1 and not b.block and not b.is_nibble)
 
 
 cdef void sum_whole(const Product *product, const Band *band, int64_t column, int columns, void *panel,
@@ -175,8 +181,7 @@ cdef void sum_halves(const Product *product, const Band *band, int64_t column, i
     cdef int i, size = 2 * band.rows * PANEL
     for i in range(PANEL):
         state[i] = -0.0  # the first group's term then arrives unchanged
-    for i in range(1, 2 * band.rows):
-        memcpy(state + i * PANEL, state, 4 * PANEL)
+    repeat_first_row(state, 2 * band.rows)
     if product.one_group:
         sweep(product, band, column, columns, 0, product.k, FOLD_ADD, panel, state + size)
         load_group(product, 0, column, columns, &values, &fold)

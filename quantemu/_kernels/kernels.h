@@ -7,7 +7,7 @@
 
 enum {
     CACHE_LINE = 64,
-    TILE_ROWS = 6,     /* rows of a register tile; even, so the two halves of a SplitSum row stay together */
+    TILE_ROWS = 6,     /* the most rows of a register tile */
     PANEL = 64,        /* columns of a panel, and the row pitch of every tile in memory */
     BLOCK = 32,        /* products that the matrix unit sums at a time; k is padded with zeros to a multiple */
     FLOAT_CHUNK = 128, /* how much of k a floating-point panel holds; one BlockSum group */
@@ -32,6 +32,15 @@ typedef struct {
 
 /* ---- Integer sums ---- */
 
+/* How a product's operands are packed and multiplied. The last two need both, once split, to be int4. A path
+   without the method of micro/crossed.h takes them alike. */
+typedef enum { WIDE_OPERANDS, NARROW_OPERANDS, CROSSED_OPERANDS, PACKINGS } Packing;
+
+/* What packing finds of one group of a row. Only crossed operands have a term. */
+typedef struct {
+    int32_t sum, term;
+} RowSums;
+
 typedef enum { FOLD_ADD, FOLD_BLOCK, FOLD_OFFSET, FOLD_SPLIT } FoldKind;
 
 /* How one group's exact sums join a tile's running state. The arrays have PANEL entries. */
@@ -49,7 +58,7 @@ typedef struct {
 /* A whole band of packed int8 rows, and their sums over each chunk. k is a multiple of 64. */
 typedef struct {
     const char *packed;
-    const int32_t *sums;
+    const RowSums *sums;
     int count, k;
 } ThinRows;
 
@@ -134,15 +143,15 @@ typedef struct {
    defined, under micro/. */
 typedef struct {
     const char *name;
-    int integer_bytes[2]; /* the width of a packed int8, and of an int4 that meets another */
+    int integer_bytes[PACKINGS], integer_rows[PACKINGS]; /* the width of a packed element; a tile's height */
     size_t panel_size;
 
-    void (*pack_integer_row)(int narrow, const Matrix *, int64_t row, int64_t k, int count, int group, int split,
-                             char *packed, int32_t *sums, ptrdiff_t sums_stride);
-    void (*pack_integer_panel)(int narrow, const Matrix *, int64_t column, int columns, int64_t k, int count,
-                               void *panel);
-    void (*integer_tile)(int narrow, const char *packed, int padded, const int32_t *sums, int rows, const void *panel,
+    void (*pack_integer_row)(Packing, const Matrix *, int64_t row, int64_t k, int count, int group, int split,
+                             char *packed, RowSums *, ptrdiff_t sums_stride);
+    void (*pack_integer_panel)(Packing, const Matrix *, int64_t column, int columns, int64_t k, int count, void *panel);
+    void (*integer_tile)(Packing, const char *packed, int padded, const RowSums *, int rows, const void *panel,
                          int columns, int from, int count, const Fold *, void *state);
+    void (*pack_thin_row)(const Matrix *, int64_t row, int64_t k, int count, char *packed, RowSums *);
     void (*thin_product)(const ThinRows *, const uint8_t *weights, ptrdiff_t stride, int columns, int32_t *state);
     void (*fold_split)(const int32_t *sums, int rows, const Fold *, float *state);
     void (*join_halves)(const float *state, int rows, float *tile);
@@ -174,5 +183,8 @@ typedef struct {
 /* Fill `paths` with those that this build has and this CPU runs, slowest first, and return their number. */
 enum { MAX_PATHS = 4 };
 int quantemu_usable_paths(const Kernels *paths[MAX_PATHS]);
+
+/* Whether this CPU is faster with CROSSED_OPERANDS. */
+int quantemu_has_spare_adders(void);
 
 #endif

@@ -23,6 +23,12 @@ cdef extern from "kernels.h" nogil:
         char *data
         ptrdiff_t stride[4]
 
+    ctypedef enum Packing:
+        WIDE_OPERANDS, NARROW_OPERANDS, CROSSED_OPERANDS, PACKINGS
+
+    ctypedef struct RowSums:
+        pass
+
     ctypedef enum FoldKind:
         FOLD_ADD, FOLD_BLOCK, FOLD_OFFSET, FOLD_SPLIT
 
@@ -36,7 +42,7 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct ThinRows:
         const char *packed
-        const int32_t *sums
+        const RowSums *sums
         int count, k
 
     ctypedef enum Accumulator:
@@ -92,15 +98,17 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct Kernels:
         const char *name
-        int integer_bytes[2]
+        int integer_bytes[PACKINGS]
+        int integer_rows[PACKINGS]
         size_t panel_size
 
         void (*pack_integer_row)(
-            int, const Matrix *, int64_t, int64_t, int, int, int, char *, int32_t *, ptrdiff_t) noexcept nogil
-        void (*pack_integer_panel)(int, const Matrix *, int64_t, int, int64_t, int, void *) noexcept nogil
+            Packing, const Matrix *, int64_t, int64_t, int, int, int, char *, RowSums *, ptrdiff_t) noexcept nogil
+        void (*pack_integer_panel)(Packing, const Matrix *, int64_t, int, int64_t, int, void *) noexcept nogil
         void (*integer_tile)(
-            int, const char *, int, const int32_t *, int, const void *, int, int, int, const Fold *,
+            Packing, const char *, int, const RowSums *, int, const void *, int, int, int, const Fold *,
             void *) noexcept nogil
+        void (*pack_thin_row)(const Matrix *, int64_t, int64_t, int, char *, RowSums *) noexcept nogil
         void (*thin_product)(const ThinRows *, const uint8_t *, ptrdiff_t, int, int32_t *) noexcept nogil
         void (*fold_split)(const int32_t *, int, const Fold *, float *) noexcept nogil
         void (*join_halves)(const float *, int, float *) noexcept nogil
@@ -126,6 +134,7 @@ cdef extern from "kernels.h" nogil:
 
         double (*peak_loop)(int, int64_t) noexcept nogil
 
+    bint quantemu_has_spare_adders()
     int quantemu_usable_paths(const Kernels **)
 
 

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
 from quantemu._kernels.micro cimport (
-    PANEL, Array, CodeTable, Cube, Encoding, Kernels, Matrix, element
+    PANEL, Array, CodeTable, Cube, Encoding, Kernels, Matrix, Packing, element
 )
 
 cdef enum SumKind:
@@ -21,7 +21,7 @@ cdef struct Product:
     bint floats
     # Integers
     bint keep_integers
-    bint narrow  # both operands are int4, or are split into int4
+    Packing packing
     int width, chunk  # the bytes of a packed element, and how much of k a panel holds
     # Per column, indexed [problem, group, column].
     Array start, scales, offsets, shifts
@@ -53,13 +53,17 @@ cdef inline void gather_columns(const Array *array, int64_t problem, int64_t gro
             memcpy(<char *>to + 4 * i, element(array, problem, group, column + i), 4)
 
 
+cdef inline void repeat_first_row(float *state, int rows) noexcept nogil:
+    cdef int row
+    for row in range(1, rows):
+        memcpy(state + row * PANEL, state, 4 * PANEL)
+
+
 cdef inline void fill_rows(const Product *product, const Band *band, int64_t column, int columns,
                            float *state) noexcept nogil:
     """Give every row of the state its start values."""
-    cdef int row
     gather_columns(&product.start, band.problem, 0, column, columns, state)
-    for row in range(1, band.rows):
-        memcpy(state + row * PANEL, state, 4 * PANEL)
+    repeat_first_row(state, band.rows)
 
 
 cdef inline void block_scales(const Product *product, const Band *band, int row, int rows, int64_t group,

@@ -5,10 +5,10 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from quantemu._kernels.micro cimport (
-    BFLOAT16, BLOCK, FLOAT16, FP32_SUM, MAX_CHUNK, ROUNDED, TRUNCATING, CodeTable, ceil_div
+    BFLOAT16, BLOCK, FLOAT16, FP32_SUM, MAX_CHUNK, ROUNDED, TRUNCATING, WIDE_OPERANDS, CodeTable, ceil_div
 )
 from quantemu._kernels.records cimport read_array, read_grid, read_matrix
-from quantemu._kernels.runtime cimport current_kernels
+from quantemu._kernels.runtime cimport current_kernels, narrow_packing
 
 import numpy as np
 
@@ -63,8 +63,9 @@ cdef int read_product(object job, int64_t problems, Product *product, list keep)
     if (product.floats != (b.dtype not in INTEGERS) or (kind is not BlockSum and product.floats != (kind is CubeSum))
             or min(product.m, n, k) < 1):
         raise ValueError(f"no {kind.__name__} of {a.dtype.name} by {b.dtype.name} has size {(product.m, k, n)}")
-    product.narrow = product.b.is_int4 and (product.a.is_int4 or kind is SplitSum)
-    product.width = product.kernels.integer_bytes[product.narrow]
+    cdef bint narrow = product.b.is_int4 and (product.a.is_int4 or kind is SplitSum)
+    product.packing = narrow_packing() if narrow else WIDE_OPERANDS
+    product.width = product.kernels.integer_bytes[<int>product.packing]
     product.chunk = MAX_CHUNK // product.width
 
     if kind is IntegerSum:
@@ -86,6 +87,8 @@ cdef int read_product(object job, int64_t problems, Product *product, list keep)
         groups = ceil_div(k, total.group)
         read_grid(total.scales, 4, 1, groups, n, &product.scales)
         read_grid(total.shifts, 4, 1, groups, n, &product.shifts)
+    elif not narrow:
+        raise ValueError(f"an OffsetSum is of int4 by int4, not {a.dtype.name} by {b.dtype.name}")
     else:
         product.kind, groups = WITH_OFFSETS, ceil_div(k, GROUP)
         read_grid(total.scales, 4, 1, groups, n, &product.scales)

@@ -7,7 +7,8 @@ from libc.stdlib cimport free, malloc
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from quantemu._kernels.micro cimport (
-    IEEE_MODE, MAX_PATHS, Kernels, get_fp_mode, quantemu_usable_paths, round_up, set_fp_mode
+    CROSSED_OPERANDS, IEEE_MODE, MAX_PATHS, NARROW_OPERANDS, Kernels, Packing,
+    get_fp_mode, quantemu_has_spare_adders, quantemu_usable_paths, round_up, set_fp_mode
 )
 
 import operator
@@ -44,6 +45,7 @@ cdef double NANOSECONDS_WORTH_A_THREAD = 8000
 cdef const Kernels *paths[MAX_PATHS]
 cdef int path_count = quantemu_usable_paths(paths)
 cdef const Kernels *chosen = NULL  # until first use, so that a program can catch a bad QUANTEMU_ISA
+cdef bint crossing = quantemu_has_spare_adders()
 cdef int thread_count = 1
 cdef bint forked = host.is_fork_child()
 
@@ -66,6 +68,13 @@ def set_isa(name):
         raise ValueError(f"the code path must be one that this CPU and build have ({', '.join(names)}), not {name!r}")
     cdef int index = names.index(name)
     chosen = paths[index]
+
+
+def swap_crossing(bint wanted):
+    """Choose whether int4 products are crossed, so that tests meet both kernels on one CPU. Return the last choice."""
+    global crossing
+    wanted, crossing = crossing, wanted
+    return wanted
 
 
 def get_num_threads():
@@ -103,6 +112,10 @@ cdef const Kernels *current_kernels() except NULL:
         except ValueError as error:
             raise ValueError(f"QUANTEMU_ISA: {error}") from None
     return chosen
+
+
+cdef Packing narrow_packing() noexcept:
+    return CROSSED_OPERANDS if crossing else NARROW_OPERANDS
 
 
 cdef int threads_for(double nanoseconds) noexcept:

@@ -6,6 +6,7 @@ from support.kernel_data import random_codes, sprinkle
 from support.kernel_jobs import block_sum, job_from_codes, label, offset_sum, split_sum, with_store
 from support.twins import assert_matches_twin
 
+from quantemu import _kernels
 from quantemu.formats import FP32, INT4, INT8
 from quantemu.jobs import IntegerSum, Narrow
 
@@ -50,6 +51,14 @@ def test_every_pair_of_codes(rng, dtypes):
     assert_matches_twin(job_from_codes(rng, a, b, dtypes, IntegerSum()))
 
 
+@pytest.mark.parametrize("m", range(1, 12))
+@pytest.mark.parametrize("k", [5, 32, 96, 512, 545])
+def test_int4_in_tiles_of_every_height(rng, m, k):
+    a, b = random_codes(rng, INT4, (2, m, k)), random_codes(rng, INT4, (2, 70, k))
+    a[1], b[1] = constant_lines(INT4, m, k), constant_lines(INT4, 70, k)
+    assert_matches_twin(job_from_codes(rng, a, b, (INT4, INT4), IntegerSum()))
+
+
 @pytest.mark.parametrize("k", [65535, 66000, 131071, 131072, 133000, 270001])
 def test_a_long_sum_is_clamped_once(rng, k):
     a, b = constant_lines(INT8, 3, k), constant_lines(INT8, 6, k)
@@ -78,10 +87,11 @@ def test_shifts(rng, bias):
 
 @pytest.mark.parametrize("start", [None, 0.0, -0.0])
 @pytest.mark.parametrize("odd", [0, 0.1])
-def test_block_sum(rng, start, odd):
+@pytest.mark.parametrize("dtype", [INT8, INT4], ids=label)
+def test_block_sum(rng, dtype, start, odd):
     shape = (2, 12, 260, 300)
     rule = block_sum(rng, shape, odd=odd)
-    assert_matches_twin(random_job(rng, (INT8, INT8), shape, rule if start is None else started(rule, start)))
+    assert_matches_twin(random_job(rng, (dtype, dtype), shape, rule if start is None else started(rule, start)))
 
 
 def started(rule, start):
@@ -109,3 +119,9 @@ def test_a_long_split_sum_rounds_to_float32(rng):
 def test_offset_sum(rng, k, odd):
     shape = (1, 9, 70, k)
     assert_matches_twin(random_job(rng, (INT4, INT4), shape, offset_sum(rng, shape, odd)))
+
+
+def test_an_offset_sum_of_int8_is_refused(rng):
+    shape = (1, 4, 4, 256)
+    with pytest.raises(ValueError, match="int4 by int4"):
+        _kernels.matmul(random_job(rng, (INT8, INT4), shape, offset_sum(rng, shape, 0)))

@@ -2,11 +2,13 @@
 
 import os
 from contextlib import contextmanager
+from itertools import product
 
 import numpy as np
 from support.kernel_memory import GUARD
 
 from quantemu import _kernels, reference
+from quantemu.formats import INT4
 from quantemu.jobs import ConvertJob, ExtremesJob, GeluMx, MatmulJob, MxJob
 
 # A forced path is the only one tested. That is how the emulated runs spend their time on theirs.
@@ -15,8 +17,8 @@ _FUNCTIONS = {MatmulJob: "matmul", ConvertJob: "convert", MxJob: "mx_quantize", 
 
 
 @contextmanager
-def running_on(path, threads):
-    before = _kernels.get_isa(), _kernels.get_num_threads()
+def running_on(path, threads, crossing=False):
+    before = _kernels.get_isa(), _kernels.get_num_threads(), _kernels.swap_crossing(crossing)
     _kernels.set_isa(path)
     _kernels.set_num_threads(threads)
     try:
@@ -24,6 +26,7 @@ def running_on(path, threads):
     finally:
         _kernels.set_isa(before[0])
         _kernels.set_num_threads(before[1])
+        _kernels.swap_crossing(before[2])
 
 
 def _outputs(job):
@@ -75,11 +78,11 @@ def describe(value):
 def assert_gives(job, expected, **options):
     __tracebackhide__ = True
     faults = []
-    for path in PATHS:
-        for threads in (1, 2):
-            with running_on(path, threads):
-                if fault := difference(results(_kernels, job, **options), expected):
-                    faults.append(f"{path}, {threads} thread(s): {fault}")
+    crossings = (False, True) if isinstance(job, MatmulJob) and job.b.dtype is INT4 else (False,)
+    for path, threads, crossing in product(PATHS, (1, 2), crossings):
+        with running_on(path, threads, crossing):
+            if fault := difference(results(_kernels, job, **options), expected):
+                faults.append(f"{path}, {threads} thread(s), {crossing=}: {fault}")
     if faults:
         raise AssertionError("\n".join([*faults, describe(job)]))
 

@@ -74,6 +74,7 @@ INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t ga
 }
 
 INLINE vu16 load8(const uint8_t *from) { return (vu16)_mm256_cvtepu8_epi16(load128(from)); }
+INLINE vi16 load8_signed(const uint8_t *from) { return (vi16)_mm256_cvtepi8_epi16(load128(from)); }
 INLINE vi load16(const void *from) { return (vi)_mm256_cvtepu16_epi32(load128(from)); }
 INLINE vi narrow_to_halves(vi a, vi b) { return (vi)_mm256_permute4x64_epi64(_mm256_packus_epi32(AS(a), AS(b)), 0xD8); }
 

@@ -10,6 +10,7 @@
 #define LANES 16
 #define TILE_VECTORS 4
 #define BYTE_DOT
+#define CROSSED_DOT
 #define WEIGHT_BIAS 128
 #include "../micro/vector.h"
 #include "x86.h"

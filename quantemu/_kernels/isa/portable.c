@@ -95,6 +95,9 @@ INLINE vu16 load8(const uint8_t *from)
     return (vu16){from[0], from[1], from[2], from[3], from[4], from[5], from[6], from[7]};
 }
 
+/* The same for int8. A path with BYTE_DOT doesn't need it. */
+INLINE vi16 load8_signed(const uint8_t *from) { return (vi16)(load8(from) << 8) >> 8; }
+
 INLINE vi load16(const void *from)
 {
     uint16_t narrow[LANES];

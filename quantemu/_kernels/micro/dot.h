@@ -1,8 +1,8 @@
 /* Integer dot products on a register tile, in whichever form this path multiplies fastest. */
 
-/* How a lane holds its elements: four raw codes, four int8, two int16, or four bytes so small that many of their
-   products fit 16 bits. */
-typedef enum { CODES, BYTES, PAIRS, NIBBLES } Form;
+/* How a lane holds its elements: four raw codes, four int8, two int16, four bytes so small that many of their
+   products fit 16 bits, or four so small that crossed.h can add them. */
+typedef enum { CODES, BYTES, PAIRS, NIBBLES, CROSSED } Form;
 
 #ifdef BYTE_DOT
 #define WIDE_FORM BYTES
@@ -13,6 +13,11 @@ typedef enum { CODES, BYTES, PAIRS, NIBBLES } Form;
 #define NARROW_FORM NIBBLES
 #else
 #define NARROW_FORM WIDE_FORM
+#endif
+#ifdef CROSSED_DOT
+#define CROSSED_FORM CROSSED
+#else
+#define CROSSED_FORM NARROW_FORM
 #endif
 #ifndef WEIGHT_BIAS
 #define WEIGHT_BIAS 0
@@ -31,7 +36,7 @@ INLINE vi odd_integers(vi quads) { return (vi)((vi16)quads >> 8); }
 /* What is added to weights of at most this magnitude, for an instruction that wants them unsigned. */
 INLINE int weight_bias(Form form, int magnitude)
 {
-    return form == NIBBLES ? magnitude : form == BYTES ? WEIGHT_BIAS : 0;
+    return form == NIBBLES ? magnitude : form == CROSSED ? 2 * magnitude : form == BYTES ? WEIGHT_BIAS : 0;
 }
 
 /* Put four bytes of weights for each lane in their form. Pairs take two steps, BLOCK_QUADS apart. */
@@ -56,6 +61,14 @@ INLINE void put_row(Form form, const int8_t *restrict values, int count, char *r
                 ((int16_t *)to)[block + pair] = values[block + 2 * pair];
                 ((int16_t *)to)[block + BLOCK_PAIRS + pair] = values[block + 2 * pair + 1];
             }
+}
+
+INLINE int32_t row_sum(const int8_t *values, int count)
+{
+    int32_t sum = 0;
+    for (int i = 0; i < count; i++)
+        sum += values[i];
+    return sum;
 }
 
 INLINE vi dot(Form form, vi sums, vi weights, vi activations)

@@ -1,30 +1,44 @@
 /* Exact integer products, and the ways in which a group's sums join the result.
-   `narrow` says that both operands, once split, are int4. A chunk of those cannot overflow 16-bit sums of pairs. */
+   A chunk of narrow operands cannot overflow 16-bit sums of pairs. */
 
 typedef struct {
     vi weights[MAX_CHUNK / 4 * PANEL_VECTORS];
+    ColumnTerms terms[STRIPS];
     uint8_t staging[PANEL * MAX_CHUNK];
 } IntegerPanel;
 
-INLINE Form form_of(int narrow) { return narrow ? NARROW_FORM : WIDE_FORM; }
+#define HEIGHT_OF(form) ((form) == CROSSED ? (int)CROSSED_ROWS : (int)TILE_ROWS)
 
-INLINE void put_integers(Form form, const int8_t *restrict values, int padded, int group, char *restrict packed,
-                         int32_t *sums, ptrdiff_t sums_stride)
+INLINE Form form_of(Packing packing)
+{
+    return packing == WIDE_OPERANDS ? WIDE_FORM : packing == NARROW_OPERANDS ? NARROW_FORM : CROSSED_FORM;
+}
+
+/* Expand CALL(form) with a constant, once for each form that this path has. */
+#define FOR_FORM(packing, CALL)               \
+    if (form_of(packing) == WIDE_FORM)        \
+        CALL(WIDE_FORM);                      \
+    else if (form_of(packing) == NARROW_FORM) \
+        CALL(NARROW_FORM);                    \
+    else                                      \
+        CALL(CROSSED_FORM)
+
+INLINE void put_integers(Form form, int8_t *restrict values, int padded, int group, char *restrict packed,
+                         RowSums *sums, ptrdiff_t sums_stride)
 {
     put_row(form, values, padded, packed);
+    memset(values + padded, 0, BLOCK); /* row_term reads whole vectors */
     for (int from = 0; from < padded; from += group, sums += sums_stride) {
-        int32_t sum = 0;
-        for (int i = from; i < least(from + group, padded); i++)
-            sum += values[i];
-        *sums = sum;
+        int count = least(group, padded - from);
+        *sums = (RowSums){row_sum(values + from, count), form == CROSSED ? row_term(values + from, count) : 0};
     }
 }
 
-/* Pack one chunk of a row, and write each group's sum `sums_stride` apart. A split row packs as two, hi then lo. */
-static void pack_integer_row(int narrow, const Matrix *matrix, int64_t row, int64_t k, int count, int group, int split,
-                             char *packed, int32_t *sums, ptrdiff_t sums_stride)
+/* Pack one chunk of a row, and write each group's sums `sums_stride` apart. A split row packs as two, hi then lo. */
+static void pack_integer_row(Packing packing, const Matrix *matrix, int64_t row, int64_t k, int count, int group,
+                             int split, char *packed, RowSums *sums, ptrdiff_t sums_stride)
 {
-    int8_t values[MAX_CHUNK], high[MAX_CHUNK];
+    int8_t values[MAX_CHUNK + BLOCK], high[MAX_CHUNK + BLOCK];
     int padded = round_up(count, BLOCK);
     read_line(matrix, row, k, count, (uint8_t *)values);
     if (split) {
@@ -32,20 +46,23 @@ static void pack_integer_row(int narrow, const Matrix *matrix, int64_t row, int6
             high[i] = (int8_t)(values[i] >> 4);
         for (int i = 0; i < count; i++)
             values[i] = (int8_t)((values[i] & 15) - 8);
-        put_integers(form_of(narrow), high, padded, group, packed, sums++, sums_stride);
-        packed += padded * WIDTH_OF(form_of(narrow));
+        put_integers(form_of(packing), high, padded, group, packed, sums++, sums_stride);
+        packed += padded * WIDTH_OF(form_of(packing));
     }
-    put_integers(form_of(narrow), values, padded, group, packed, sums, sums_stride);
+    put_integers(form_of(packing), values, padded, group, packed, sums, sums_stride);
 }
 
-static void pack_integer_panel(int narrow, const Matrix *matrix, int64_t column, int columns, int64_t k, int count,
+static void pack_integer_panel(Packing packing, const Matrix *matrix, int64_t column, int columns, int64_t k, int count,
                                void *memory)
 {
     IntegerPanel *panel = memory;
-    if (form_of(narrow) == WIDE_FORM)
-        fetch_panel(matrix, column, columns, k, count, WIDE_FORM, panel->staging, panel->weights);
-    else
-        fetch_panel(matrix, column, columns, k, count, NARROW_FORM, panel->staging, panel->weights);
+#define CALL(form) fetch_panel(matrix, column, columns, k, count, form, panel->staging, panel->weights)
+    FOR_FORM(packing, CALL);
+#undef CALL
+    int blocks = round_up(count, BLOCK) / BLOCK;
+    if (form_of(packing) == CROSSED)
+        for (int strip = 0; strip < STRIPS; strip++)
+            sum_column_terms(panel->weights + strip * blocks * BLOCK_QUADS * TILE_VECTORS, blocks, panel->terms[strip]);
 }
 
 INLINE vi preshift(vi sums, const int32_t *shifts)
@@ -63,62 +80,69 @@ INLINE vf add_split_group(vf state, vi sums, const Fold *fold, int column)
     return round_to_float16(state + round_to_float16(term));
 }
 
-INLINE void multiply_integers(Form form, const int rows, const char *packed, ptrdiff_t pitch, const int32_t *row_sums,
-                              const vi *weights, int count, ptrdiff_t ahead, const Fold *fold, int column, vi *state)
+INLINE void multiply_integers(Form form, const int rows, const char *packed, ptrdiff_t pitch, const RowSums *row_sums,
+                              const vi *weights, const vi (*terms)[CROSSED_VECTORS], int count, ptrdiff_t ahead,
+                              const Fold *fold, int column, vi *state)
 {
     Sums sums;
-    dot_tile(form, rows, packed, pitch, weights, count, ahead, weight_bias(form, LARGEST_INT4), row_sums, 1, sums);
+    const int bias = weight_bias(form, LARGEST_INT4);
+    if (form == CROSSED)
+        crossed_tile(rows, packed, pitch, weights, count, ahead, bias, row_sums, terms, sums);
+    else
+        dot_tile(form, rows, packed, pitch, weights, count, ahead, bias, &row_sums->sum,
+                 sizeof *row_sums / sizeof(int32_t), sums);
 
 #define STATE state[r * PANEL_VECTORS + v]
 #define COLUMN (column + v * LANES)
     const Fold how = *fold;
     if (how.kind == FOLD_ADD && how.first) {
-        FOR_TILE(rows, r, v) STATE = sums[r][v];
+        FOR_STATE(rows, r, v) STATE = sums[r][v];
     } else if (how.kind == FOLD_ADD) {
-        FOR_TILE(rows, r, v) STATE = wrapping_add(STATE, sums[r][v]);
+        FOR_STATE(rows, r, v) STATE = wrapping_add(STATE, sums[r][v]);
     } else if (how.kind == FOLD_BLOCK) {
-        FOR_TILE(rows, r, v) STATE = (vi)((vf)STATE + to_float(sums[r][v]) * fold->row_scales[r]);
+        FOR_STATE(rows, r, v) STATE = (vi)((vf)STATE + to_float(sums[r][v]) * fold->row_scales[r]);
     } else if (how.kind == FOLD_OFFSET) {
-        FOR_TILE(rows, r, v) {
-            vf centred = to_float(sums[r][v]) - (float)row_sums[r] * (vf)load(how.offsets + COLUMN);
+        FOR_STATE(rows, r, v) {
+            vf centred = to_float(sums[r][v]) - (float)row_sums[r].sum * (vf)load(how.offsets + COLUMN);
             STATE = (vi)((vf)STATE + centred * (vf)load(how.scales + COLUMN));
         }
     } else if (how.moderate) {
-        FOR_TILE(rows, r, v) {
+        FOR_STATE(rows, r, v) {
             vf term = to_float(sums[r][v]) * (vf)load(how.scales + COLUMN);
             STATE = (vi)round_to_float16((vf)STATE + round_to_float16(term));
         }
     } else {
-        FOR_TILE(rows, r, v) STATE = (vi)add_split_group((vf)STATE, sums[r][v], &how, COLUMN);
+        FOR_STATE(rows, r, v) STATE = (vi)add_split_group((vf)STATE, sums[r][v], &how, COLUMN);
     }
 #undef STATE
 #undef COLUMN
 }
 
-INLINE void multiply_strips(Form form, const char *packed, int padded, const int32_t *sums, int rows,
+INLINE void multiply_strips(Form form, const char *packed, int padded, const RowSums *sums, int rows,
                             const IntegerPanel *panel, int columns, int from, int count, const Fold *fold, vi *state)
 {
     /* The next tile's rows follow. Each part of a chunk fetches its share of them; `| 1` shows that this isn't 0. */
-    const ptrdiff_t width = WIDTH_OF(form), ahead = (TILE_ROWS * (padded + from) - from) * width | 1;
+    const ptrdiff_t width = WIDTH_OF(form), ahead = (HEIGHT_OF(form) * (padded + from) - from) * width | 1;
     for (int strip = 0; strip * STRIP < columns; strip++) {
         const vi *weights = panel->weights + (strip * padded + from) * width / 4 * TILE_VECTORS;
-#define CALL(height)                                                                                          \
-    multiply_integers(form, height, packed + from * width, padded * width, sums, weights, count, ahead, fold, \
-                      strip * STRIP, state + strip * TILE_VECTORS)
+#define CALL(height)                                                                             \
+    if (height <= HEIGHT_OF(form))                                                               \
+        multiply_integers(form, height, packed + from * width, padded * width, sums, weights,    \
+                          panel->terms[strip] + from / BLOCK, count, ahead, fold, strip * STRIP, \
+                          state + strip * TILE_VECTORS)
         FOR_TILE_HEIGHT(rows, CALL)
 #undef CALL
     }
 }
 
-/* Multiply up to TILE_ROWS packed rows of `padded` elements by a panel, over `count` of k starting at `from`,
-   and fold the sums into `state`. `sums` holds each row's own sum over that range. */
-static void integer_tile(int narrow, const char *packed, int padded, const int32_t *sums, int rows, const void *panel,
-                         int columns, int from, int count, const Fold *fold, void *state)
+/* Multiply up to a tile of packed rows of `padded` elements by a panel, over `count` of k starting at `from`,
+   and fold the sums into `state`. `sums` holds each row's own sums over that range. */
+static void integer_tile(Packing packing, const char *packed, int padded, const RowSums *sums, int rows,
+                         const void *panel, int columns, int from, int count, const Fold *fold, void *state)
 {
-    if (form_of(narrow) == WIDE_FORM)
-        multiply_strips(WIDE_FORM, packed, padded, sums, rows, panel, columns, from, count, fold, state);
-    else
-        multiply_strips(NARROW_FORM, packed, padded, sums, rows, panel, columns, from, count, fold, state);
+#define CALL(form) multiply_strips(form, packed, padded, sums, rows, panel, columns, from, count, fold, state)
+    FOR_FORM(packing, CALL);
+#undef CALL
 }
 
 /* FOLD_SPLIT, for sums that were gathered over several chunks. */

@@ -53,9 +53,9 @@ INLINE void add_narrow_block(const int height, int truncating, const RowChunk *r
              BLOCK, 0, weight_bias(NARROW_FORM, LARGEST_NARROW), rows->sums + b, sizeof *rows / sizeof(int32_t), sums);
 #define STATE state[r * PANEL_VECTORS + v]
     if (truncating) {
-        FOR_TILE(height, r, v) STATE = add_tame(STATE, to_float(sums[r][v]) * rows[r].units[b] * block->units[v]);
+        FOR_STATE(height, r, v) STATE = add_tame(STATE, to_float(sums[r][v]) * rows[r].units[b] * block->units[v]);
     } else {
-        FOR_TILE(height, r, v) STATE = multiply_add(STATE, to_float(sums[r][v]) * rows[r].units[b], block->units[v]);
+        FOR_STATE(height, r, v) STATE = multiply_add(STATE, to_float(sums[r][v]) * rows[r].units[b], block->units[v]);
     }
 #undef STATE
 }

@@ -1,6 +1,7 @@
 /* Every microkernel, compiled for the including code path, and that path's table. */
 #include "casts.h"
 #include "dot.h"
+#include "crossed.h"
 #include "fetch.h"
 #include "integer.h"
 #include "thin.h"
@@ -42,11 +43,13 @@ static double peak_loop(int integers, int64_t rounds)
 
 const Kernels TABLE_OF(PATH) = {
     .name = NAME_OF(PATH),
-    .integer_bytes = {WIDTH_OF(WIDE_FORM), WIDTH_OF(NARROW_FORM)},
+    .integer_bytes = {WIDTH_OF(WIDE_FORM), WIDTH_OF(NARROW_FORM), WIDTH_OF(CROSSED_FORM)},
+    .integer_rows = {TILE_ROWS, TILE_ROWS, HEIGHT_OF(CROSSED_FORM)},
     .panel_size = sizeof(union { IntegerPanel integers; FloatPanel floats; }),
     .pack_integer_row = pack_integer_row,
     .pack_integer_panel = pack_integer_panel,
     .integer_tile = integer_tile,
+    .pack_thin_row = pack_thin_row,
     .thin_product = thin_product,
     .fold_split = fold_split,
     .join_halves = join_halves,

@@ -4,45 +4,64 @@
 enum {
     THIN_WIDTH = WIDTH_OF(WIDE_FORM),
     THIN_CHUNK = MAX_CHUNK / THIN_WIDTH,
-    THIN_CACHED = TILE_ROWS * 4096 / THIN_WIDTH /* bytes of a tile's rows that fit the first cache */
+    THIN_STEP = VECTOR_BYTES / THIN_WIDTH,
+    THIN_CACHED = TILE_ROWS * 4096 / THIN_WIDTH, /* bytes of a tile's rows that fit the first cache */
+    MOST_LINES = 4
 };
 
-/* Add the products from k = `from` to `end` of up to TILE_ROWS rows and TILE_VECTORS lines of weights. */
-INLINE void thin_tile(const int height, const ThinRows *rows, int row, const uint8_t *const lines[TILE_VECTORS],
-                      ptrdiff_t ahead, int from, int end, int32_t *state)
+#ifdef BYTE_DOT
+typedef int8_t ThinElement;
+INLINE vi load_weights(const uint8_t *from) { return (vi)((vu8)load(from) + (uint8_t)WEIGHT_BIAS); }
+#else
+typedef int16_t ThinElement;
+INLINE vi load_weights(const uint8_t *from) { return (vi)load8_signed(from); }
+#endif
+
+/* Pack one chunk of a row in the order of k, and write its sum. */
+static void pack_thin_row(const Matrix *matrix, int64_t row, int64_t k, int count, char *packed, RowSums *sums)
 {
-    Sums sums;
-    FOR_TILE(height, r, v) sums[r][v] = (vi){0};
+    int8_t values[MAX_CHUNK];
+    read_line(matrix, row, k, count, (uint8_t *)values);
+    for (int i = 0; i < count; i++)
+        ((ThinElement *)packed)[i] = values[i];
+    sums->sum = row_sum(values, count);
+}
+
+/* How many lines of weights a tile reads at once. More streams hide memory's delay, where registers allow. */
+INLINE int thin_lines(int height) { return height <= 2 ? MOST_LINES : TILE_VECTORS; }
+
+#define FOR_LINES(v) UNROLLED for (int v = 0; v < thin_lines(height); v++)
+#define FOR_SUMS(r, v) UNROLLED for (int r = 0; r < height; r++) FOR_LINES(v)
+
+/* Add the products from k = `from` to `end` of up to TILE_ROWS rows and their thin_lines of weights. */
+INLINE void thin_tile(const int height, const ThinRows *rows, int row, const uint8_t *const *lines, ptrdiff_t ahead,
+                      int from, int end, int32_t *state)
+{
+    vi sums[TILE_ROWS][MOST_LINES];
+    FOR_SUMS(r, v) sums[r][v] = (vi){0};
     do {
-        ptrdiff_t pitch = least(THIN_CHUNK, end - from) * THIN_WIDTH, stop = from + pitch / THIN_WIDTH;
-        const char *packed = rows->packed + (ptrdiff_t)from * rows->count * THIN_WIDTH + row * pitch;
-        ptrdiff_t k = from;
+        ptrdiff_t pitch = least(THIN_CHUNK, end - from), k = from, stop = from + pitch;
+        const ThinElement *packed = (const ThinElement *)rows->packed + (ptrdiff_t)from * rows->count + row * pitch;
         NOT_UNROLLED do {
-            vi weights[TILE_VECTORS];
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-                __builtin_prefetch((const void *)((uintptr_t)lines[v] + (uintptr_t)(k + ahead)));
-            UNROLLED for (int half = 0; half < THIN_WIDTH; half++) {
-                UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-                    vi bytes = load(lines[v] + k);
-                    weights[v] = WIDE_FORM == BYTES ? (vi)((vu8)bytes + (uint8_t)WEIGHT_BIAS)
-                                 : half             ? odd_integers(bytes)
-                                                    : even_integers(bytes);
-                }
-                /* In pairs, a block's even elements come first, even where a vector holds only half of a block. */
-                ptrdiff_t at = WIDE_FORM == BYTES ? k - from : 2 * (k - from) - (k - from) % BLOCK + half * BLOCK;
+            FOR_LINES(v) __builtin_prefetch((const void *)((uintptr_t)lines[v] + (uintptr_t)(k + ahead)));
+            UNROLLED for (int at = 0; at < CACHE_LINE; at += THIN_STEP) {
+                vi weights[MOST_LINES];
+                FOR_LINES(v) weights[v] = load_weights(lines[v] + k + at);
                 UNROLLED for (int r = 0; r < height; r++) {
                     vi activations = load(packed + r * pitch + at);
                     PIN(activations);
-                    UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-                        sums[r][v] = dot(WIDE_FORM, sums[r][v], weights[v], activations);
+                    FOR_LINES(v) sums[r][v] = dot(WIDE_FORM, sums[r][v], weights[v], activations);
                 }
             }
-        } while ((k += VECTOR_BYTES) != stop);
-        FOR_TILE(height, r, v) PIN(sums[r][v]);
+            packed += CACHE_LINE;
+        } while ((k += CACHE_LINE) != stop);
+        FOR_SUMS(r, v) PIN(sums[r][v]);
     } while ((from += THIN_CHUNK) < end);
-    FOR_TILE(height, r, v)
-        state[r * PANEL + v] = (int32_t)((uint32_t)state[r * PANEL + v] + (uint32_t)fold_sum(sums[r][v]));
+    FOR_SUMS(r, v) state[r * PANEL + v] = (int32_t)((uint32_t)state[r * PANEL + v] + (uint32_t)fold_sum(sums[r][v]));
 }
+
+#undef FOR_LINES
+#undef FOR_SUMS
 
 /* Set `state` to the sums of the rows with `columns` lines of weights, `stride` bytes apart. */
 static void thin_product(const ThinRows *rows, const uint8_t *weights, ptrdiff_t stride, int columns, int32_t *state)
@@ -50,7 +69,7 @@ static void thin_product(const ThinRows *rows, const uint8_t *weights, ptrdiff_t
     for (int r = 0; r < rows->count; r++) {
         int32_t sum = 0;
         for (int chunk = 0; chunk * THIN_CHUNK < rows->k; chunk++)
-            sum += rows->sums[chunk * rows->count + r];
+            sum += rows->sums[chunk * rows->count + r].sum;
         for (int column = 0; column < PANEL; column += LANES)
             store(state + r * PANEL + column, splat(-WEIGHT_BIAS * sum));
     }
@@ -60,14 +79,15 @@ static void thin_product(const ThinRows *rows, const uint8_t *weights, ptrdiff_t
     int together = WIDE_FORM == BYTES ? rows->count : tallest;
     for (int from = 0; from < rows->k; from += length)
         for (int first = 0; first < rows->count; first += together)
-            for (int column = 0; column < columns; column += TILE_VECTORS) {
-                const uint8_t *lines[TILE_VECTORS];
-                UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+            for (int column = 0; column < columns; column += MOST_LINES) {
+                const uint8_t *lines[MOST_LINES];
+                UNROLLED for (int v = 0; v < MOST_LINES; v++)
                     lines[v] = weights + least(column + v, columns - 1) * stride;
                 for (int row = first; row < least(first + together, rows->count); row += tallest) {
-#define CALL(height)                                                                                  \
-    thin_tile(height, rows, row, lines, TILE_VECTORS * stride, from, least(from + length, rows->k),   \
-              state + row * PANEL + column)
+#define CALL(height)                                                               \
+    NOT_UNROLLED for (int v = 0; v < MOST_LINES; v += thin_lines(height))          \
+        thin_tile(height, rows, row, lines + v, thin_lines(height) * stride, from, \
+                  least(from + length, rows->k), state + row * PANEL + column + v)
                     FOR_TILE_HEIGHT(least(tallest, rows->count - row), CALL)
 #undef CALL
                 }

@@ -7,6 +7,7 @@
    BYTE_DOT        it has dot_quads, which adds each lane's four byte products exactly
    WEIGHT_BIAS     what dot_quads needs added to weights, to make them unsigned
    NIBBLE_DOT      it has dot_nibbles, which adds two products of small bytes to each 16-bit lane
+   CROSSED_DOT     its dot_quads gains from crossed.h on some CPUs
    DOT_BY_WORD     it has dot_quads_by_word and dot_pairs_by_word, which need no broadcast */
 #include <string.h>
 
@@ -38,6 +39,7 @@ enum {
 typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint64_t vu64 __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t vi16 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t vu16 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t vu8 __attribute__((vector_size(VECTOR_BYTES)));
@@ -100,3 +102,8 @@ INLINE vi round_to_bfloat16(vi bits) { return (vi)(((vu)bits + 0x7FFF + ((vu)bit
 
 #define FOR_TILE(rows, r, v) \
     UNROLLED for (int r = 0; r < (rows); r++) UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+
+/* The same, in one of several branches that update `state`. GCC would load all of it ahead of them, and spill it. */
+#define FOR_STATE(rows, r, v)           \
+    __asm__ volatile("" : "+r"(state)); \
+    FOR_TILE(rows, r, v)
