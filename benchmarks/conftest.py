@@ -9,13 +9,12 @@ import threadpoolctl
 from rich.console import Console
 
 import quantemu
-from quantemu import _kernels
 
 from . import report
 from .measurements import MEASUREMENTS
 from .targets import TARGETS, THREADS
 
-TIMINGS, SUMMARY, BASELINE = pytest.StashKey(), pytest.StashKey(), pytest.StashKey()
+TIMINGS, PEAKS, SUMMARY, BASELINE = (pytest.StashKey() for _ in range(4))
 
 
 def pytest_addoption(parser):
@@ -41,7 +40,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_configure(config):
-    config.stash[TIMINGS], config.stash[SUMMARY] = [], []
+    config.stash[TIMINGS], config.stash[PEAKS], config.stash[SUMMARY] = [], {}, []
     if path := config.getoption("baseline"):
         try:
             config.stash[BASELINE] = report.read_baseline(path)
@@ -61,6 +60,12 @@ def pytest_collection_modifyitems(items):
 def timings(pytestconfig):
     """What the table is made from."""
     return pytestconfig.stash[TIMINGS]
+
+
+@pytest.fixture
+def peaks(pytestconfig):
+    """The CPU's highest rate so far, for each kind of instruction."""
+    return pytestconfig.stash[PEAKS]
 
 
 @pytest.fixture
@@ -86,8 +91,7 @@ def pytest_sessionfinish(session):
     found, lines = report.results(config.stash[TIMINGS]), config.stash[SUMMARY]
     machine = []
     if found:
-        cpu = cpuinfo.get_cpu_info()  # takes a second, in which the peers' workers stop spinning
-        peaks = {kind: _kernels.measure_peak(kind) for kind in ("int8", "float32")}
+        cpu, peaks = cpuinfo.get_cpu_info(), config.stash[PEAKS]
         machine = _describe_machine(cpu, peaks)
         lines[:0] = [report.ratio_table(found, peaks, "amx_int8" in cpu.get("flags", ())), *machine]
     faults = []

@@ -8,6 +8,7 @@ import threadpoolctl
 import torch
 
 import quantemu
+from quantemu import _kernels
 
 from .checks import check_bits
 from .peers import InexactPeerError
@@ -33,7 +34,7 @@ def wait_until_idle():
     pytest.fail("some threads never stop spinning; is OMP_WAIT_POLICY set to active?")
 
 
-def test_speed(benchmark, timings, measurement):
+def test_speed(benchmark, timings, peaks, measurement):
     quantemu.set_num_threads(measurement.threads)
     try:
         work = measurement.make()
@@ -50,3 +51,5 @@ def test_speed(benchmark, timings, measurement):
     wait_until_idle()
     benchmark(work.call)
     timings.append(Timing(measurement.name, measurement.label, benchmark.stats["min"], work.operations, work.peak))
+    if work.peak and not measurement.is_peer:  # the peak drifts too, so it gets the same chances
+        peaks[work.peak] = max(peaks.get(work.peak, 0), _kernels.measure_peak(work.peak))

@@ -21,6 +21,16 @@ skip() {
     exit 0
 }
 
+# Write the compiler $1: GCC with -Og after setup.py's -O3, which compiles far sooner. It rejects the option in REFUSE.
+write_quick_compiler() {
+    cat >"$1" <<'END'
+#!/bin/sh
+case " $* " in *" ${REFUSE:-nothing} "*) echo "unsupported option '$REFUSE'" >&2 && exit 1 ;; esac
+exec gcc "$@" -Og
+END
+    chmod +x "$1"
+}
+
 # Refresh the copy named $1, go there, and build its kernels with the other arguments as environment variables.
 build_copy() {
     mkdir -p "$scratch/$1"
