@@ -1,7 +1,7 @@
 """The matmul driver.
 
-Rows are cut into bands. A wave of bands is packed into the workspace; then each task multiplies one band by one
-panel of columns over all of k, and finishes and stores that tile. No output is shared, so threads change no bit.
+Rows are cut into bands. A wave of bands is packed into the workspace; then each task multiplies one band by a
+span of panels, usually one, over all of k, and finishes and stores it. No output is shared, so threads change no bit.
 """
 
 cimport numpy as cnp
@@ -31,6 +31,7 @@ cdef enum:
     BAND_ROWS = 1032  # packed rows whose running sums for one panel still fit a small L2 cache
     FEWEST_BAND_ROWS = 48  # below this, packing a panel again costs more than idle threads do
     TASKS_PER_THREAD = 8
+    WIDEST_SPAN = 32
     PACK_ROWS = 12
     FINISH_ROWS = 16
     ALIGNMENT = 64
@@ -47,6 +48,7 @@ cdef struct Work:
     int mx_group
     MxRule rule
     Array mx_scales
+    int span  # panels to a task
     # The wave
     Band bands[WAVE_BANDS]
     int band_count, band_rows
@@ -86,14 +88,11 @@ cdef void activate(const Work *work, int64_t row, int64_t column, int rows, floa
             element(&work.mx_scales, 0, row + r, column // BLOCK + slot)[0] = scales[r * groups + slot % groups]
 
 
-cdef void multiply_task(const void *context, int64_t index, char *scratch) noexcept nogil:
-    cdef const Work *work = <const Work *>context
+cdef void multiply_panel(const Work *work, const Band *band, int64_t column, char *scratch, float *tile) noexcept nogil:
     cdef const Product *product = &work.product
     cdef const Kernels *kernels = product.kernels
-    cdef int64_t panels = ceil_div(product.n, PANEL), column = index % panels * PANEL, row
-    cdef const Band *band = &work.bands[index // panels]
+    cdef int64_t row
     cdef int columns = <int>min(<int64_t>PANEL, product.n - column), part, rows
-    cdef float *tile = <float *>(scratch + kernels.panel_size)
     if product.floats:
         float_sums.sum_panel(product, band, column, columns, scratch, tile)
     else:
@@ -116,13 +115,34 @@ cdef void multiply_task(const void *context, int64_t index, char *scratch) noexc
         tile += FINISH_ROWS * PANEL
 
 
+cdef void multiply_task(const void *context, int64_t index, char *scratch) noexcept nogil:
+    cdef const Work *work = <const Work *>context
+    cdef const Product *product = &work.product
+    cdef int64_t spans = ceil_div(product.n, work.span * PANEL), column = index % spans * work.span * PANEL
+    cdef const Band *band = &work.bands[index // spans]
+    cdef int columns = <int>min(<int64_t>work.span * PANEL, product.n - column), panel
+    cdef float *state = <float *>(scratch + product.kernels.panel_size)
+    if integer_sums.is_streamed(product):
+        integer_sums.stream_panels(product, band, column, columns // PANEL, state)
+    for panel in range(ceil_div(columns, PANEL)):
+        multiply_panel(work, band, column + panel * PANEL, scratch, state + panel * band.rows * PANEL)
+
+
+cdef int choose_span(const Product *product, int threads) noexcept:
+    """A streamed ND matrix is read across panels, so its tasks are wide, and come in a multiple of the threads."""
+    if not integer_sums.is_streamed(product) or product.b.block:
+        return 1
+    cdef int64_t panels = ceil_div(product.n, PANEL)
+    return <int>ceil_div(panels, round_up(ceil_div(panels, WIDEST_SPAN), threads))
+
+
 cdef int run_wave(Work *work, int threads) except -1:
     cdef const Product *product = &work.product
     cdef size_t state = (float_sums.state_size(product, work.band_rows) if product.floats
                          else integer_sums.state_size(product, work.band_rows))
     run_tasks(pack_task, work, work.band_count * ceil_div(work.band_rows, PACK_ROWS), threads, 0)
-    run_tasks(multiply_task, work, work.band_count * ceil_div(product.n, PANEL), threads,
-              product.kernels.panel_size + state)
+    run_tasks(multiply_task, work, work.band_count * ceil_div(product.n, work.span * PANEL), threads,
+              product.kernels.panel_size + work.span * state)
     work.band_count = work.band_rows = 0
     return 0
 
@@ -207,6 +227,7 @@ def matmul(job, workspace=None):
         bands = ceil_div(TASKS_PER_THREAD * threads, ceil_div(product.n, PANEL))
         most_rows = min(most_rows, max(<int64_t>FEWEST_BAND_ROWS, round_up(ceil_div(total_rows, bands), TILE_ROWS)))
 
+    work.span = choose_span(product, threads)
     work.band_count = work.band_rows = 0
     for problem in range(problems):
         if ends == NULL:

@@ -60,6 +60,14 @@ cdef inline bint is_thin(const Product *product, const Band *band) noexcept nogi
             and b.k_is_inner and b.inner_stride == 1 and not b.block and not b.is_nibble)
 
 
+cdef bint is_streamed(const Product *product) noexcept nogil:
+    """Whether whole panels get their sums from `stream_panels`, before `sum_panel` finishes each."""
+    cdef const Matrix *b = &product.b
+    return (not product.floats and product.kind == WHOLE and product.m <= product.kernels.stream_rows
+            and product.k <= SAFE_K and product.k % BLOCK == 0 and not b.k_is_inner and b.inner_stride == 1
+            and (not b.block or b.block == b.outer_stride == BLOCK) and not b.is_nibble)
+
+
 cdef void pack_rows(const Product *product, const Band *band, int first, int end) noexcept nogil:
     cdef const Kernels *kernels = product.kernels
     cdef Matrix a = product.a
@@ -138,6 +146,14 @@ cdef void sweep(const Product *product, const Band *band, int64_t column, int co
         k += count
 
 
+cdef void stream_panels(const Product *product, const Band *band, int64_t column, int panels,
+                        float *state) noexcept nogil:
+    cdef ThinRows rows = ThinRows(band.packed, row_sums(product, band, 0), band.rows, <int>product.k)
+    cdef Matrix b = product.b
+    b.start = band.b_start
+    product.kernels.stream_product(&rows, &b, column, panels, <int32_t *>state)
+
+
 cdef void sum_whole(const Product *product, const Band *band, int64_t column, int columns, void *panel,
                     float *state) noexcept nogil:
     cdef Fold fold
@@ -156,7 +172,8 @@ cdef void sum_whole(const Product *product, const Band *band, int64_t column, in
         product.kernels.thin_product(&thin, product.b.data + band.b_start + column * product.b.outer_stride,
                                      product.b.outer_stride, columns, sums)
     elif product.k <= SAFE_K:
-        sweep(product, band, column, columns, 0, product.k, FOLD_ADD, panel, state)
+        if columns < PANEL or not is_streamed(product):
+            sweep(product, band, column, columns, 0, product.k, FOLD_ADD, panel, state)
     else:
         for i in range(band.rows * PANEL):
             totals[i] = bias[i % PANEL]

@@ -55,7 +55,7 @@ typedef struct {
     int moderate;                /* SPLIT: there are no shifts, and no term can be NaN or overflow float16 */
 } Fold;
 
-/* A whole band of packed int8 rows, and their sums over each chunk. k is a multiple of 64. */
+/* A whole band of packed int8 rows, and their sums over each chunk. k is whole blocks; for thin_product, of 64. */
 typedef struct {
     const char *packed;
     const RowSums *sums;
@@ -144,6 +144,7 @@ typedef struct {
 typedef struct {
     const char *name;
     int integer_bytes[PACKINGS], integer_rows[PACKINGS]; /* the width of a packed element; a tile's height */
+    int stream_rows;                                     /* the most that stream_product takes */
     size_t panel_size;
 
     void (*pack_integer_row)(Packing, const Matrix *, int64_t row, int64_t k, int count, int group, int split,
@@ -153,6 +154,7 @@ typedef struct {
                          int columns, int from, int count, const Fold *, void *state);
     void (*pack_thin_row)(const Matrix *, int64_t row, int64_t k, int count, char *packed, RowSums *);
     void (*thin_product)(const ThinRows *, const uint8_t *weights, ptrdiff_t stride, int columns, int32_t *state);
+    void (*stream_product)(const ThinRows *, const Matrix *, int64_t column, int panels, int32_t *state);
     void (*fold_split)(const int32_t *sums, int rows, const Fold *, float *state);
     void (*join_halves)(const float *state, int rows, float *tile);
     void (*finish_integers)(void *tile, int rows, const int32_t *bias, const int32_t *shifts, int to_float);

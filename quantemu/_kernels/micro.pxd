@@ -100,6 +100,7 @@ cdef extern from "kernels.h" nogil:
         const char *name
         int integer_bytes[PACKINGS]
         int integer_rows[PACKINGS]
+        int stream_rows
         size_t panel_size
 
         void (*pack_integer_row)(
@@ -110,6 +111,7 @@ cdef extern from "kernels.h" nogil:
             void *) noexcept nogil
         void (*pack_thin_row)(const Matrix *, int64_t, int64_t, int, char *, RowSums *) noexcept nogil
         void (*thin_product)(const ThinRows *, const uint8_t *, ptrdiff_t, int, int32_t *) noexcept nogil
+        void (*stream_product)(const ThinRows *, const Matrix *, int64_t, int, int32_t *) noexcept nogil
         void (*fold_split)(const int32_t *, int, const Fold *, float *) noexcept nogil
         void (*join_halves)(const float *, int, float *) noexcept nogil
         void (*finish_integers)(void *, int, const int32_t *, const int32_t *, int) noexcept nogil

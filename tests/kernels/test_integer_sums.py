@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 from support.kernel_data import random_codes, sprinkle
-from support.kernel_jobs import block_sum, job_from_codes, label, offset_sum, split_sum, with_store
+from support.kernel_jobs import block_sum, integer_sum, job_from_codes, label, offset_sum, split_sum, step, with_store
+from support.kernel_memory import LAYOUTS
 from support.twins import assert_matches_twin
 
 from quantemu import _kernels
 from quantemu.formats import FP32, INT4, INT8
-from quantemu.jobs import IntegerSum, Narrow
+from quantemu.jobs import IntegerSum, Narrow, Op
 
 INT32 = np.iinfo(np.int32)
 EXTREMES = {INT8: [0x80, 0x7F, 0xFF, 0x00], INT4: [0x8, 0x7, 0xF, 0x0]}
@@ -43,6 +44,33 @@ def test_few_rows_times_weights_that_are_not_packed(rng, a_dtype, m, n, k):
     a, b = random_codes(rng, a_dtype, (2, m, k)), random_codes(rng, INT8, (2, n, k))
     a[1], b[1] = constant_lines(a_dtype, m, k), constant_lines(INT8, n, k)
     assert_matches_twin(job_from_codes(rng, a, b, (a_dtype, INT8), IntegerSum(), b_layout=("dense", True)))
+
+
+@pytest.mark.parametrize("m", range(1, 6))
+@pytest.mark.parametrize(("n", "k"), [(63, 64), (64, 32), (200, 544), (320, 1120), (4230, 96)])
+@pytest.mark.parametrize("layout", ["dense", "padded", "nz32"])
+def test_very_few_rows_times_streamed_weights(rng, layout, m, n, k):
+    a, b = random_codes(rng, INT8, (2, m, k)), random_codes(rng, INT8, (2, n, k))
+    a[1], b[1] = constant_lines(INT8, m, k), constant_lines(INT8, n, k)
+    assert_matches_twin(job_from_codes(rng, a, b, (INT8, INT8), IntegerSum(), b_layout=(layout, False)))
+
+
+@pytest.mark.parametrize("a_dtype", [INT8, INT4], ids=label)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_streamed_panel_gets_its_own_bias_shifts_and_steps(rng, layout, a_dtype):
+    shape = p, m, n, k = 3, 2, 450, 160
+    a, b = random_codes(rng, a_dtype, (p, m, k)), random_codes(rng, INT8, (p, n, k))
+    rule = integer_sum(rng, shape)._replace(shifts=np.arange(n, dtype=np.int32) % 7)
+    job = job_from_codes(rng, a, b, (a_dtype, INT8), rule, b_layout=(layout, False))
+    assert_matches_twin(with_store(rng, job, Narrow(FP32), (step(rng, (p, m, n), Op.MULTIPLY, "element"),)))
+
+
+@pytest.mark.parametrize("k", [65536, 131072])
+def test_a_long_row_times_streamed_weights(rng, k):
+    a, b = constant_lines(INT8, 1, k), constant_lines(INT8, 64, k)
+    job = job_from_codes(rng, a, b, (INT8, INT8), IntegerSum(), b_layout=("nz32", False))
+    assert_matches_twin(job)
+    assert job.out[0, 0, 0] == min(128 * 128 * k, INT32.max)
 
 
 @pytest.mark.parametrize("dtypes", [(INT8, INT8), (INT4, INT4), (INT8, INT4)], ids=label)

@@ -5,6 +5,7 @@
 #include "fetch.h"
 #include "integer.h"
 #include "thin.h"
+#include "stream.h"
 
 #include "float_panel.h"
 #include "careful.h"
@@ -45,12 +46,14 @@ const Kernels TABLE_OF(PATH) = {
     .name = NAME_OF(PATH),
     .integer_bytes = {WIDTH_OF(WIDE_FORM), WIDTH_OF(NARROW_FORM), WIDTH_OF(CROSSED_FORM)},
     .integer_rows = {TILE_ROWS, TILE_ROWS, HEIGHT_OF(CROSSED_FORM)},
+    .stream_rows = STREAM_ROWS,
     .panel_size = sizeof(union { IntegerPanel integers; FloatPanel floats; }),
     .pack_integer_row = pack_integer_row,
     .pack_integer_panel = pack_integer_panel,
     .integer_tile = integer_tile,
     .pack_thin_row = pack_thin_row,
     .thin_product = thin_product,
+    .stream_product = stream_product,
     .fold_split = fold_split,
     .join_halves = join_halves,
     .finish_integers = finish_integers,

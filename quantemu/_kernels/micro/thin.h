@@ -63,8 +63,8 @@ INLINE void thin_tile(const int height, const ThinRows *rows, int row, const uin
 #undef FOR_LINES
 #undef FOR_SUMS
 
-/* Set `state` to the sums of the rows with `columns` lines of weights, `stride` bytes apart. */
-static void thin_product(const ThinRows *rows, const uint8_t *weights, ptrdiff_t stride, int columns, int32_t *state)
+/* Start a panel's sums at what undoes WEIGHT_BIAS. */
+static void start_sums(const ThinRows *rows, int32_t *state)
 {
     for (int r = 0; r < rows->count; r++) {
         int32_t sum = 0;
@@ -73,6 +73,12 @@ static void thin_product(const ThinRows *rows, const uint8_t *weights, ptrdiff_t
         for (int column = 0; column < PANEL; column += LANES)
             store(state + r * PANEL + column, splat(-WEIGHT_BIAS * sum));
     }
+}
+
+/* Set `state` to the sums of the rows with `columns` lines of weights, `stride` bytes apart. */
+static void thin_product(const ThinRows *rows, const uint8_t *weights, ptrdiff_t stride, int columns, int32_t *state)
+{
+    start_sums(rows, state);
     int tiles = (rows->count + TILE_ROWS - 1) / TILE_ROWS, tallest = (rows->count + tiles - 1) / tiles;
     int length = THIN_CACHED / THIN_WIDTH / tallest / THIN_CHUNK * THIN_CHUNK;
     /* Every tile meets the weights as they arrive, unless rows are too wide to be read again and again. */
