@@ -75,6 +75,7 @@ cdef void pack_rows(const Product *product, const Band *band, int first, int end
     cdef int64_t k
     cdef char *packed
     cdef RowSums *sums
+    cdef bint thin = is_thin(product, band)
     a.start = band.a_start
     for row in range(first, end):
         k = 0
@@ -82,7 +83,7 @@ cdef void pack_rows(const Product *product, const Band *band, int first, int end
             count = <int>min(product.chunk, product.k - k)
             packed = chunk_start(product, band, k) + packed_rows(product, row) * round_up(count, BLOCK) * product.width
             sums = row_sums(product, band, k // group) + packed_rows(product, row)
-            if is_thin(product, band):
+            if thin:
                 kernels.pack_thin_row(&a, band.row + row, k, count, packed, sums)
             else:
                 kernels.pack_integer_row(product.packing, &a, band.row + row, k, count, group,

@@ -20,6 +20,13 @@ def constant_lines(dtype, lines, k):
     return np.repeat(np.resize(np.array(EXTREMES[dtype], np.uint8), (1, lines, 1)), k, axis=2)
 
 
+def random_and_extreme_job(rng, dtypes, m, n, k, **layouts):
+    """Two plain integer products: one of random codes, and one of extreme ones."""
+    a, b = random_codes(rng, dtypes[0], (2, m, k)), random_codes(rng, dtypes[1], (2, n, k))
+    a[1], b[1] = constant_lines(dtypes[0], m, k), constant_lines(dtypes[1], n, k)
+    return job_from_codes(rng, a, b, dtypes, IntegerSum(), **layouts)
+
+
 def random_job(rng, dtypes, shape, rule):
     """Random codes, but for a few lines of extreme ones."""
     p, m, n, k = shape
@@ -41,18 +48,14 @@ def test_minus_128_squared_does_not_saturate(rng, m, layout):
 @pytest.mark.parametrize(("n", "k"), [(1, 64), (3, 320), (64, 576), (67, 2112), (6, 25152)])
 @pytest.mark.parametrize("a_dtype", [INT8, INT4], ids=label)
 def test_few_rows_times_weights_that_are_not_packed(rng, a_dtype, m, n, k):
-    a, b = random_codes(rng, a_dtype, (2, m, k)), random_codes(rng, INT8, (2, n, k))
-    a[1], b[1] = constant_lines(a_dtype, m, k), constant_lines(INT8, n, k)
-    assert_matches_twin(job_from_codes(rng, a, b, (a_dtype, INT8), IntegerSum(), b_layout=("dense", True)))
+    assert_matches_twin(random_and_extreme_job(rng, (a_dtype, INT8), m, n, k, b_layout=("dense", True)))
 
 
 @pytest.mark.parametrize("m", range(1, 6))
 @pytest.mark.parametrize(("n", "k"), [(63, 64), (64, 32), (200, 544), (320, 1120), (4230, 96)])
 @pytest.mark.parametrize("layout", ["dense", "padded", "nz32"])
 def test_very_few_rows_times_streamed_weights(rng, layout, m, n, k):
-    a, b = random_codes(rng, INT8, (2, m, k)), random_codes(rng, INT8, (2, n, k))
-    a[1], b[1] = constant_lines(INT8, m, k), constant_lines(INT8, n, k)
-    assert_matches_twin(job_from_codes(rng, a, b, (INT8, INT8), IntegerSum(), b_layout=(layout, False)))
+    assert_matches_twin(random_and_extreme_job(rng, (INT8, INT8), m, n, k, b_layout=(layout, False)))
 
 
 @pytest.mark.parametrize("a_dtype", [INT8, INT4], ids=label)
@@ -82,9 +85,7 @@ def test_every_pair_of_codes(rng, dtypes):
 @pytest.mark.parametrize("m", range(1, 12))
 @pytest.mark.parametrize("k", [5, 32, 96, 512, 545])
 def test_int4_in_tiles_of_every_height(rng, m, k):
-    a, b = random_codes(rng, INT4, (2, m, k)), random_codes(rng, INT4, (2, 70, k))
-    a[1], b[1] = constant_lines(INT4, m, k), constant_lines(INT4, 70, k)
-    assert_matches_twin(job_from_codes(rng, a, b, (INT4, INT4), IntegerSum()))
+    assert_matches_twin(random_and_extreme_job(rng, (INT4, INT4), m, 70, k))
 
 
 @pytest.mark.parametrize("k", [65535, 66000, 131071, 131072, 133000, 270001])

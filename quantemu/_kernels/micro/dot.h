@@ -39,6 +39,8 @@ INLINE int weight_bias(Form form, int magnitude)
     return form == NIBBLES ? magnitude : form == CROSSED ? 2 * magnitude : form == BYTES ? WEIGHT_BIAS : 0;
 }
 
+INLINE vi biased_weights(vi bytes, int bias) { return (vi)((vu8)bytes + (uint8_t)bias); }
+
 /* Put four bytes of weights for each lane in their form. Pairs take two steps, BLOCK_QUADS apart. */
 INLINE void put_weights(Form form, int bias, vi quads, vi *to)
 {
@@ -46,7 +48,7 @@ INLINE void put_weights(Form form, int bias, vi quads, vi *to)
         to[0] = even_integers(quads);
         to[BLOCK_QUADS * TILE_VECTORS] = odd_integers(quads);
     } else {
-        to[0] = (vi)((vu8)quads + (uint8_t)bias);
+        to[0] = biased_weights(quads, bias);
     }
 }
 

@@ -15,7 +15,7 @@ INLINE int stream_depth(int is_nz) { return is_nz ? BLOCK : ND_DEPTH; }
 INLINE void add_quads(const int height, const char *words, ptrdiff_t pitch, vi quads, vi sums[STREAM_ROWS])
 {
     if (WIDE_FORM == BYTES) {
-        vi weights = (vi)((vu8)quads + (uint8_t)WEIGHT_BIAS);
+        vi weights = biased_weights(quads, WEIGHT_BIAS);
         FOR_ROWS(r) sums[r] = dot_by_word(BYTES, sums[r], weights, words + r * pitch);
     } else {
         vi even = even_integers(quads), odd = odd_integers(quads);

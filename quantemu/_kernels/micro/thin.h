@@ -11,7 +11,7 @@ enum {
 
 #ifdef BYTE_DOT
 typedef int8_t ThinElement;
-INLINE vi load_weights(const uint8_t *from) { return (vi)((vu8)load(from) + (uint8_t)WEIGHT_BIAS); }
+INLINE vi load_weights(const uint8_t *from) { return biased_weights(load(from), WEIGHT_BIAS); }
 #else
 typedef int16_t ThinElement;
 INLINE vi load_weights(const uint8_t *from) { return (vi)load8_signed(from); }
