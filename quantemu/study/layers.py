@@ -12,18 +12,17 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from quantemu.jobs import Floats
-from quantemu.ops.grouped.checks import N_MULTIPLE as GROUPED_N_MULTIPLE
 from quantemu.study.errors import StudyError
 from quantemu.study.products import GeluProduct, Product
 from quantemu.study.quantized import Quantized, count_losses
 from quantemu.study.records import Layer, Tally
-from quantemu.study.replay import Replay, can_replay
 from quantemu.study.schemes import Limits
 from quantemu.study.settings import Settings
 from quantemu.study.watch import ParameterWatch
 from quantemu.torch.bridge import as_array, as_tensor
 from quantemu.torch.tracing import untraced
 
+GROUPED_N_MULTIPLE = 64
 Tallies = dict["EmulatedLinear", Tally]
 _open_tallies: ContextVar[tuple[Tallies, ...]] = ContextVar("quantemu_tallies", default=())
 
@@ -68,7 +67,6 @@ class EmulatedLinear:
                 values, _floats(bias) if isinstance(bias, Tensor) else None, self.settings.scheme, self._limits, dtype
             )
         self._watch = ParameterWatch(self.module)
-        self._idle_replay: dict[torch.Size, Replay] = {}
 
     def refresh(self, force: bool = False) -> None:
         if force or self._watch.changed():
@@ -78,13 +76,6 @@ class EmulatedLinear:
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())
         self.refresh()
-        if not (torch.is_grad_enabled() or _open_tallies.get()) and x.is_floating_point():
-            # It is taken out while it runs, so that no two threads share its buffers.
-            replay = self._idle_replay.pop(x.shape, None) or self._new_replay(x)
-            if replay is not None:
-                y = replay(x)
-                self._idle_replay = {x.shape: replay}
-                return y
         rows = self.rows_of(x)
         if not len(rows):
             return x.new_empty((*x.shape[:-1], self.n))
@@ -95,12 +86,6 @@ class EmulatedLinear:
         if _open_tallies.get():
             self.measure(rows, narrow, quantized, y)
         return _like_input(y, x)
-
-    def _new_replay(self, x: Tensor) -> Replay | None:
-        if not can_replay(self.product, x):
-            return None
-        with self.settings.on_chip():
-            return Replay(self.product, x.shape)
 
     def rows_of(self, x: Tensor) -> Tensor:
         if x.shape[-1:] != (self.k,) or not x.is_floating_point():

@@ -10,7 +10,6 @@ import quantemu
 from quantemu import _kernels
 from quantemu.formats import E2M1, E4M3, INT4
 from quantemu.jobs import MX_BLOCK, Floats
-from quantemu.ops.plan import exact_arithmetic
 from quantemu.study.quantized import Quantized, count_losses, pad, quantize_activations, quantize_weights, round_up
 from quantemu.study.schemes import Bias, Limits, Scaling, Scheme
 
@@ -55,7 +54,6 @@ class Product:
             if self.scheme.bias is Bias.NARROW:
                 with _kernels.ieee_mode():
                     self.bias = self.bias.astype(dtype)[None]
-        self.is_one_call = len(self.parts) == 1 and self._late_bias is None and (self.n, self.k) == weight.shape
 
     def _part(self, quantized: Quantized, columns: slice, nz: bool) -> Part:
         codes, scales = quantized.codes[:, columns], quantized.scales
@@ -92,7 +90,7 @@ class Product:
             terms.append(self._late_bias)
         if len(terms) == 1:
             return terms[0]
-        with exact_arithmetic():
+        with _kernels.ieee_mode(), np.errstate(all="ignore"):
             return sum(terms[1:], terms[0].astype(np.float32)).astype(self.dtype)
 
 

@@ -10,7 +10,6 @@ from quantemu import _kernels
 from quantemu.formats import E2M1, E4M3, E8M0, ELEMENTS, HIF8, INT4, INT8, DType, code_values
 from quantemu.jobs import MX_BLOCK, OFFSET_GROUP, SCALE_BLOCK, Floats
 from quantemu.layouts import ceil_div
-from quantemu.ops.scale_words import cut_scale
 from quantemu.study.schemes import Scaling, Scheme
 
 # Half a step past the largest value: up to here, saturating costs no more than rounding does.
@@ -63,7 +62,7 @@ def quantize_weights(weight: Floats, scheme: Scheme) -> Quantized:
         amax = np.abs(_tiled(weight, tile)).max(axis=(1, 3))
         scales = amax / np.float32(scheme.amax_target or ELEMENTS[dtype].largest)
         if scheme.scaling is Scaling.GROUP:  # the chip reads these from words, which hold ten fraction bits
-            scales = cut_scale(scales)
+            scales = (scales.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
         divisors: Floats = np.where(scales > 0, scales, np.float32(1))
         scaled = _tiled(weight, tile) / divisors[:, None, :, None]
     scaled = scaled.reshape(round_up(n, tile[0]), -1)[:n, :k]

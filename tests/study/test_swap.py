@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import quantemu
-from quantemu.study import StudyError, layers, products, swap_layers
+from quantemu.study import StudyError, products, swap_layers
 
 TOKENS = torch.arange(2, 14)[None]
 
@@ -137,23 +137,6 @@ def test_a_write_through_data_is_seen():
         before = layer(x)
         layer.weight.data.mul_(2)
         assert torch.equal(layer(x), 2 * before)
-
-
-@pytest.mark.parametrize(("scheme", "soc"), [("w8a8", "A2"), ("w8a8", "950"), ("fp8", "950"), ("hif8", "950")])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_decoding_steps_replay_their_calls_with_the_same_bits(mlp, scheme, soc, dtype, monkeypatch):
-    made, original = [], layers.Replay
-    monkeypatch.setattr(layers, "Replay", lambda *arguments: made.append(1) or original(*arguments))
-    steps = [*torch.randn(3, 2, 1, 32), torch.randn(32, 5).T, torch.randn(32), torch.zeros(32)]
-    with swap_layers(mlp.to(dtype), scheme, soc=soc):
-        expected = [mlp(x.to(dtype)) for x in steps]
-        assert not made
-        with torch.inference_mode():
-            results = [mlp(steps[0].to(dtype))]
-        with torch.no_grad():
-            results += [mlp(x.to(dtype)) for x in steps[1:]]
-    assert len(made) == 2 * 3
-    assert all(map(torch.equal, results, expected))
 
 
 def test_threads_do_not_share_a_decoding_steps_buffers(mlp):
