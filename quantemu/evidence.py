@@ -6,11 +6,10 @@ from typing import NamedTuple
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, HIF8
 from quantemu.jobs import (
     BlockSum,
+    CastFloat,
     CubeSum,
     GeluMx,
     IntegerSum,
-    KeepSum,
-    Narrow,
     OffsetSum,
     Op,
     Quantize,
@@ -18,6 +17,7 @@ from quantemu.jobs import (
     SplitSum,
     Step,
     Store,
+    StoreInt32,
     Sum,
 )
 
@@ -130,7 +130,7 @@ EVIDENCE: dict[str, Evidence] = {
 
 _BY_TYPE: dict[type, str] = {
     IntegerSum: "integer_sum",
-    KeepSum: "integer_sum",
+    StoreInt32: "integer_sum",
     BlockSum: "block_sum",
     SplitSum: "split_sum",
     OffsetSum: "offset_sum",
@@ -147,7 +147,7 @@ def evidence_for(part: Sum | Step | Store) -> Evidence:
     elif isinstance(part, CubeSum):
         measured = "float_sum" if part.a_scales is None else "mx_sum"
         key = measured if part.accumulator == "truncating" else "other_accumulator"
-    elif isinstance(part, Narrow):
+    elif isinstance(part, CastFloat):
         key = "fixpipe_narrow" if part.nan_to_zero else "narrow"
     elif isinstance(part, Quantize):
         key = _CASTS.get(part.dtype, "integer_cast")

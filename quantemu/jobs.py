@@ -137,7 +137,7 @@ class Rounding(Enum):
     TOWARD_ZERO = 4
 
 
-class Narrow(NamedTuple):
+class CastFloat(NamedTuple):
     """Store as float32, float16 or bfloat16, ties to even. A NaN is stored as the positive quiet NaN."""
 
     dtype: DType
@@ -162,7 +162,7 @@ class Requantize(NamedTuple):
     signed: Ints  # (n,); 0 or 1
 
 
-class KeepSum(NamedTuple):
+class StoreInt32(NamedTuple):
     """Store an IntegerSum as int32. There are no steps."""
 
 
@@ -195,7 +195,7 @@ class GeluMx(NamedTuple):
     scales: Bytes  # output, (m, n / 32)
 
 
-Store = Narrow | Quantize | Requantize | KeepSum | GeluMx
+Store = CastFloat | Quantize | Requantize | StoreInt32 | GeluMx
 
 
 class MatmulJob(NamedTuple):
@@ -219,7 +219,7 @@ class ConvertJob(NamedTuple):
 
     x: NDArray[Any]  # float16, bfloat16 or float32; exactly (P, m, n)
     steps: tuple[Step, ...]
-    store: Narrow | Quantize
+    store: CastFloat | Quantize
     out: NDArray[Any]  # (P, m, n)
 
 

@@ -21,17 +21,17 @@ NUMBERS = (0, 1, -1, 2, 3, 29, 32, 36, 40, 64, 128, 256, 2**31, 2**32 + 2**16 + 
 
 def fields_of(value):
     """Return aclCreateTensor's arguments for an array or an NZ weight."""
-    spec, data = (value.spec, value.data) if isinstance(value, NzWeight) else (None, None)
-    if spec is None:
+    desc, data = (value.desc, value.data) if isinstance(value, NzWeight) else (None, None)
+    if desc is None:
         tensor = descriptor(value)
-        spec, data = tensor.spec, tensor.data
+        desc, data = tensor.desc, tensor.data
     return {
-        "viewDims": list(spec.shape),
-        "dataType": spec.dtype,
-        "stride": list(spec.strides),
+        "viewDims": list(desc.shape),
+        "dataType": desc.dtype,
+        "stride": list(desc.strides),
         "offset": 0,
-        "format": spec.format,
-        "storageDims": list(spec.storage_shape),
+        "format": desc.format,
+        "storageDims": list(desc.storage_shape),
         "tensorData": data,
     }
 

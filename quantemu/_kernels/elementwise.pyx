@@ -14,7 +14,7 @@ from quantemu._kernels.runtime cimport current_kernels, run_tasks, threads_for
 import numpy as np
 
 from quantemu.formats import BF16, ELEMENTS
-from quantemu.jobs import ConvertJob, Narrow
+from quantemu.jobs import ConvertJob, CastFloat
 
 cnp.import_array()
 
@@ -123,7 +123,7 @@ def gelu(values):
     """Return the grouped operator's GELU of a float32 array, as bfloat16."""
     x = np.asarray(values, np.float32).reshape(1, 1, -1)
     out = np.empty(x.shape, ELEMENTS[BF16].array_type)
-    store(ConvertJob(x, (), Narrow(BF16), out), True)
+    store(ConvertJob(x, (), CastFloat(BF16), out), True)
     return out.reshape(np.shape(values))
 
 

@@ -21,7 +21,7 @@ cnp.import_array()
 
 cdef dict FLOAT_ENCODINGS = {FP32: FLOAT32, FP16: FLOAT16, BF16: BFLOAT16}
 cdef dict SOURCE_ENCODINGS = {np.dtype(ELEMENTS[dtype].array_type): code for dtype, code in FLOAT_ENCODINGS.items()}
-cdef object Narrow = jobs.Narrow, Requantize = jobs.Requantize, KeepSum = jobs.KeepSum
+cdef object CastFloat = jobs.CastFloat, Requantize = jobs.Requantize, StoreInt32 = jobs.StoreInt32
 
 
 cdef int read_array(object given, int width, int rank, int64_t *shape, Array *array) except -1:
@@ -130,14 +130,14 @@ cdef int read_steps(tuple steps, int64_t problems, int64_t m, int64_t n, Program
 
 
 cdef int read_store(object given, Store *store) except -1:
-    """Describe a Narrow, Quantize or KeepSum, or a Requantize without its arrays."""
+    """Describe a CastFloat, Quantize or StoreInt32, or a Requantize without its arrays."""
     memset(store, 0, sizeof(Store))
     kind = type(given)
-    if kind is KeepSum:
+    if kind is StoreInt32:
         store.encoding, store.bits = RAW, 32
     elif kind is Requantize:
         store.encoding, store.bits = REQUANTIZED, 8
-    elif kind is Narrow:
+    elif kind is CastFloat:
         dtype, store.nan_to_zero, store.saturate = given
         store.encoding = FLOAT_ENCODINGS[dtype]
         store.bits = 32 if store.encoding == FLOAT32 else 16

@@ -48,11 +48,11 @@ def _dims(value: Any, name: str) -> tuple[int, ...]:
 def attach(tensor: Tensor, buffer: Any, name: str) -> None:
     """Give a descriptor its bytes. Any buffer is legal, but an array of values that nobody converted gets a warning."""
     tensor.point_at(buffer, name)
-    spec = tensor.spec
-    wider = isinstance(buffer, np.ndarray) and 8 * buffer.itemsize > spec.bits
-    if wider and buffer.shape == spec.shape and spec.size and buffer.dtype != np.uint8:
+    desc = tensor.desc
+    wider = isinstance(buffer, np.ndarray) and 8 * buffer.itemsize > desc.bits
+    if wider and buffer.shape == desc.shape and desc.size and buffer.dtype != np.uint8:
         warn(
-            f"{name} is read as raw bytes, not converted: it has the shape {spec.shape} of its {spec.dtype.name} "
+            f"{name} is read as raw bytes, not converted: it has the shape {desc.shape} of its {desc.dtype.name} "
             f"tensor, but holds the wider {buffer.dtype}"
         )
 
@@ -78,7 +78,7 @@ def aclCreateTensor(
         strides = None if stride is None else as_ints(stride, "stride")
         if strides is not None and len(strides) != len(shape):
             raise AclnnError(f"stride must have one entry for each of viewDims {shape}, got {strides}")
-        spec = describe(
+        desc = describe(
             _member(DType, dataType, "dataType"),
             shape,
             strides,
@@ -86,7 +86,7 @@ def aclCreateTensor(
             _member(Format, format, "format"),
             None if storageDims is None else _dims(storageDims, "storageDims"),
         )
-        tensor = Tensor(spec)
+        tensor = Tensor(desc)
         attach(tensor, tensorData, "tensorData")
     except AclnnError as error:
         return MalformedTensor(error.message)

@@ -20,7 +20,7 @@ def input_tensor(value: Any, name: str, dtype: Any = None) -> Tensor:
     if dtype is None:
         return given_tensor(value, name)
     tensor = given_tensor(value, name, as_dtype(dtype, f"{name}_dtype"))
-    if tensor.spec.is_four_bit and isinstance(value, np.ndarray) and value.dtype == np.uint8:
+    if tensor.desc.is_four_bit and isinstance(value, np.ndarray) and value.dtype == np.uint8:
         # Packed bytes would lose every second value in silence.
         distinct = np.asarray(value)[tuple(slice(None if stride else 1) for stride in value.strides)]
         if (highest := distinct.max(initial=0)) > 0xF:

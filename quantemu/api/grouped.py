@@ -39,9 +39,9 @@ def grouped_matmul_activation_quant(
     """
     target = current_target(only=ASCEND_950)
     rows, weights = input_tensor(x, "x", x_dtype), input_tensor(weight, "weight", weight_dtype)
-    if not weights.spec.is_nz:
+    if not weights.desc.is_nz:
         check_rank(weights, "weight", 3)
-        weights = Tensor(pending_nz(weights.spec, weight_storage_shape(weights.spec, rows.dtype)), weights.data)
+        weights = Tensor(pending_nz(weights.desc, weight_storage_shape(weights.desc, rows.dtype)), weights.data)
     if isinstance(group_list, np.ndarray) and group_list.dtype.kind in "iu" and group_list.dtype != np.int64:
         group_list = group_list.tolist()
     operation = check_grouped(

@@ -11,7 +11,7 @@ from quantemu.formats import BF16, E2M1, ELEMENTS, FP32, INT4, INT8, INT32, UINT
 from quantemu.layouts import pack_nibbles, unpack_nibbles
 from quantemu.ops.plan import exact_arithmetic
 from quantemu.tensor import NzWeight, as_bool, as_dtype, as_int
-from quantemu.tensor.spec import element_type
+from quantemu.tensor.descriptor import element_type
 
 _FRACTAL_ROW_BITS = 256
 _FP4_BESIDE_FP8 = 32

@@ -27,12 +27,12 @@ def _side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
     if value is None:
         return None
     tensor = given_tensor(numbers_as(value, name, numbers), name)
-    spec = tensor.spec
-    if spec.is_nz:
+    desc = tensor.desc
+    if desc.is_nz:
         raise AclnnError(f"{name} must be an array, got an NZ tensor")
-    if spec.dtype is UINT8 and name.endswith("scale"):
+    if desc.dtype is UINT8 and name.endswith("scale"):
         return as_tensor(tensor.array(name), name, E8M0)
-    return tensor if spec.shape else _reshaped(tensor, name, (1,))
+    return tensor if desc.shape else _reshaped(tensor, name, (1,))
 
 
 def _reshaped(tensor: Tensor, name: str, shape: Shape) -> Tensor:
@@ -121,10 +121,10 @@ def quant_matmul(
     """
     target = current_target()
     left, right = input_tensor(x1, "x1", x1_dtype), input_tensor(x2, "x2", x2_dtype)
-    entry = LOGICAL_NZ if right.spec.is_nz else LOGICAL_ND
+    entry = LOGICAL_NZ if right.desc.is_nz else LOGICAL_ND
     flags = as_bool(transpose_x1, "transpose_x1"), as_bool(transpose_x2, "transpose_x2")
     result_dtype = as_dtype(out_dtype, "out_dtype")
-    activations, weights = left.spec.dtype, right.spec.dtype
+    activations, weights = left.desc.dtype, right.desc.dtype
     int4_weight = weights in (INT4, INT32)
     fp4_weight = weights in (E2M1, FP32) and activations is not E2M1
     fp4_numbers = FP16 if result_dtype is FP16 else BF16  # what such a weight's scales and bias are rounded to
@@ -144,7 +144,7 @@ def quant_matmul(
         left_scale = _reshaped(left_scale, "x1_scale", (left_scale.size, 1))
 
     # The call is checked against a description of the result, so that a bad one allocates nothing.
-    out = Tensor(describe(result_dtype, product_shape(entry, target, left.spec, right.spec, *flags)))
+    out = Tensor(describe(result_dtype, product_shape(entry, target, left.desc, right.desc, *flags)))
     shift = _side_input(y_offset, "y_offset")
     tensors = Arguments(left, right, left_scale, right_scale, output_scale, None, offset, shift, addend, out)
     plan = plan_quant_matmul(entry, target, tensors, *flags, _group_size(group_size))

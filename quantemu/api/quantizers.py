@@ -32,7 +32,7 @@ Array = NDArray[Any]
 
 def _run(quantizer: Quantizer) -> list[Array]:
     outputs = quantizer.allocate()
-    if quantizer.x.spec.size:
+    if quantizer.x.desc.size:
         exactly(quantizer.fill, outputs)
     outputs[0] = quantizer.results[0].logical(outputs[0])
     return outputs

@@ -118,7 +118,7 @@ class Case:
         return {name: replace(self.outputs[name], data=tensor.data) for name, tensor in outputs.items()}
 
     def _phase_one(self) -> tuple[Plan, dict[str, Tensor]]:
-        outputs = {name: Tensor(tensor.spec) for name, tensor in self.outputs.items()}
+        outputs = {name: Tensor(tensor.desc) for name, tensor in self.outputs.items()}
         values = {**self.attributes, **outputs, **{name: tensor.tensor() for name, tensor in self.inputs.items()}}
         arguments = [
             [values[p.name]] if p.kind is Kind.INPUT_LIST and p.name in values else values.get(p.name)

@@ -107,12 +107,12 @@ def descriptor_table(tensor: CaseTensor) -> dict[str, Any]:
         table["format"] = "NZ" if tensor.format is NZ else tensor.format.name.removeprefix("ACL_FORMAT_")
     if tensor.is_transposed:
         table["transposed"] = True
-    elif tensor.spec.strides != replace(tensor, strides=None).spec.strides:
-        table["strides"] = list(tensor.spec.strides)
+    elif tensor.desc.strides != replace(tensor, strides=None).desc.strides:
+        table["strides"] = list(tensor.desc.strides)
     if tensor.offset:
         table["offset"] = tensor.offset
     if tensor.storage_shape not in (None, tensor.shape):
-        table["storage_shape"] = list(tensor.spec.storage_shape)
+        table["storage_shape"] = list(tensor.desc.storage_shape)
     return table
 
 

@@ -13,7 +13,7 @@ from quantemu.cases.errors import CaseError
 from quantemu.formats import E8M0, ELEMENTS, DType, Format
 from quantemu.jobs import Bytes
 from quantemu.layouts import Shape
-from quantemu.tensor import Spec, Tensor, describe
+from quantemu.tensor import Tensor, TensorDesc, describe
 
 ND = Format.ACL_FORMAT_ND
 NZ = Format.ACL_FORMAT_FRACTAL_NZ
@@ -72,7 +72,7 @@ class CaseTensor:
         return f"{dtype_name(self.dtype)} {list(self.shape)}{' NZ' if self.is_nz else ''}"
 
     @property
-    def spec(self) -> Spec:
+    def desc(self) -> TensorDesc:
         return describe(self.dtype, self.shape, self.strides, self.offset, self.format, self.storage_shape)
 
     @property
@@ -100,10 +100,10 @@ class CaseTensor:
         """The shape of the whole buffer, in elements. It is flat for a view that leaves gaps."""
         if self.c0:
             dense = layouts.nz_shape(self.stored_shape, self.c0)
-        elif self.is_nz or self.is_transposed or self.spec.is_contiguous:
+        elif self.is_nz or self.is_transposed or self.desc.is_contiguous:
             dense = self.stored_shape
         else:
-            reaches = ((size - 1) * max(stride, 0) for size, stride in zip(self.shape, self.spec.strides, strict=True))
+            reaches = ((size - 1) * max(stride, 0) for size, stride in zip(self.shape, self.desc.strides, strict=True))
             dense = (sum(reaches) + 1,)
         needed = (self.offset + prod(dense),) if self.offset else dense
         if self.storage_shape is not None and not self.c0 and prod(self.storage_shape) >= prod(needed):
@@ -117,7 +117,7 @@ class CaseTensor:
 
     def tensor(self) -> Tensor:
         """Return the aclTensor, which shares the bytes."""
-        return Tensor(self.spec, self.data)
+        return Tensor(self.desc, self.data)
 
     def array(self) -> NDArray[Any]:
         """Return the elements by logical index. 4-bit values are unpacked; HiFloat8 and E1M2 are uint8 codes."""
@@ -143,13 +143,13 @@ class CaseTensor:
             blocks = layouts.nd_to_nz(codes.swapaxes(-1, -2) if self.is_transposed else codes, self.c0)
             buffer = np.concatenate([np.zeros(self.offset, unsigned), blocks.reshape(-1)]) if self.offset else blocks
         else:
-            if self.spec.byte_range[0] < 0:
-                raise CaseError(f"the strides {list(self.spec.strides)} reach before the start of the buffer")
+            if self.desc.byte_range[0] < 0:
+                raise CaseError(f"the strides {list(self.desc.strides)} reach before the start of the buffer")
             buffer = np.zeros(prod(self.buffer_shape), unsigned)
             if codes.size:
-                strides = [stride * unsigned.itemsize for stride in self.spec.live_strides]
+                strides = [stride * unsigned.itemsize for stride in self.desc.live_strides]
                 view: NDArray[Any] = np.ndarray(self.shape, unsigned, buffer, self.offset * unsigned.itemsize, strides)
                 view[...] = codes
-                if self.spec.overlaps_itself and not np.array_equal(view, codes):
-                    raise CaseError(f"elements that share memory under the strides {list(self.spec.strides)} differ")
+                if self.desc.overlaps_itself and not np.array_equal(view, codes):
+                    raise CaseError(f"elements that share memory under the strides {list(self.desc.strides)} differ")
         return replace(self, data=pack(buffer, self.dtype))

@@ -28,7 +28,7 @@ def matmul_job(case: Case, *, cut_scales: bool = True) -> MatmulJob | None:
 def quantizer_of(case: Case) -> Quantizer | None:
     """Return None if the operator is no quantizer or has nothing to do."""
     plan, _ = case.plan()
-    return plan.quantizer if isinstance(plan, QuantizerPlan) and plan.quantizer.x.spec.size else None
+    return plan.quantizer if isinstance(plan, QuantizerPlan) and plan.quantizer.x.desc.size else None
 
 
 def scale_owners(quantizer: Quantizer) -> NDArray[Any] | None:

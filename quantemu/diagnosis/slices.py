@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu.formats import INT8, INT32, DType
-from quantemu.jobs import MX_BLOCK, BlockSum, CubeSum, KeepSum, MatmulJob, Operand, Requantize, Step
+from quantemu.jobs import MX_BLOCK, BlockSum, CubeSum, MatmulJob, Operand, Requantize, Step, StoreInt32
 from quantemu.reference.operands import read_codes
 from quantemu.reference.trace import Indices
 
@@ -20,7 +20,7 @@ def problems(job: MatmulJob) -> int:
 
 def stored_dtype(job: MatmulJob) -> DType:
     """Return the dtype of the job's output."""
-    if isinstance(job.store, KeepSum):
+    if isinstance(job.store, StoreInt32):
         return INT32
     return INT8 if isinstance(job.store, Requantize) else job.store.dtype
 

@@ -49,44 +49,44 @@ def check_choice(value: T, name: str, choices: Collection[T], when: str = "") ->
 
 
 def check_dtype(tensor: Tensor, name: str, dtypes: Collection[DType], when: str = "") -> None:
-    if tensor.spec.dtype not in dtypes:
-        check_choice(tensor.spec.dtype, f"the dtype of {name}", dtypes, when)
+    if tensor.desc.dtype not in dtypes:
+        check_choice(tensor.desc.dtype, f"the dtype of {name}", dtypes, when)
 
 
 def check_rank(tensor: Tensor, name: str, lowest: int, highest: int | None = None) -> None:
     highest = lowest if highest is None else highest
-    if not lowest <= len(tensor.spec.shape) <= highest:
+    if not lowest <= len(tensor.desc.shape) <= highest:
         ranks = lowest if lowest == highest else f"{lowest} to {highest}"
         raise AclnnError(f"{name} must have rank {ranks}, got shape {tensor.shape}")
 
 
 def check_shape(tensor: Tensor, name: str, shape: Shape, meaning: str = "") -> None:
-    if tensor.spec.shape != shape:
+    if tensor.desc.shape != shape:
         raise AclnnError(f"{name} must have shape {meaning}{meaning and ' = '}{shape}, got {tensor.shape}")
 
 
 def check_storage(tensor: Tensor, name: str, shape: Shape, when: str = "") -> None:
-    if tensor.spec.storage_shape != shape:
+    if tensor.desc.storage_shape != shape:
         raise AclnnError(f"{name} must have storage shape {shape}{when and ' '}{when}, got {tensor.storage_shape}")
 
 
 def check_format(tensor: Tensor, name: str, *formats: Format) -> None:
-    if tensor.spec.format not in formats:
-        check_choice(tensor.spec.format, f"the format of {name}", formats)
+    if tensor.desc.format not in formats:
+        check_choice(tensor.desc.format, f"the format of {name}", formats)
 
 
 def check_unblocked(tensor: Tensor, name: str) -> None:
     """Refuse FRACTAL_NZ and its kin. Plain labels, such as NCL, count as ND."""
-    if tensor.spec.format in BLOCKED_FORMATS:
+    if tensor.desc.format in BLOCKED_FORMATS:
         raise AclnnError(f"the format of {name} must be ACL_FORMAT_ND, got {tensor.format.name}")
 
 
 def check_not_empty(tensor: Tensor, name: str) -> None:
-    if not tensor.spec.size:
+    if not tensor.desc.size:
         raise AclnnError(f"{name} must not be empty, got shape {tensor.shape}")
 
 
 def check_contiguous(tensor: Tensor, name: str) -> None:
     """Refuse a strided descriptor. A bare array is read by logical index, so its strides don't matter."""
-    if not (tensor.spec.bare or tensor.spec.is_contiguous):
+    if not (tensor.desc.from_numpy or tensor.desc.is_contiguous):
         raise AclnnError(f"{name} must be contiguous, got shape {tensor.shape} with strides {tensor.strides}")

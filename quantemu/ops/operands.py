@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from quantemu.formats import DType
 from quantemu.jobs import Bytes, Operand
 from quantemu.layouts import NZ_ROWS, Shape, contiguous_strides, nz_shape, swapped
-from quantemu.tensor import Spec, Tensor, describe
+from quantemu.tensor import Tensor, TensorDesc, describe
 
 CARRIED = 8  # 4-bit codes in an INT32 or FLOAT32 carrier
 _KEPT_STARTS = 64  # layouts live in caches, so they keep only short tables
@@ -17,7 +17,7 @@ _SMALL_WORKSPACE = 1 << 16  # up to here, allocating costs less than testing for
 
 
 class MatrixLayout:
-    """Where a tensor's codes lie, worked out from its Spec alone.
+    """Where a tensor's codes lie, worked out from its TensorDesc alone.
 
     `dtype` is that of the codes, which a 32-bit tensor carries eight to an element. `batch` is the shape that the
     tensor's own batch axes broadcast to. `k_axis`, -1 or -2, is the axis of the view that runs along k. `folded` says
@@ -25,18 +25,20 @@ class MatrixLayout:
     `c0`, in codes, is 0 for ND.
     """
 
-    def __init__(self, spec: Spec, dtype: DType, batch: Shape, k_axis: int, folded: bool = False, c0: int = 0) -> None:
-        codes = CARRIED if spec.bits == 32 else 1
-        shape, strides = spec.shape, spec.live_strides
-        self._spec = spec
+    def __init__(
+        self, desc: TensorDesc, dtype: DType, batch: Shape, k_axis: int, folded: bool = False, c0: int = 0
+    ) -> None:
+        codes = CARRIED if desc.bits == 32 else 1
+        shape, strides = desc.shape, desc.live_strides
+        self._desc = desc
         block = block_stride = 0
-        if c0 and not spec.nz_pending:
+        if c0 and not desc.nz_pending:
             *_, rows, columns = swapped(shape) if folded else shape
             fractals = nz_shape((rows, columns * codes), c0)
             outer, inner, block, block_stride = c0, 1, c0, fractals[1] * NZ_ROWS * c0
             batch_strides = contiguous_strides((*shape[:-2], prod(fractals)))[:-1]
-            if not spec.is_nz:  # read as NZ without the label, so its view says nothing of the bytes it takes
-                self._spec = describe(spec.dtype, (prod(shape[:-2]) * prod(fractals) // codes,), None, spec.offset)
+            if not desc.is_nz:  # read as NZ without the label, so its view says nothing of the bytes it takes
+                self._desc = describe(desc.dtype, (prod(shape[:-2]) * prod(fractals) // codes,), None, desc.offset)
         else:
             if codes == 1:  # either axis may be called inner, and kernels are fastest when it is the dense one
                 folded = strides[-1] != 1 and (strides[-2] == 1 or abs(strides[-2]) < abs(strides[-1]))
@@ -47,9 +49,9 @@ class MatrixLayout:
                     block, block_stride = codes, inner * codes
                 outer, inner = outer * codes, 1
 
-        self._dtype, self._bits = dtype, spec.bits // codes
+        self._dtype, self._bits = dtype, desc.bits // codes
         self._axes = ((k_axis == -1) != folded, outer, inner, block, block_stride)
-        self._origin = spec.offset * codes
+        self._origin = desc.offset * codes
         self._batch = batch
         self._batch_strides = tuple(s if n > 1 else 0 for n, s in zip(shape[:-2], batch_strides, strict=True))
         self._starts: NDArray[np.int64] | None = None
@@ -65,7 +67,7 @@ class MatrixLayout:
 
     def source(self, tensor: Tensor) -> Tensor:
         """Return the tensor as this layout reads it, even if its descriptor has been changed since."""
-        return tensor if tensor.spec is self._spec else Tensor(self._spec, tensor.data)
+        return tensor if tensor.desc is self._desc else Tensor(self._desc, tensor.data)
 
     def operand(self, tensor: Tensor, name: str) -> Operand:
         """Return the kernel's view of the tensor's data, once that is known to be large enough."""

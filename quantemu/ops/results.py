@@ -22,7 +22,7 @@ class Result(NamedTuple):
 
     def check(self, tensor: Tensor) -> Tensor:
         """Return the caller's output tensor, if it fits. Bare uint8 codes stand for a dtype that ml_dtypes lacks."""
-        if tensor.spec.dtype is UINT8 and tensor.spec.is_array and ELEMENTS[self.dtype].array_type is np.uint8:
+        if tensor.desc.dtype is UINT8 and tensor.desc.is_array and ELEMENTS[self.dtype].array_type is np.uint8:
             tensor = as_tensor(tensor.data, self.name, self.dtype) or tensor
         check_dtype(tensor, self.name, (self.dtype,))
         check_shape(tensor, self.name, self.shape)

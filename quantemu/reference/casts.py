@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu.formats import ELEMENTS, HIF8, DType, code_values
-from quantemu.jobs import Bytes, Floats, Ints, Narrow, Quantize, Rounding
+from quantemu.jobs import Bytes, CastFloat, Floats, Ints, Quantize, Rounding
 from quantemu.reference.exact import Reals, exponent_of
 
 Codes = NDArray[Any]
@@ -34,7 +34,7 @@ def round_to(values: Floats | Reals, array_type: Any) -> Floats:
     return np.where(np.abs(nearest) > float(limits.max), np.copysign(np.inf, exact), nearest).astype(np.float32)
 
 
-def narrow(values: Floats, store: Narrow) -> Codes:
+def narrow(values: Floats, store: CastFloat) -> Codes:
     """Store as float32, float16 or bfloat16."""
     element = ELEMENTS[store.dtype]
     nearest = round_to(values, element.array_type)

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 from quantemu.jobs import (
     MX_BLOCK,
     Bytes,
+    CastFloat,
     ConvertJob,
     ExtremesJob,
     Floats,
     GeluMx,
-    KeepSum,
     MatmulJob,
     MxJob,
-    Narrow,
     Quantize,
     Requantize,
     Store,
+    StoreInt32,
 )
 from quantemu.reference.accumulators import ACCUMULATORS, Accumulator
 from quantemu.reference.casts import Codes, narrow, quantize, requantize, to_bytes
@@ -48,9 +48,9 @@ def windows(job: MatmulJob) -> Iterator[Window]:
 def evaluate(
     job: MatmulJob, window: Window, observe: Observer = ignore, accumulators: Mapping[str, Accumulator] = ACCUMULATORS
 ) -> NDArray[Any]:
-    """Return what a window's store is given: float32 after the last step, or int32 for `KeepSum`."""
+    """Return what a window's store is given: float32 after the last step, or int32 for `StoreInt32`."""
     sums = sum_products(job, window, observe, accumulators)
-    if isinstance(job.store, KeepSum):
+    if isinstance(job.store, StoreInt32):
         return sums
     if sums.dtype != np.float32:
         sums = sums.astype(np.float32)
@@ -70,13 +70,13 @@ def encode(
             v = gelu(values, observe)
             codes, scales = quantize_blocks(v, store.group, store.rule, Quantize(store.dtype), observe)
             return codes, np.repeat(scales, store.group // MX_BLOCK, axis=-1)
-        case Narrow():
+        case CastFloat():
             codes = narrow(values, store)
         case Quantize():
             codes = quantize(values, store)
         case Requantize():
             codes = requantize(values, window.take(store.offsets), window.take(store.signed))
-        case KeepSum():
+        case StoreInt32():
             codes = values.view(np.uint32)
     observe("code", codes, None)
     return codes, None

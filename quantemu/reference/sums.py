@@ -13,12 +13,12 @@ from quantemu.jobs import (
     OFFSET_GROUP,
     SCALE_BLOCK,
     BlockSum,
+    CastFloat,
     CubeSum,
     Floats,
     IntegerSum,
     Ints,
     MatmulJob,
-    Narrow,
     OffsetSum,
     SplitSum,
 )
@@ -132,7 +132,7 @@ def block_sum(
 def split_sum(a: Reals, b: Reals, rule: SplitSum, window: Window, observe: Observer = ignore) -> Floats:
     whole = a.astype(np.int64)
     halves = {"high": whole >> 4, "low": (whole & 15) - 8}
-    store = Narrow(FP16, nan_to_zero=True, saturate=rule.saturate)
+    store = CastFloat(FP16, nan_to_zero=True, saturate=rule.saturate)
     totals: dict[str, NDArray[np.float16]] = {}
     for group, span in _groups(a.shape[1], rule.group):
         for half, elements in halves.items():

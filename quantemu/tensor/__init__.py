@@ -13,15 +13,15 @@ from quantemu.tensor.arguments import (
     required,
 )
 from quantemu.tensor.data import Tensor, as_bytes
-from quantemu.tensor.output import Output
-from quantemu.tensor.spec import Spec, describe, dtype_of, pending_nz
+from quantemu.tensor.descriptor import TensorDesc, describe, dtype_of, pending_nz
+from quantemu.tensor.output import OutputBuffer
 from quantemu.tensor.weight import NzWeight
 
 __all__ = [
     "NzWeight",
-    "Output",
-    "Spec",
+    "OutputBuffer",
     "Tensor",
+    "TensorDesc",
     "TensorLike",
     "as_bool",
     "as_bytes",

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, E8M0, ELEMENTS, FP16, FP32, HIF8, UINT8, DType
 from quantemu.tensor.data import Tensor
-from quantemu.tensor.spec import DTYPES_BY_NAME, describe_array, dtype_of
+from quantemu.tensor.descriptor import DTYPES_BY_NAME, describe_array, dtype_of
 from quantemu.tensor.weight import NzWeight
 
 
@@ -53,10 +53,10 @@ def as_tensor(value: Any, name: str, dtype: DType | None = None) -> Tensor | Non
         tensor: Tensor = value
     elif kind is np.ndarray:
         tensor = Tensor(describe_array(value.dtype, value.shape, value.strides), value)
-        if tensor.spec.dtype < 0:
+        if tensor.desc.dtype < 0:
             raise AclnnError(f"{name} must have a dtype that aclnn knows, got {value.dtype}")
     elif kind is NzWeight:
-        tensor = Tensor(value.spec, value.data)
+        tensor = Tensor(value.desc, value.data)
     elif isinstance(value, np.ndarray | np.generic):
         return as_tensor(np.asarray(value), name, dtype)
     elif kind is MalformedTensor:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import ELEMENTS, DType, Format
 from quantemu.layouts import Shape, unpack_nibbles
-from quantemu.tensor.spec import Spec, describe, dtype_of
+from quantemu.tensor.descriptor import TensorDesc, describe, dtype_of
 
 _BYTE = np.dtype(np.uint8)
 LARGEST_SIZE = 2**60  # NumPy can't describe an array of 8-byte elements from here on
@@ -31,58 +31,58 @@ def as_bytes(buffer: Any, name: str) -> NDArray[np.uint8]:
 
 
 class Tensor:
-    """aclTensor: a `Spec` and its data, which is flat bytes, an array, or None while only phase 1 is wanted.
+    """aclTensor: a `TensorDesc` and its data, which is flat bytes, an array, or None while only phase 1 is wanted.
 
     Methods that touch the data take the argument's name, for their errors.
     """
 
-    __slots__ = ("data", "spec")
+    __slots__ = ("data", "desc")
 
-    def __init__(self, spec: Spec, data: NDArray[Any] | None = None) -> None:
-        self.spec = spec
+    def __init__(self, desc: TensorDesc, data: NDArray[Any] | None = None) -> None:
+        self.desc = desc
         self.data = data
 
     def __repr__(self) -> str:
-        return f"<aclTensor {self.spec} {self.format.name}>"
+        return f"<aclTensor {self.desc} {self.format.name}>"
 
     @property
     def dtype(self) -> DType:
-        return self.spec.dtype
+        return self.desc.dtype
 
     @property
     def shape(self) -> Shape:
-        return self.spec.shape
+        return self.desc.shape
 
     @property
     def strides(self) -> Shape:
-        return self.spec.strides
+        return self.desc.strides
 
     @property
     def offset(self) -> int:
-        return self.spec.offset
+        return self.desc.offset
 
     @property
     def format(self) -> Format:
-        return self.spec.format
+        return self.desc.format
 
     @property
     def storage_shape(self) -> Shape:
-        return self.spec.storage_shape
+        return self.desc.storage_shape
 
     @property
     def ndim(self) -> int:
-        return len(self.spec.shape)
+        return len(self.desc.shape)
 
     @property
     def size(self) -> int:
-        return self.spec.size
+        return self.desc.size
 
     def point_at(self, buffer: Any, name: str) -> None:
         """Make `buffer`, which holds the device's bytes or is None, the tensor's data."""
         if isinstance(buffer, np.ndarray) and buffer.dtype is not _BYTE:
             if not buffer.dtype.isnative:
                 raise AclnnError(f"{name} must be little-endian, got an array of dtype {buffer.dtype.str}")
-            if self.spec.bits == 4 == getattr(ELEMENTS.get(dtype_of(buffer.dtype)), "bits", None):
+            if self.desc.bits == 4 == getattr(ELEMENTS.get(dtype_of(buffer.dtype)), "bits", None):
                 raise AclnnError(
                     f"{name} must hold two 4-bit values to a byte, got a {buffer.dtype} array, which holds one; "
                     "pack it, or pass the array itself in place of a descriptor"
@@ -91,67 +91,67 @@ class Tensor:
 
     def dense(self, shape: Shape) -> "Tensor":
         """Return the contiguous ND tensor of `shape` that begins at this one's offset. Not for bare arrays."""
-        return Tensor(describe(self.spec.dtype, shape, None, self.spec.offset), self.data)
+        return Tensor(describe(self.desc.dtype, shape, None, self.desc.offset), self.data)
 
     def checked_data(self, name: str) -> NDArray[Any]:
         """Return the data, once it is known to hold every element."""
-        data, spec = self.data, self.spec
+        data, desc = self.data, self.desc
         if data is None:
             raise AclnnError(f"{name} has no data: its tensorData is None", Status.ACLNN_ERR_PARAM_NULLPTR)
-        if not spec.is_array:
-            start, stop = spec.byte_range
+        if not desc.is_array:
+            start, stop = desc.byte_range
             if start < 0 or stop > len(data):
-                layout = f"storage shape {spec.storage_shape}" if spec.holds_nz else f"strides {spec.strides}"
+                layout = f"storage shape {desc.storage_shape}" if desc.holds_nz else f"strides {desc.strides}"
                 raise AclnnError(
-                    f"{name} ({spec}, {layout}, offset {spec.offset}) takes bytes {start} to {stop}, "
+                    f"{name} ({desc}, {layout}, offset {desc.offset}) takes bytes {start} to {stop}, "
                     f"but its buffer has {len(data)}"
                 )
-            if spec.size >= LARGEST_SIZE:
-                raise MemoryError(f"{name} has {spec.size} elements")
+            if desc.size >= LARGEST_SIZE:
+                raise MemoryError(f"{name} has {desc.size} elements")
         return data
 
     def bytes(self, name: str) -> NDArray[np.uint8]:
-        """Return flat bytes in which element i lies at `offset + sum(i * strides)`, in units of `spec.bits`."""
-        data, spec = self.checked_data(name), self.spec
-        if not spec.is_array:
+        """Return flat bytes in which element i lies at `offset + sum(i * strides)`, in units of `desc.bits`."""
+        data, desc = self.checked_data(name), self.desc
+        if not desc.is_array:
             return data
-        if spec.foreign:
-            copy = np.empty(spec.byte_range[1], _BYTE)
-            native = np.ndarray(spec.shape, spec.array_type, copy, spec.offset * data.itemsize, spec.byte_strides)
+        if desc.foreign:
+            copy = np.empty(desc.byte_range[1], _BYTE)
+            native = np.ndarray(desc.shape, desc.array_type, copy, desc.offset * data.itemsize, desc.byte_strides)
             native[...] = self.array(name)
             return copy
         if data.flags.forc:
             return np.ndarray(data.nbytes, _BYTE, data)
-        lowest = data[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in spec.strides)]
-        return as_strided(lowest.reshape(1).view(_BYTE), (spec.byte_range[1],), (1,), writeable=False)
+        lowest = data[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in desc.strides)]
+        return as_strided(lowest.reshape(1).view(_BYTE), (desc.byte_range[1],), (1,), writeable=False)
 
     def array(self, name: str) -> NDArray[Any]:
         """Return an ND tensor's elements by logical index, in native byte order. Don't write to the result.
 
         It is a view, unless the data is byte-swapped or is 4-bit and packed. HiFloat8 and E1M2 come as uint8 codes.
         """
-        if self.spec.ready and self.data is not None:
+        if self.desc.ready and self.data is not None:
             return self.data
-        data, spec = self.checked_data(name), self.spec
-        if spec.is_array:
-            if spec.foreign:
+        data, desc = self.checked_data(name), self.desc
+        if desc.is_array:
+            if desc.foreign:
                 patterns = np.dtype(f"u{data.itemsize}")
                 data = data.view(patterns.newbyteorder(data.dtype.byteorder)).astype(patterns)
-            return data.view(spec.array_type)
-        if not spec.size:
-            return np.empty(spec.shape, spec.array_type)
-        if spec.bits == 4:
-            return self.nibbles(unpack_nibbles(data[slice(*spec.byte_range)])).view(spec.array_type)
-        return np.ndarray(spec.shape, spec.array_type, data, spec.offset * spec.bits // 8, spec.byte_strides)
+            return data.view(desc.array_type)
+        if not desc.size:
+            return np.empty(desc.shape, desc.array_type)
+        if desc.bits == 4:
+            return self.nibbles(unpack_nibbles(data[slice(*desc.byte_range)])).view(desc.array_type)
+        return np.ndarray(desc.shape, desc.array_type, data, desc.offset * desc.bits // 8, desc.byte_strides)
 
     def nibbles(self, codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """Return a packed 4-bit tensor's view of `codes`, which are the bytes of `spec.byte_range` unpacked."""
-        spec = self.spec
-        return np.ndarray(spec.shape, _BYTE, codes, spec.offset - 2 * spec.byte_range[0], spec.live_strides)
+        """Return a packed 4-bit tensor's view of `codes`, which are the bytes of `desc.byte_range` unpacked."""
+        desc = self.desc
+        return np.ndarray(desc.shape, _BYTE, codes, desc.offset - 2 * desc.byte_range[0], desc.live_strides)
 
     def footprint(self, name: str) -> NDArray[Any]:
         """Return an array over the memory that the tensor takes, to test for overlap."""
-        data, spec = self.checked_data(name), self.spec
-        if spec.is_array:
+        data, desc = self.checked_data(name), self.desc
+        if desc.is_array:
             return data
-        return data[slice(*spec.byte_range)] if spec.holds_nz or spec.bits == 4 or not spec.size else self.array(name)
+        return data[slice(*desc.byte_range)] if desc.holds_nz or desc.bits == 4 or not desc.size else self.array(name)

@@ -13,12 +13,12 @@ from quantemu.tensor.data import Tensor
 _OVERLAP_EFFORT = 10**6  # the exact test is NP-hard, so it gets a budget
 
 
-class Output:
-    """An array that a kernel can fill on behalf of an ND tensor: `with Output(y, "y", others) as array`.
+class OutputBuffer:
+    """An array that a kernel fills for an ND tensor: `with OutputBuffer(y, "y", others) as array`.
 
     The array has the tensor's shape and a dense last axis, and is C-contiguous if `contiguous` is set. A 4-bit dtype
     comes as uint8 with the last axis, which must be even, halved. It is the tensor's own memory where that will do;
-    otherwise it is a temporary, copied over when the block ends without an error. Making an Output writes nothing,
+    otherwise it is a temporary, copied over when the block ends without an error. Making one writes nothing,
     so make all of a call's before filling any.
 
     `others` names the call's other tensors, none of which the output may overlap.
@@ -34,15 +34,15 @@ class Output:
         *,
         contiguous: bool = False,
     ) -> None:
-        data, spec = tensor.checked_data(name), tensor.spec
+        data, desc = tensor.checked_data(name), tensor.desc
         flags = data.flags
         if not flags.writeable:
             raise AclnnError(f"{name} must be writable, got a read-only buffer")
-        direct = not spec.foreign
-        if not spec.is_contiguous:
-            if spec.overlaps_itself:
-                raise AclnnError(f"{name} must not overlap itself, got shape {spec.shape} with strides {spec.strides}")
-            direct &= spec.strides[-1] == 1 and not contiguous
+        direct = not desc.foreign
+        if not desc.is_contiguous:
+            if desc.overlaps_itself:
+                raise AclnnError(f"{name} must not overlap itself, got shape {desc.shape} with strides {desc.strides}")
+            direct &= desc.strides[-1] == 1 and not contiguous
         for other_name, other in others:
             if other is None or (memory := other.data) is None:
                 continue
@@ -52,17 +52,17 @@ class Output:
 
         self._staged_for: Tensor | None = None
         self.array: NDArray[Any]
-        if spec.is_four_bit:
-            shape = (*spec.shape[:-1], spec.shape[-1] // 2)
-            if direct and spec.bits == 4 and spec.size and not any(s % 2 for s in (spec.offset, *spec.strides[:-1])):
-                self.array = np.ndarray(shape, np.uint8, data, spec.offset // 2, (*spec.byte_strides[:-1], 1))
+        if desc.is_four_bit:
+            shape = (*desc.shape[:-1], desc.shape[-1] // 2)
+            if direct and desc.bits == 4 and desc.size and not any(s % 2 for s in (desc.offset, *desc.strides[:-1])):
+                self.array = np.ndarray(shape, np.uint8, data, desc.offset // 2, (*desc.byte_strides[:-1], 1))
                 return
             self.array = np.empty(shape, np.uint8)
         elif direct:
             self.array = tensor.array(name)
             return
         else:
-            self.array = np.empty(spec.shape, spec.array_type)
+            self.array = np.empty(desc.shape, desc.array_type)
         self._staged_for = tensor
 
     def __enter__(self) -> NDArray[Any]:
@@ -85,17 +85,17 @@ def _apart(tensor: Tensor, name: str, other: Tensor, other_name: str) -> bool:
 
 
 def _copy_to(tensor: Tensor, staged: NDArray[Any]) -> None:
-    data, spec = tensor.checked_data("output"), tensor.spec
-    if not spec.size:
+    data, desc = tensor.checked_data("output"), tensor.desc
+    if not desc.size:
         return
-    if spec.is_four_bit:
+    if desc.is_four_bit:
         staged = unpack_nibbles(staged)
-    if spec.bits == 4:
-        span = data[slice(*spec.byte_range)]
+    if desc.bits == 4:
+        span = data[slice(*desc.byte_range)]
         codes = unpack_nibbles(span)
         tensor.nibbles(codes)[...] = staged
         span[...] = pack_nibbles(codes)
     else:
-        target = data if spec.is_array else tensor.array("output")
+        target = data if desc.is_array else tensor.array("output")
         patterns = np.dtype(f"u{target.itemsize}")
         target.view(patterns.newbyteorder(target.dtype.byteorder))[...] = staged.view(patterns)

@@ -20,7 +20,7 @@ from quantemu.layouts import (
     swapped,
     unpack_nibbles,
 )
-from quantemu.tensor.spec import Spec, describe
+from quantemu.tensor.descriptor import TensorDesc, describe
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +78,7 @@ class NzWeight:
         return replace(self, shape=swapped(self.shape), transposed=not self.transposed)
 
     @cached_property
-    def spec(self) -> Spec:
+    def desc(self) -> TensorDesc:
         """The descriptor that a device program would give these bytes."""
         strides = contiguous_strides(self._stored_shape)
         strides = swapped(strides) if self.transposed else strides

@@ -73,10 +73,10 @@ def descriptor(value: object, name: str, relabel: DTypeArgument | None = None) -
         shape = tuple(2 * length if axis == packed else length for axis, length in enumerate(shape))
         strides = tuple(1 if axis == packed else 2 * stride for axis, stride in enumerate(strides))
         offset *= 2
-    spec = describe(dtype, shape, strides, offset)
+    desc = describe(dtype, shape, strides, offset)
     if tag is not None:
-        spec = pending_nz(spec, tag.storage_shape(shape[:-2], bits), tag.format)
-    return Tensor(spec, _bytes_of(tensor))
+        desc = pending_nz(desc, tag.storage_shape(shape[:-2], bits), tag.format)
+    return Tensor(desc, _bytes_of(tensor))
 
 
 def optional_descriptor(value: object, name: str, relabel: DTypeArgument | None = None) -> Tensor | None:
@@ -92,9 +92,9 @@ def output(shape: Shape, dtype: DType) -> tuple[torch.Tensor, Tensor]:
 
 def check_nz_block(weight: Tensor, name: str, wanted: int | None = None, remedy: str = "no customize_dtype") -> None:
     """Refuse an NZ weight cast with blocks of another width than the `wanted` elements (or 32 bytes) the chip reads."""
-    if not weight.spec.is_nz or (wanted is None and weight.spec.bits > 8):
+    if not weight.desc.is_nz or (wanted is None and weight.desc.bits > 8):
         return
-    wanted = wanted or 256 // weight.spec.bits
+    wanted = wanted or 256 // weight.desc.bits
     if weight.storage_shape[-1] != wanted:
         raise AclnnError(
             f"{name} must be in FRACTAL_NZ blocks {wanted} elements wide, got {weight.storage_shape[-1]}, which the "

@@ -117,7 +117,7 @@ def _translate(
     if packs_scale:
         _, x2_scale = scale_words(x2_scale, given_offset, 0)
 
-    weight_nz = right.spec.is_nz and (pair != _A4W4 or packs_scale)
+    weight_nz = right.desc.is_nz and (pair != _A4W4 or packs_scale)
     if weight_nz:
         check_nz_block(right, "x2", *_NZ_BLOCKS.get(pair, ()))
 

@@ -87,7 +87,7 @@ def _nz_layout(
     storage_shape, _, label, status = aclnn.aclnnNpuFormatCastCalculateSizeAndFormat(source, _NZ, additional)
     check_status(status, {"srcTensor": "input", "additionalDtype": "customize_dtype"})
     assert storage_shape is not None
-    return Format(label), storage_shape[-1] * source.spec.bits // 8
+    return Format(label), storage_shape[-1] * source.desc.bits // 8
 
 
 def _contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ from support.kernel_memory import ceil_div, choose
 from support.twins import assert_matches_twin
 
 from quantemu.formats import BF16, E2M1, E4M3, FP32, INT4, INT8
-from quantemu.jobs import ExtremesJob, Narrow, Op, Quantize, Rounding
+from quantemu.jobs import CastFloat, ExtremesJob, Op, Quantize, Rounding
 
 every_input = pytest.mark.parametrize("array_type", FLOAT_TYPES, ids=label)
 every_view = pytest.mark.parametrize("view", ["dense", "transposed", "reversed", "spaced", "unaligned"])
@@ -33,7 +33,7 @@ every_rule = pytest.mark.parametrize(
 @every_view
 def test_convert_shapes_and_views(rng, array_type, view):
     for shape in [(1, 1, 1), (3, 5, 7), (1, 2, 16), (2, 3, 63), (1, 300, 2), (1, 1, 70002), (2, 150, 258)]:
-        stores = [Narrow(FP32), Narrow(BF16), Quantize(INT8), Quantize(E4M3)]
+        stores = [CastFloat(FP32), CastFloat(BF16), Quantize(INT8), Quantize(E4M3)]
         for store in [choose(rng, stores)] + [Quantize(INT4)] * (shape[2] % 2 == 0):
             steps = random_steps(rng, shape, rng.integers(4))
             assert_matches_twin(convert_job(rng, inputs(rng, shape, array_type, view), steps, store))
@@ -44,7 +44,7 @@ def test_convert_shapes_and_views(rng, array_type, view):
 def test_step_forms(rng, op, form):
     for shape in [(2, 131, 70), (1, 4, 4300)]:
         x, steps = inputs(rng, shape, np.float32, odd=0.1), (step(rng, shape, op, form, odd=0.1),)
-        assert_matches_twin(convert_job(rng, x, steps, Narrow(FP32)))
+        assert_matches_twin(convert_job(rng, x, steps, CastFloat(FP32)))
         assert_matches_twin(ExtremesJob(x, steps, (1, 64)))
 
 

@@ -21,7 +21,7 @@ from support.kernel_memory import scattered
 from support.twins import assert_matches_twin
 
 from quantemu.formats import BF16, E4M3, FP32
-from quantemu.jobs import Narrow, Op, Requantize, Step
+from quantemu.jobs import CastFloat, Op, Requantize, Step
 
 
 def storing(rng, values, make_store):
@@ -44,7 +44,7 @@ def wide_floats(rng, shape):
 def test_step_forms(rng, op, form):
     for shape in [(2, 3, 17), (2, 135, 200)]:
         job = matmul_job(rng, "int8", (*shape, 5))
-        assert_matches_twin(with_store(rng, job, Narrow(FP32), (step(rng, shape, op, form, odd=0.1),)))
+        assert_matches_twin(with_store(rng, job, CastFloat(FP32), (step(rng, shape, op, form, odd=0.1),)))
 
 
 @pytest.mark.parametrize("name", SUMS, ids=label)
@@ -52,7 +52,7 @@ def test_chains_of_steps_after_every_sum(rng, name):
     job = matmul_job(rng, name, (2, 9, 70, 40))
     for count in range(1, 5):
         steps = random_steps(rng, (2, 9, 70), count, odd=0.02)
-        assert_matches_twin(with_store(rng, job, Narrow(BF16 if count % 2 else FP32), steps))
+        assert_matches_twin(with_store(rng, job, CastFloat(BF16 if count % 2 else FP32), steps))
 
 
 @pytest.mark.parametrize("store", NARROW_STORES + QUANTIZE_STORES, ids=label)

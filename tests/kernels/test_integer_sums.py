@@ -9,7 +9,7 @@ from support.twins import assert_matches_twin
 
 from quantemu import _kernels
 from quantemu.formats import FP32, INT4, INT8
-from quantemu.jobs import IntegerSum, Narrow, Op
+from quantemu.jobs import CastFloat, IntegerSum, Op
 
 INT32 = np.iinfo(np.int32)
 EXTREMES = {INT8: [0x80, 0x7F, 0xFF, 0x00], INT4: [0x8, 0x7, 0xF, 0x0]}
@@ -65,7 +65,7 @@ def test_each_streamed_panel_gets_its_own_bias_shifts_and_steps(rng, layout, a_d
     a, b = random_codes(rng, a_dtype, (p, m, k)), random_codes(rng, INT8, (p, n, k))
     rule = integer_sum(rng, shape)._replace(shifts=np.arange(n, dtype=np.int32) % 7)
     job = job_from_codes(rng, a, b, (a_dtype, INT8), rule, b_layout=(layout, False))
-    assert_matches_twin(with_store(rng, job, Narrow(FP32), (step(rng, (p, m, n), Op.MULTIPLY, "element"),)))
+    assert_matches_twin(with_store(rng, job, CastFloat(FP32), (step(rng, (p, m, n), Op.MULTIPLY, "element"),)))
 
 
 @pytest.mark.parametrize("k", [65536, 131072])
@@ -105,13 +105,13 @@ def test_a_bias_saturates_and_large_sums_round_to_float32(rng, dtype):
     bias = sprinkle(rng, bias, [INT32.min, INT32.min + 99, INT32.max - 99, INT32.max, 2**24], 0.5)
     job = random_job(rng, (dtype, dtype), (2, 9, 70, 200), IntegerSum(bias))
     assert_matches_twin(job)
-    assert_matches_twin(with_store(rng, job, Narrow(FP32)))
+    assert_matches_twin(with_store(rng, job, CastFloat(FP32)))
 
 
 @pytest.mark.parametrize("bias", [None, np.array([INT32.max, -70000, 3], np.int32).repeat(23)], ids=["plain", "bias"])
 def test_shifts(rng, bias):
     job = random_job(rng, (INT8, INT8), (1, 9, 69, 700), IntegerSum(bias, np.arange(69, dtype=np.int32) % 17))
-    assert_matches_twin(with_store(rng, job, Narrow(FP32)))
+    assert_matches_twin(with_store(rng, job, CastFloat(FP32)))
 
 
 @pytest.mark.parametrize("start", [None, 0.0, -0.0])

@@ -4,14 +4,14 @@ from support.cast_oracles import CHECKED_STORES, cast_inputs, library_codes
 from support.kernel_jobs import label
 
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, FP16, HIF8, INT4, INT8, UINT8, code_values
-from quantemu.jobs import Narrow, Quantize, Rounding
+from quantemu.jobs import CastFloat, Quantize, Rounding
 from quantemu.reference.casts import narrow, quantize, requantize, round_to, to_bytes
 
 
 @pytest.mark.parametrize("store", CHECKED_STORES, ids=label)
 @np.errstate(invalid="ignore")
 def test_against_the_libraries(store):
-    cast = narrow if isinstance(store, Narrow) else quantize
+    cast = narrow if isinstance(store, CastFloat) else quantize
     for values in cast_inputs():
         np.testing.assert_array_equal(cast(values.astype(np.float32), store), library_codes(values, store))
 
@@ -55,10 +55,10 @@ def test_zeros_nan_and_infinities(store, expected):
 @pytest.mark.parametrize(
     ("store", "expected"),
     [
-        (Narrow(FP16), [0x7E00, 0x7C00, 0xFC00]),
-        (Narrow(FP16, nan_to_zero=True), [0x0000, 0x7C00, 0xFC00]),
-        (Narrow(FP16, saturate=True), [0x7E00, 0x7BFF, 0xFBFF]),
-        (Narrow(BF16, nan_to_zero=True, saturate=True), [0x0000, 0x7F7F, 0xFF7F]),
+        (CastFloat(FP16), [0x7E00, 0x7C00, 0xFC00]),
+        (CastFloat(FP16, nan_to_zero=True), [0x0000, 0x7C00, 0xFC00]),
+        (CastFloat(FP16, saturate=True), [0x7E00, 0x7BFF, 0xFBFF]),
+        (CastFloat(BF16, nan_to_zero=True, saturate=True), [0x0000, 0x7F7F, 0xFF7F]),
     ],
 )
 def test_narrowing_options(store, expected):

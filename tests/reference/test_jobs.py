@@ -11,16 +11,15 @@ from quantemu import reference
 from quantemu.formats import BF16, E2M1, E4M3, ELEMENTS, FP16, FP32, INT4, INT8
 from quantemu.jobs import (
     BlockSum,
+    CastFloat,
     ConvertJob,
     CubeSum,
     ExtremesJob,
     GeluMx,
     IntegerSum,
-    KeepSum,
     MatmulJob,
     MxJob,
     MxRule,
-    Narrow,
     OffsetSum,
     Op,
     Operand,
@@ -28,13 +27,14 @@ from quantemu.jobs import (
     ScaleRule,
     SplitSum,
     Step,
+    StoreInt32,
 )
 from quantemu.reference.operands import read_codes
 from quantemu.reference.run import encode, evaluate
 from quantemu.reference.trace import Window
 
 CUT_SCALE = 0.2998046875  # 0.3 with ten fraction bits
-DEQF16 = Narrow(FP16, nan_to_zero=True, saturate=True)
+DEQF16 = CastFloat(FP16, nan_to_zero=True, saturate=True)
 
 
 def f32(*values):
@@ -57,7 +57,7 @@ def operand(dtype, k, elements):
 
 
 def one_output(a, b, rule, steps, store):
-    out = np.zeros((1, 1, 1), np.int32 if isinstance(store, KeepSum) else np.uint16)
+    out = np.zeros((1, 1, 1), np.int32 if isinstance(store, StoreInt32) else np.uint16)
     reference.matmul(MatmulJob(a, b, 1, 1, len(a.data), rule, steps, store, out))
     return out.item()
 
@@ -68,9 +68,9 @@ def one_output(a, b, rule, steps, store):
         (1000, (times(CUT_SCALE),), DEQF16, 0x5CAF),
         (81413, (times(CUT_SCALE),), DEQF16, 0x75F6),
         (300000, (times(CUT_SCALE),), DEQF16, 0x7BFF),
-        (13, (times(0.3),), Narrow(BF16), 0x407A),
-        (2575, (times(0.3), times(0.1)), Narrow(BF16), 0x429B),
-        (2575, (times(0.3, factor=0.1),), Narrow(BF16), 0x429A),
+        (13, (times(0.3),), CastFloat(BF16), 0x407A),
+        (2575, (times(0.3), times(0.1)), CastFloat(BF16), 0x429B),
+        (2575, (times(0.3, factor=0.1),), CastFloat(BF16), 0x429A),
     ],
 )
 def test_integer_epilogues(acc, steps, store, expected):
@@ -85,23 +85,25 @@ def test_integer_epilogues(acc, steps, store, expected):
 def test_integer_clamps(bias, shift, expected):
     line = operand(INT8, 1, {0: -128})
     rule = IntegerSum(np.array([bias], np.int32), np.array([shift], np.int32))
-    assert one_output(line, line, rule, (), KeepSum()) == expected
+    assert one_output(line, line, rule, (), StoreInt32()) == expected
 
 
 def test_split_sum_adds_its_groups_in_float16():
     a, b = operand(INT8, 512, {0: 100, 256: -105}), operand(INT4, 512, {0: 7, 256: 5})
-    assert one_output(a, b, SplitSum(256, f32(CUT_SCALE), None, True), (plus(28.78125),), Narrow(FP16)) == 0x5290
+    assert one_output(a, b, SplitSum(256, f32(CUT_SCALE), None, True), (plus(28.78125),), CastFloat(FP16)) == 0x5290
 
 
 @pytest.mark.parametrize(("start", "steps", "expected"), [(1.0, (), 0x0000), (-0.0, (plus(1),), 0x3F80)])
 def test_block_sum_with_the_bias_first_or_last(start, steps, expected):
     a, b = operand(INT8, 256, {0: 1, 128: 1}), operand(INT8, 256, {0: 1, 128: -1})
-    assert one_output(a, b, BlockSum("truncating", f32(start), f32(4096), f32(4096)), steps, Narrow(BF16)) == expected
+    assert (
+        one_output(a, b, BlockSum("truncating", f32(start), f32(4096), f32(4096)), steps, CastFloat(BF16)) == expected
+    )
 
 
 def test_offset_sum():
     rule = OffsetSum(f32(0.3), np.array([0x3C66], np.uint16).view(np.float16).astype(np.float32))
-    assert one_output(operand(INT4, 256, {0: 5}), operand(INT4, 256, {0: 1}), rule, (), Narrow(BF16)) == 0xBE19
+    assert one_output(operand(INT4, 256, {0: 5}), operand(INT4, 256, {0: 1}), rule, (), CastFloat(BF16)) == 0xBE19
 
 
 @pytest.mark.parametrize(
@@ -109,12 +111,14 @@ def test_offset_sum():
 )
 def test_scaled_weights_are_rounded_twice_and_do_not_saturate(weight, scale, expected):
     rule = CubeSum("truncating", weight_scales=np.array([scale], np.uint16).view(ml_dtypes.bfloat16))
-    assert one_output(operand(E4M3, 32, {0: 1}), operand(E2M1, 32, {0: weight}), rule, (), Narrow(BF16)) == expected
+    assert one_output(operand(E4M3, 32, {0: 1}), operand(E2M1, 32, {0: weight}), rule, (), CastFloat(BF16)) == expected
 
 
 def test_weights_divided_by_64():
     rule = CubeSum("truncating", f32(0.5), b_exponent=-6)
-    assert one_output(operand(E4M3, 32, {0: 2}), operand(E2M1, 32, {0: 4}), rule, (times(64),), Narrow(FP16)) == 0x5100
+    assert (
+        one_output(operand(E4M3, 32, {0: 2}), operand(E2M1, 32, {0: 4}), rule, (times(64),), CastFloat(FP16)) == 0x5100
+    )
 
 
 def test_experts_with_gelu_and_mx():
@@ -147,7 +151,7 @@ def test_every_layout_reads_back(rng, layout, k_is_inner, dtype, bits):
 
 @pytest.mark.parametrize("name", SUMS, ids=label)
 def test_any_window_gives_the_jobs_own_bits_and_reports_them(rng, name):
-    job = with_store(rng, matmul_job(rng, name, (2, 66, 131, 40)), Narrow(FP32), random_steps(rng, (2, 66, 131), 2))
+    job = with_store(rng, matmul_job(rng, name, (2, 66, 131, 40)), CastFloat(FP32), random_steps(rng, (2, 66, 131), 2))
     reference.matmul(job)
     window, seen = Window(1, np.array([65, 3]), np.array([130, 0, 64])), []
     observe = lambda name, values, index: seen.append((name, values))  # noqa: E731

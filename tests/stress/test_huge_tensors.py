@@ -8,7 +8,7 @@ from support.kernel_jobs import label
 import quantemu
 from quantemu import _kernels, reference
 from quantemu.formats import FP32, INT4, INT8
-from quantemu.jobs import IntegerSum, MatmulJob, Narrow, Operand
+from quantemu.jobs import CastFloat, IntegerSum, MatmulJob, Operand
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +82,7 @@ def test_operand_positions_past_32_bits(rng, dtype, bits, k_is_inner, block):
     b = Operand(data, dtype, bits, np.zeros(1, np.int64), k_is_inner, *strides)
     a = Operand(data, dtype, bits, np.array([reach]), True, 64, 1)
     found, expected = np.zeros((2, 1, 3, 64), np.float32)
-    _kernels.matmul(MatmulJob(a, b, 3, 64, 64, IntegerSum(), (), Narrow(FP32), found))
-    reference.matmul(MatmulJob(a, b, 3, 64, 64, IntegerSum(), (), Narrow(FP32), expected))
+    _kernels.matmul(MatmulJob(a, b, 3, 64, 64, IntegerSum(), (), CastFloat(FP32), found))
+    reference.matmul(MatmulJob(a, b, 3, 64, 64, IntegerSum(), (), CastFloat(FP32), expected))
     assert expected.any()
     np.testing.assert_array_equal(found, expected)

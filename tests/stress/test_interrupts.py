@@ -12,7 +12,7 @@ from support.twins import running_on
 import quantemu
 from quantemu import _kernels
 from quantemu.formats import E5M2, FP16, INT8
-from quantemu.jobs import ConvertJob, CubeSum, ExtremesJob, IntegerSum, MatmulJob, Narrow, Operand
+from quantemu.jobs import CastFloat, ConvertJob, CubeSum, ExtremesJob, IntegerSum, MatmulJob, Operand
 
 K = 2**16
 ONES = np.broadcast_to(np.ones(K, np.float32), (1, 2**22, K))
@@ -24,7 +24,7 @@ def output(m, n):
 
 def product(dtype, rule, m, n):
     line = Operand(np.arange(K).astype(np.uint8) % 123, dtype, 8, np.zeros(1, np.int64), True, 0, 1)
-    _kernels.matmul(MatmulJob(line, line, m, n, K, rule, (), Narrow(FP16), output(m, n)))
+    _kernels.matmul(MatmulJob(line, line, m, n, K, rule, (), CastFloat(FP16), output(m, n)))
 
 
 def public_product():
@@ -39,7 +39,7 @@ LONG_CALLS = {
     "one row": lambda: product(INT8, IntegerSum(), 1, 2**25),
     "truncating": lambda: product(E5M2, CubeSum("truncating"), 1024, 2**14),
     "rounded": lambda: product(E5M2, CubeSum("rounded"), 1024, 2**14),
-    "convert": lambda: _kernels.convert(ConvertJob(ONES, (), Narrow(FP16), output(*ONES.shape[1:]))),
+    "convert": lambda: _kernels.convert(ConvertJob(ONES, (), CastFloat(FP16), output(*ONES.shape[1:]))),
     "extremes": lambda: _kernels.extremes(ExtremesJob(ONES, (), ONES.shape[1:])),
     "quant_matmul": public_product,
 }

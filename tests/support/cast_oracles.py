@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, ELEMENTS, FP16, FP32, HIF8, INT4, INT8, INT32, UINT8
-from quantemu.jobs import Narrow, Quantize, Rounding
+from quantemu.jobs import CastFloat, Quantize, Rounding
 
 CHECKED_STORES = [
-    *[Narrow(dtype) for dtype in (FP32, FP16, BF16)],
+    *[CastFloat(dtype) for dtype in (FP32, FP16, BF16)],
     *[Quantize(dtype) for dtype in (INT8, UINT8, INT4, INT32, E4M3, E5M2, E2M1, E1M2)],
     Quantize(HIF8, Rounding.NEAREST_AWAY),
 ]
@@ -35,7 +35,7 @@ def library_codes(values, store):
     element = ELEMENTS[store.dtype]
     values = values.astype(np.float32)
     unsigned = f"uint{max(element.bits, 8)}"
-    if isinstance(store, Narrow):
+    if isinstance(store, CastFloat):
         return np.where(np.isnan(values), np.float32(np.nan), values).astype(element.array_type).view(unsigned)
     values = np.where(np.isnan(values), np.float32(0), values)
     if element.lowest is not None:

@@ -8,15 +8,14 @@ from support.kernel_memory import ceil_div, choose, guarded, guarded_codes, lay_
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, ELEMENTS, FP16, FP32, HIF8, INT4, INT8, INT32, UINT8
 from quantemu.jobs import (
     BlockSum,
+    CastFloat,
     ConvertJob,
     CubeSum,
     GeluMx,
     IntegerSum,
-    KeepSum,
     MatmulJob,
     MxJob,
     MxRule,
-    Narrow,
     OffsetSum,
     Op,
     Quantize,
@@ -24,13 +23,14 @@ from quantemu.jobs import (
     ScaleRule,
     SplitSum,
     Step,
+    StoreInt32,
 )
 
 ACCUMULATOR_NAMES = ("truncating", "fp32", "rounded")
 FLOAT_TYPES = (np.float16, ml_dtypes.bfloat16, np.float32)
 MX_DTYPES = (E4M3, E5M2, E2M1, E1M2)
 NARROW_STORES = [
-    Narrow(dtype, nan_to_zero, saturate)
+    CastFloat(dtype, nan_to_zero, saturate)
     for dtype in (FP32, FP16, BF16)
     for nan_to_zero in (False, True)
     for saturate in (False, True)
@@ -150,7 +150,7 @@ def element_codes(rng, dtype, shape, kind="gaussian"):
 
 
 def stored_bits(store):
-    return 32 if isinstance(store, KeepSum) else ELEMENTS[getattr(store, "dtype", INT8)].bits
+    return 32 if isinstance(store, StoreInt32) else ELEMENTS[getattr(store, "dtype", INT8)].bits
 
 
 def with_store(rng, job, store, steps=()):
@@ -167,7 +167,7 @@ def job_from_codes(rng, a, b, dtypes, rule, a_layout=("dense", True), b_layout=(
     """Return a job for codes (problems, m, k) and (problems, n, k) that stores every bit of its sums."""
     (p, m, k), n = a.shape, b.shape[1]
     a, b = lay_out(rng, a, dtypes[0], *a_layout), lay_out(rng, b, dtypes[1], *b_layout)
-    store = KeepSum() if isinstance(rule, IntegerSum) else Narrow(FP32)
+    store = StoreInt32() if isinstance(rule, IntegerSum) else CastFloat(FP32)
     return MatmulJob(a, b, m, n, k, rule, (), store, guarded_codes(rng, (p, m, n), 32))
 
 

@@ -29,7 +29,7 @@ def ttk_row(case, **cells):
         "tensor_dtypes": column(ttk_dtype),
         "tensor_formats": column(lambda tensor: "FRACTAL_NZ" if tensor.is_nz else "ND"),
         "tensor_storage_shapes": column(lambda tensor: tensor.buffer_shape),
-        "tensor_view_strides": column(lambda tensor: tensor.spec.strides),
+        "tensor_view_strides": column(lambda tensor: tensor.desc.strides),
         "attributes": repr({name: getattr(value, "value", value) for name, value in case.attributes.items()}),
         **cells,
     }

@@ -4,7 +4,7 @@ from support.quant_matmul import INT4
 
 from quantemu import AclnnError, pack_int4, unpack_int4
 from quantemu.formats import DType
-from quantemu.tensor import Output, Tensor, as_tensor, describe
+from quantemu.tensor import OutputBuffer, Tensor, as_tensor, describe
 
 VALUES = np.arange(-6, 6).reshape(3, 4).astype(INT4)
 
@@ -13,7 +13,7 @@ VALUES = np.arange(-6, 6).reshape(3, 4).astype(INT4)
 def test_packed_nibbles_leave_their_neighbours(strides, offset):
     data = np.full(10, 0x77, np.uint8)
     tensor = Tensor(describe(DType.ACL_INT4, (3, 4), strides, offset), data)
-    with Output(tensor, "y") as array:
+    with OutputBuffer(tensor, "y") as array:
         array[...] = pack_int4(VALUES, np.uint8)
     wanted = np.full(20, 7)
     wanted[offset + np.tensordot(strides, np.indices((3, 4)), 1)] = VALUES.astype(int)
@@ -23,7 +23,7 @@ def test_packed_nibbles_leave_their_neighbours(strides, offset):
 
 def test_an_unpacked_array_gets_one_value_to_an_element():
     values = np.zeros_like(VALUES, order="F")
-    with Output(as_tensor(values, "y"), "y") as array:
+    with OutputBuffer(as_tensor(values, "y"), "y") as array:
         array[...] = pack_int4(VALUES, np.uint8)
     np.testing.assert_array_equal(values, VALUES)
 
@@ -33,18 +33,18 @@ def test_an_array_that_owns_its_memory_still_overlaps_itself_and_its_views(other
     array = np.zeros((3, 4), np.float32)
     for first, second in ((array, other(array)), (other(array), array)):
         with pytest.raises(AclnnError, match="y must not overlap x"):
-            Output(as_tensor(first, "y"), "y", [("x", as_tensor(second, "x"))])
+            OutputBuffer(as_tensor(first, "y"), "y", [("x", as_tensor(second, "x"))])
 
 
 def test_rows_with_gaps_are_written_in_place_unless_contiguity_is_asked_for():
     rows = np.zeros((3, 8), np.float32)[:, :4]
-    assert np.shares_memory(Output(as_tensor(rows, "y"), "y").array, rows)
-    assert Output(as_tensor(rows, "y"), "y", contiguous=True).array.flags.c_contiguous
+    assert np.shares_memory(OutputBuffer(as_tensor(rows, "y"), "y").array, rows)
+    assert OutputBuffer(as_tensor(rows, "y"), "y", contiguous=True).array.flags.c_contiguous
 
 
 def test_an_error_discards_the_temporary():
     columns = np.zeros((3, 4), order="F")
-    output = Output(as_tensor(columns, "y"), "y")
+    output = OutputBuffer(as_tensor(columns, "y"), "y")
     output.array[...] = 1
     with pytest.raises(KeyError), output:
         raise KeyError

@@ -47,7 +47,7 @@ def _torch_tensor(tensor: CaseTensor, c0: int) -> torch.Tensor:
 
 def _case_tensor(name: str, tensor: Tensor) -> CaseTensor:
     transposed = CaseTensor(tensor.dtype, tensor.shape, tensor.strides).is_transposed
-    c0 = tensor.storage_shape[-1] if tensor.spec.is_nz else 0
+    c0 = tensor.storage_shape[-1] if tensor.desc.is_nz else 0
     return CaseTensor.from_array(tensor.array(name), tensor.dtype, transposed=transposed, c0=c0)
 
 

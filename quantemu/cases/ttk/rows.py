@@ -116,11 +116,11 @@ def load_row(path: Path, row: Row, changes: Changes, alone: bool) -> Case:
             tensor, values = describe_argument(operator, name, entries[name], left), attributes.pop(name, None)
             if name in changes.tensors:
                 continue
-            if name in files and tensor.spec.size:
+            if name in files and tensor.desc.size:
                 entries[name] = data.informed(replace(entries[name], file=files[name], layout="device"), tensor)
             elif values is not None:
                 entries[name] = replace(entries[name], values=values)
-            elif tensor.spec.size:
+            elif tensor.desc.size:
                 lacking[name] = tensor
     if lacking and (files or dumps or folder):
         first = next(iter(lacking))

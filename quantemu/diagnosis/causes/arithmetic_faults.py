@@ -8,7 +8,7 @@ from quantemu.chips import OPTIONS
 from quantemu.diagnosis.causes.candidate import Candidate, modelled
 from quantemu.diagnosis.causes.model import Model
 from quantemu.formats import BF16, ELEMENTS, FP16
-from quantemu.jobs import BlockSum, CubeSum, GeluMx, IntegerSum, Narrow, Op, SplitSum, Step, Sum
+from quantemu.jobs import BlockSum, CastFloat, CubeSum, GeluMx, IntegerSum, Op, SplitSum, Step, Sum
 from quantemu.ops.scale_words import cut_scale
 
 _MINUS_ZERO = np.full((1, 1, 1), -0.0, np.float32)
@@ -103,7 +103,7 @@ def _lost_bias(model: Model) -> Iterator[Candidate]:
 
 def _stores(model: Model) -> Iterator[Candidate]:
     rule, store = model.job.sum, model.job.store
-    if isinstance(store, Narrow) and store.dtype in (FP16, BF16):
+    if isinstance(store, CastFloat) and store.dtype in (FP16, BF16):
         detail = (
             f"the result was cut to {ELEMENTS[store.dtype].name} toward zero, where it should be rounded to nearest"
         )
@@ -116,7 +116,7 @@ def _stores(model: Model) -> Iterator[Candidate]:
         yield modelled("MX group size", detail, model.changed(store=store._replace(group=group)))
     elif isinstance(rule, SplitSum):
         yield _overflow(model.changed(sum=rule._replace(saturate=not rule.saturate)), not rule.saturate)
-    elif isinstance(store, Narrow) and store.nan_to_zero and store.dtype is FP16:
+    elif isinstance(store, CastFloat) and store.nan_to_zero and store.dtype is FP16:
         yield _overflow(model.changed(store=store._replace(saturate=not store.saturate)), not store.saturate)
 
 

@@ -10,7 +10,7 @@ from quantemu import _kernels
 from quantemu.diagnosis.outputs import Output
 from quantemu.diagnosis.slices import problems, stored_dtype, take_depth, take_rows
 from quantemu.formats import ELEMENTS, FP32, DType
-from quantemu.jobs import MX_BLOCK, ConvertJob, Floats, GeluMx, MatmulJob, MxJob, Narrow, Quantize
+from quantemu.jobs import MX_BLOCK, CastFloat, ConvertJob, Floats, GeluMx, MatmulJob, MxJob, Quantize
 from quantemu.layouts import unpack_nibbles
 from quantemu.reference.gelu import gelu_quotient
 from quantemu.reference.trace import Indices
@@ -43,7 +43,7 @@ class Model(NamedTuple):
             total = float_sums(next(parts))
             for part in parts:
                 total += float_sums(part)
-            assert isinstance(job.store, Narrow)
+            assert isinstance(job.store, CastFloat)
             _kernels.convert(ConvertJob(total, job.steps, job.store, out))
             return _output(job, out)
         if isinstance(job.store, GeluMx):
@@ -56,14 +56,14 @@ class Model(NamedTuple):
 
 def _toward_zero(model: Model) -> Output:
     """Take one step back wherever rounding to nearest went away from zero."""
-    nearest, exact = model.run(), model.changed(store=Narrow(FP32)).run()
+    nearest, exact = model.run(), model.changed(store=CastFloat(FP32)).run()
     return replace(nearest, codes=nearest.codes - (np.abs(nearest.values()) > np.abs(exact.values())))
 
 
 def float_sums(job: MatmulJob) -> Floats:
     """Return the sums as the first step, or GELU, sees them."""
     out = _allocate(job, FP32).view(np.float32)
-    _kernels.matmul(job._replace(steps=(), store=Narrow(FP32), out=out))
+    _kernels.matmul(job._replace(steps=(), store=CastFloat(FP32), out=out))
     return out
 
 

@@ -19,12 +19,12 @@ from quantemu.jobs import (
     Floats,
     GeluMx,
     IntegerSum,
-    KeepSum,
     MatmulJob,
     OffsetSum,
     Quantize,
     Requantize,
     SplitSum,
+    StoreInt32,
 )
 from quantemu.reference.casts import round_to
 from quantemu.reference.operands import read_values
@@ -124,7 +124,7 @@ def trace_matmul(job: MatmulJob, uncut: MatmulJob, flat: int) -> list[Stage]:
     width = store.group if isinstance(store, GeluMx) else 1
     trace = Trace(Window(problem, np.array([row]), column - column % width + np.arange(width)), column % width)
     values = _trace_sum(trace, job)
-    if not isinstance(store, KeepSum) and values.dtype != np.float32:
+    if not isinstance(store, StoreInt32) and values.dtype != np.float32:
         values = values.astype(np.float32)
         trace.add("as float32", values, evidence_for(job.steps[0]))
     for step, whole in zip(job.steps, uncut.steps, strict=True):

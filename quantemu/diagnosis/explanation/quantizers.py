@@ -65,7 +65,7 @@ def trace_quantizer(quantizer: Quantizer, flat: int) -> list[Stage]:
 def trace_scale_word(case: Case, flat: int) -> list[Stage]:
     trace, evidence = Trace(Window(0, _ONLY, _ONLY)), EVIDENCE["fixpipe_scale"]
     word = case.run()["out"].codes().flat[flat]
-    given = {name: tensor.array().flat[flat % tensor.spec.size] for name, tensor in case.inputs.items()}
+    given = {name: tensor.array().flat[flat % tensor.desc.size] for name, tensor in case.inputs.items()}
     trace.add("scale", given["scale"], None)
     trace.add("with 10 fraction bits", np.array(word).astype(np.uint32).view(np.float32), evidence)
     if "offset" in given:

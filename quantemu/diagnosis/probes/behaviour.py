@@ -13,11 +13,11 @@ from quantemu.diagnosis.probes.matrix_unit import play_cube
 from quantemu.formats import E4M3, FP16
 from quantemu.jobs import (
     MX_BLOCK,
+    CastFloat,
     CubeSum,
     GeluMx,
     IntegerSum,
     MatmulJob,
-    Narrow,
     Quantize,
     Requantize,
 )
@@ -73,7 +73,7 @@ def _integers(job: MatmulJob, window: Window, behaviour: Behaviour) -> NDArray[A
         if behaviour.get("req8.clamp") == "no 9-bit clamp":
             scaled, offsets = np.rint(scaled) + offsets, np.zeros_like(offsets)
         return requantize(scaled, offsets, signed)
-    assert isinstance(job.store, Narrow)
+    assert isinstance(job.store, CastFloat)
     if job.store.dtype is not FP16:
         return narrow(scaled, job.store)
     if behaviour.get("deqf16.rounding") == "once":

@@ -19,7 +19,7 @@ from quantemu.ops.checks import (
 )
 from quantemu.ops.grouped.operation import GroupedMatmul
 from quantemu.ops.mx_rules import HIGHEST_DST_TYPE_MAX, LOWEST_DST_TYPE_MAX, SCALE_ALGS, mx_rule
-from quantemu.tensor import Spec, Tensor, as_int
+from quantemu.tensor import Tensor, TensorDesc, as_int
 
 
 class Variant(NamedTuple):
@@ -42,13 +42,13 @@ MOST_EXPERTS = 1024
 _ZERO_TOLERANCE = 1e-6  # of dstTypeMax
 
 
-def _is_transposed(weight: Spec) -> bool:
+def _is_transposed(weight: TensorDesc) -> bool:
     # The chip compares strides literally, even on an axis of length 1.
     _, k, n = weight.shape
     return weight.strides == (k * n, 1, k)
 
 
-def weight_storage_shape(weight: Spec, x_dtype: DType) -> Shape:
+def weight_storage_shape(weight: TensorDesc, x_dtype: DType) -> Shape:
     """Return the FRACTAL_NZ storage shape that an (E, K, N) weight with these strides must have."""
     stored = swapped(weight.shape) if _is_transposed(weight) else weight.shape
     return nz_shape(stored, VARIANT_OF_X.get(x_dtype, _FP8).c0)
@@ -65,7 +65,7 @@ def _scale_rule(y_dtype: DType, scale_alg: object, dst_type_max: object) -> MxRu
 
 
 def _check_weight_kind(weight: Tensor, variant: Variant) -> None:
-    if weight.spec.is_array and not weight.spec.is_nz:
+    if weight.desc.is_array and not weight.desc.is_nz:
         raise AclnnError("weight must be FRACTAL_NZ, got a bare array; convert it with quantemu.to_nz")
     check_rank(weight, "weight", 3)
     check_dtype(weight, "weight", variant.weight, f"for an {variant.name} x")
@@ -74,14 +74,16 @@ def _check_weight_kind(weight: Tensor, variant: Variant) -> None:
 
 def _check_transposition(x: Tensor, x_scale: Tensor, weight: Tensor, weight_scale: Tensor) -> bool:
     """Return whether the weight is transposed."""
-    transposed = _is_transposed(weight.spec)
-    if not weight_scale.spec.bare and transposed != (weight_scale.strides[1:] == (2, 2 * weight_scale.shape[1], 1)):
+    transposed = _is_transposed(weight.desc)
+    if not weight_scale.desc.from_numpy and transposed != (
+        weight_scale.strides[1:] == (2, 2 * weight_scale.shape[1], 1)
+    ):
         raise AclnnError(
             "weight and weightScale must both be transposed, with strides (K*N, 1, K) and (any, 2, 2*ceil(K/64), 1), "
             f"or both be plain, got weight {weight.shape} with strides {weight.strides} and weightScale "
             f"{weight_scale.shape} with strides {weight_scale.strides}"
         )
-    if not x.spec.bare and x.strides == (1, x.shape[0]) and (1, 1) not in (x.shape, x_scale.shape[:2]):
+    if not x.desc.from_numpy and x.strides == (1, x.shape[0]) and (1, 1) not in (x.shape, x_scale.shape[:2]):
         raise AclnnError(f"x must not be transposed, got shape {x.shape} with strides {x.strides}")
     return transposed
 
@@ -137,7 +139,7 @@ def check_grouped(
     check_shape(weight_scale, "weightScale", (experts, pairs, n, 2), "(len(groupList), ceil(K/64), N, 2)")
     check_shape(weight, "weight", (experts, k, n), "(len(groupList), K, N)")
     layout = "when its strides say that it is transposed" if transposed else "when it is not transposed"
-    check_storage(weight, "weight", weight_storage_shape(weight.spec, x.dtype), layout)
+    check_storage(weight, "weight", weight_storage_shape(weight.desc, x.dtype), layout)
 
     return GroupedMatmul(
         target, x, group_list, weight, weight_scale, x_scale, y_dtype, rule, list_type == 1, transposed

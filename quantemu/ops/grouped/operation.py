@@ -16,11 +16,11 @@ from quantemu.jobs import MX_BLOCK, Bytes, CubeSum, GeluMx, MatmulJob, MxRule
 from quantemu.ops.checks import given_tensor
 from quantemu.ops.operands import MatrixLayout, usable_workspace
 from quantemu.ops.results import Result
-from quantemu.tensor import Output, Spec, Tensor, describe
+from quantemu.tensor import OutputBuffer, Tensor, TensorDesc, describe
 
 
 @lru_cache(1024)
-def _layouts(x: Spec, weight: Spec, transposed: bool) -> tuple[MatrixLayout, MatrixLayout]:
+def _layouts(x: TensorDesc, weight: TensorDesc, transposed: bool) -> tuple[MatrixLayout, MatrixLayout]:
     experts = weight.shape[:1]
     return (
         MatrixLayout(x, x.dtype, experts, k_axis=-1),
@@ -50,7 +50,7 @@ class GroupedMatmul:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.x.spec.size and self.weight.spec.size)
+        return not (self.x.desc.size and self.weight.desc.size)
 
     def row_ends(self) -> list[int]:
         """Read groupList, and return where each expert's rows end."""
@@ -75,7 +75,7 @@ class GroupedMatmul:
     def stored_weight_scale(self) -> Tensor:
         """Return the tensor that the scales are read from. The chip takes a transposed one to be dense."""
         scale = self.weight_scale
-        if not self.transposed or scale.spec.bare:
+        if not self.transposed or scale.desc.from_numpy:
             return scale
         experts, pairs, n, _ = scale.shape
         strides = (n * pairs * 2, *scale.strides[1:])
@@ -84,7 +84,7 @@ class GroupedMatmul:
     def job(self, y: NDArray[Any], y_scale: NDArray[Any], row_ends: list[int]) -> MatmulJob:
         """Return the job for outputs in the form of `Result.allocate`. They need not have the unowned rows."""
         m, (_, k, n) = len(y), self.weight.shape
-        left, right = _layouts(self.x.spec, self.weight.spec, self.transposed)
+        left, right = _layouts(self.x.desc, self.weight.desc, self.transposed)
         options = self.target.options
         cube = CubeSum(
             options.accumulator,
@@ -98,12 +98,12 @@ class GroupedMatmul:
 
 
 def _first_rows(tensor: Tensor, name: str, rows: int) -> Tensor:
-    data, spec = tensor.checked_data(name), tensor.spec
-    if rows == spec.shape[0]:
+    data, desc = tensor.checked_data(name), tensor.desc
+    if rows == desc.shape[0]:
         return tensor
-    if spec.is_array:
-        return given_tensor(data[:rows], name, spec.dtype)
-    return Tensor(describe(spec.dtype, (rows, *spec.shape[1:]), spec.strides, spec.offset), data)
+    if desc.is_array:
+        return given_tensor(data[:rows], name, desc.dtype)
+    return Tensor(describe(desc.dtype, (rows, *desc.shape[1:]), desc.strides, desc.offset), data)
 
 
 class GroupedPlan:
@@ -140,8 +140,8 @@ class GroupedPlan:
         if not ends[-1]:
             return
         with (
-            Output(y, "y", [*inputs, ("yScale", y_scale)]) as codes,
-            Output(y_scale, "yScale", inputs, contiguous=True) as scales,
+            OutputBuffer(y, "y", [*inputs, ("yScale", y_scale)]) as codes,
+            OutputBuffer(y_scale, "yScale", inputs, contiguous=True) as scales,
         ):
             workspace = usable_workspace(workspace, [y, y_scale, *(tensor for _, tensor in inputs)])
             _kernels.matmul(operation.job(codes, scales, ends), workspace)

@@ -121,9 +121,9 @@ class FormatCastPlan:
 
     def __init__(self, chip: Chip, source: Tensor, destination: Tensor) -> None:
         self.source, self.destination = source, destination
-        self.to_nz = destination.spec.is_nz
+        self.to_nz = destination.desc.is_nz
         nd, nz, nz_name = (source, destination, "dstTensor") if self.to_nz else (destination, source, "srcTensor")
-        if nd.format not in _PLAIN or not nz.spec.is_nz:
+        if nd.format not in _PLAIN or not nz.desc.is_nz:
             in_scope = {source.format, destination.format} <= {*_PLAIN, *NZ_FORMATS}
             status = Status.ACLNN_ERR_PARAM_INVALID if in_scope else Status.ACLNN_ERR_RUNTIME_ERROR
             raise _unknown_pair(source.format, destination.format, status)
@@ -141,7 +141,7 @@ class FormatCastPlan:
             if source.dtype is E2M1 and source.shape[-1] % 2:
                 raise AclnnError(f"the last axis of an FP4 dstTensor must be even, got shape {source.shape}")
         # Only an NzWeight gets this far with other strides, and its fractals then tile the transposed matrices.
-        self.transposed = nz.spec.bare and nz.spec.holds_nz and nz.strides != contiguous_strides(nz.shape)
+        self.transposed = nz.desc.from_numpy and nz.desc.holds_nz and nz.strides != contiguous_strides(nz.shape)
         self.stored_shape = swapped(nz.shape) if self.transposed else nz.shape
         check_storage(nz, nz_name, _storage_shape(nz.dtype, self.stored_shape, max(self.c0, 1)))
 
@@ -162,13 +162,13 @@ class FormatCastPlan:
             return
         destination.checked_data("dstTensor")
         values = storage_of(source).array("srcTensor")
-        if source.spec.holds_nz:
+        if source.desc.holds_nz:
             if source.dtype is E8M0:
                 values = _scales_to_nd(values, source.shape[-2])
             else:
                 values = nz_to_nd(values, *self.stored_shape[-2:])
         if self.transposed:
             values = values.swapaxes(-1, -2)
-        if destination.spec.holds_nz:
+        if destination.desc.holds_nz:
             values = _scales_to_nz(values) if source.dtype is E8M0 else nd_to_nz(values, self.c0)
         store(values, destination, "dstTensor", [("srcTensor", source)])

@@ -71,9 +71,9 @@ class Int4PackPlan:
                 f"got shape {weight.shape}"
             )
         check_shape(packed, _NAME, (*rows, columns // self.carried))
-        if not (packed.spec.is_array or packed.spec.is_contiguous):  # a transposed NzWeight won't do either
+        if not (packed.desc.is_array or packed.desc.is_contiguous):  # a transposed NzWeight won't do either
             raise AclnnError(f"{_NAME} must be contiguous, got shape {packed.shape} with strides {packed.strides}")
-        if packed.spec.is_nz:
+        if packed.desc.is_nz:
             lasts = [width // self.carried for width in packings[packed.dtype]]
             last = packed.storage_shape[-1] if packed.storage_shape else 0
             check_choice(last, f"the last storage axis of {_NAME}", lasts, f"for {packed.dtype.name} on {chip.value}")
@@ -83,7 +83,7 @@ class Int4PackPlan:
     def run(self, workspace: Bytes | None) -> None:
         self.packed.checked_data(_NAME)
         codes = _codes(self.weight.array("weight"))
-        if self.packed.spec.holds_nz:
+        if self.packed.desc.holds_nz:
             codes = nd_to_nz(codes, self.c0)
         values = pack_nibbles(codes).view(np.uint32) if self.carried > 1 else codes
         store(values, self.packed, _NAME, [("weight", self.weight)])

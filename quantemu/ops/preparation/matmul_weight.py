@@ -10,7 +10,7 @@ from quantemu.layouts import Shape, nd_to_nz, nz_shape
 from quantemu.ops.checks import check_dtype, check_format, check_rank
 from quantemu.ops.plan import NothingToDo, Plan
 from quantemu.ops.preparation.storing import store
-from quantemu.tensor import Spec, Tensor, describe
+from quantemu.tensor import Tensor, TensorDesc, describe
 
 HIGHEST_RANKS = {ASCEND_910B: {INT8: 6, FP16: 3, BF16: 3}, ASCEND_950: {INT8: 6, FP16: 2, BF16: 2}}
 
@@ -34,7 +34,7 @@ def matmul_weight_size(shape: Shape, dtype: DType) -> int:
 class _InPlacePlan:
     workspace_size = 0
 
-    def __init__(self, weight: Tensor, before: Spec, after: Spec) -> None:
+    def __init__(self, weight: Tensor, before: TensorDesc, after: TensorDesc) -> None:
         self.weight, self.before, self.after = weight, before, after
 
     def check_buffer(self) -> None:
@@ -55,9 +55,9 @@ class _InPlacePlan:
 
 def plan_matmul_weight(chip: Chip, weight: Tensor) -> Plan:
     """Relabel `weight` as NZ, and return the plan that moves its bytes to match."""
-    before = weight.spec
+    before = weight.desc
     check_format(weight, _NAME, Format.ACL_FORMAT_ND)
-    if before.bare:
+    if before.from_numpy:
         raise AclnnError(
             f"{_NAME} must come from aclCreateTensor, because its descriptor changes, got a bare array; "
             "quantemu.to_nz converts an array"
@@ -71,5 +71,5 @@ def plan_matmul_weight(chip: Chip, weight: Tensor) -> Plan:
     plan = _InPlacePlan(weight, before, after)
     if weight.data is not None:  # fail while the label is still true of the bytes
         plan.check_buffer()
-    weight.spec = after
+    weight.desc = after
     return plan

@@ -9,7 +9,7 @@ from quantemu.formats import E2M1, E4M3, FP32, INT4, INT32, DType, Format
 from quantemu.layouts import Shape, is_transposed_view, swapped
 from quantemu.ops.operands import CARRIED
 from quantemu.ops.quant_matmul.entries import V3, V4, V5, WEIGHT_NZ, Entry
-from quantemu.tensor import Spec, Tensor
+from quantemu.tensor import Tensor, TensorDesc
 
 NAMES = ("x1", "x2", "x1Scale", "x2Scale", "yScale", "x1Offset", "x2Offset", "yOffset", "bias", "out")
 _OLD_NAMES = {"x1Scale": "pertokenScaleOptional", "x2Scale": "scale", "x2Offset": "offset"}
@@ -38,11 +38,11 @@ class Arguments(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """All that phase 1 looks at. `specs` has a key for each of `NAMES` that is present."""
+    """All that phase 1 looks at. `descs` has a key for each of `NAMES` that is present."""
 
     entry: Entry
     chip: Chip
-    specs: dict[str, Spec]
+    descs: dict[str, TensorDesc]
     transpose_x1: bool
     transpose_x2: bool
     group_size: int | None  # None, from the NumPy API, is whichever fits
@@ -57,7 +57,7 @@ class Call:
 
     @property
     def reads_nz(self) -> bool:
-        label = self.specs["x2"].format
+        label = self.descs["x2"].format
         alias = self.is_v5 and label is Format.ACL_FORMAT_FRACTAL_NZ_C0_32
         return self.is_weight_nz or alias or label is Format.ACL_FORMAT_FRACTAL_NZ
 
@@ -71,7 +71,7 @@ class Matrix:
     """x1 or x2. The stored matrix is the view, or its transpose if `folded`; its last axis is the inner one."""
 
     name: str
-    spec: Spec
+    desc: TensorDesc
     dtype: DType  # after unpacking
     flag: bool  # transposeX1 or transposeX2, as passed
     folded: bool
@@ -83,12 +83,12 @@ class Matrix:
 
     @property
     def batch(self) -> Shape:
-        return self.spec.shape[:-2]
+        return self.desc.shape[:-2]
 
     @property
     def stored(self) -> tuple[int, int]:
-        *_, rows, columns = swapped(self.spec.shape) if self.folded else self.spec.shape
-        return rows, columns * (1 if self.dtype is self.spec.dtype else CARRIED)
+        *_, rows, columns = swapped(self.desc.shape) if self.folded else self.desc.shape
+        return rows, columns * (1 if self.dtype is self.desc.dtype else CARRIED)
 
     @property
     def k(self) -> int:
@@ -106,33 +106,33 @@ class Matrix:
 
     def oriented(self, transposed: bool, why: str, any_layout: bool) -> "Matrix":
         """Return the matrix with that value of its folded flag, or raise if it can't be read so."""
-        plain = self.spec.is_array and not self.spec.is_nz and self.dtype is self.spec.dtype
+        plain = self.desc.is_array and not self.desc.is_nz and self.dtype is self.desc.dtype
         if self.transposed == transposed or self.either_way or (any_layout and plain):
             return replace(self, folded=self.flag != transposed, either_way=False)
         flag = f"transpose{self.name.upper()}"
-        seen = f"{flag} = {self.flag} with strides {self.spec.strides}"
+        seen = f"{flag} = {self.flag} with strides {self.desc.strides}"
         if self.folded:
             seen += ", a transposed view, which inverts the flag"
-        if self.spec.bare and self.spec.is_nz:
+        if self.desc.from_numpy and self.desc.is_nz:
             seen += "; choose the other layout with to_nz(..., transposed=...)"
         wanted = f"be transposed, by {flag} or as a transposed view," if transposed else "not be transposed"
         raise AclnnError(f"{self.name} must {wanted} {why}, got {seen}")
 
 
-def _matrix(name: str, spec: Spec, dtype: DType, flag: bool) -> Matrix:
-    folded = is_transposed_view(spec.shape, spec.strides)
-    if not spec.bare or spec.is_nz:
-        return Matrix(name, spec, dtype, flag, folded)
-    folded = folded or 0 < abs(spec.live_strides[-2]) < abs(spec.live_strides[-1])
-    return Matrix(name, spec, dtype, flag, folded, either_way=folded and dtype is spec.dtype)
+def _matrix(name: str, desc: TensorDesc, dtype: DType, flag: bool) -> Matrix:
+    folded = is_transposed_view(desc.shape, desc.strides)
+    if not desc.from_numpy or desc.is_nz:
+        return Matrix(name, desc, dtype, flag, folded)
+    folded = folded or 0 < abs(desc.live_strides[-2]) < abs(desc.live_strides[-1])
+    return Matrix(name, desc, dtype, flag, folded, either_way=folded and dtype is desc.dtype)
 
 
 def matrices(call: Call) -> tuple[Matrix, Matrix]:
     """Fold and unpack x1 and x2."""
     for name in ("x1", "x2"):
-        if len(call.specs[name].shape) < 2:
-            raise AclnnError(f"{name} must have 2 to 6 axes, got shape {call.specs[name].shape}")
-    left, right = call.specs["x1"], call.specs["x2"]
+        if len(call.descs[name].shape) < 2:
+            raise AclnnError(f"{name} must have 2 to 6 axes, got shape {call.descs[name].shape}")
+    left, right = call.descs["x1"], call.descs["x2"]
     carried = {INT32: INT4}
     x1 = _matrix("x1", left, carried.get(left.dtype, left.dtype), call.transpose_x1)
     if call.is_weight_nz and left.dtype is E4M3:
@@ -141,8 +141,8 @@ def matrices(call: Call) -> tuple[Matrix, Matrix]:
 
     # Folding a carrier changes which axis is packed. A bare one's memory order must not decide that, so it folds
     # only if the call would otherwise be wrong.
-    if left.bare and x1.dtype is not left.dtype and not x1.flag:
+    if left.from_numpy and x1.dtype is not left.dtype and not x1.flag:
         x1 = replace(x1, folded=False)
-    if right.bare and not right.is_nz and x2.dtype is not right.dtype and replace(x2, folded=False).k == x1.k:
+    if right.from_numpy and not right.is_nz and x2.dtype is not right.dtype and replace(x2, folded=False).k == x1.k:
         x2 = replace(x2, folded=False)
     return x1, x2

@@ -10,17 +10,17 @@ from quantemu.jobs import (
     OFFSET_GROUP,
     SCALE_BLOCK,
     BlockSum,
+    CastFloat,
     CubeSum,
     Floats,
     IntegerSum,
-    KeepSum,
-    Narrow,
     OffsetSum,
     Op,
     Requantize,
     SplitSum,
     Step,
     Store,
+    StoreInt32,
     Sum,
 )
 from quantemu.ops.quant_matmul.checks import Problem
@@ -30,7 +30,7 @@ from quantemu.ops.quant_matmul.offsets import a8w4_offset, warn_of_unread_offset
 Recipe = tuple[Sum, tuple[Step, ...], Store]
 
 _MULTIPLY, _ADD = Op.MULTIPLY, Op.ADD
-_NARROW = {dtype: Narrow(dtype) for dtype in (FP16, BF16, FP32)}
+_NARROW = {dtype: CastFloat(dtype) for dtype in (FP16, BF16, FP32)}
 _PLAIN_SUM = IntegerSum()
 _FP4_AS_E4M3 = -6  # the chip moves FP4 bits into an E4M3 byte, which scales them by this power of two
 
@@ -60,15 +60,15 @@ def _saturates(problem: Problem) -> bool:
     return problem.target.options.fixpipe_overflow == "saturate"
 
 
-def _fixpipe_store(problem: Problem) -> Narrow:
+def _fixpipe_store(problem: Problem) -> CastFloat:
     """Return how Fixpipe narrows a scaled int32 sum."""
-    return Narrow(problem.out_dtype, True, problem.out_dtype is BF16 or _saturates(problem))
+    return CastFloat(problem.out_dtype, True, problem.out_dtype is BF16 or _saturates(problem))
 
 
 def _vector_steps(inputs: Inputs) -> tuple[Step, ...]:
     """Return the one order in which Ascend950's vector unit scales a sum."""
     scale = Step("x2Scale", _MULTIPLY, inputs.floats("x2Scale"))
-    if "x1Scale" not in inputs.problem.specs:
+    if "x1Scale" not in inputs.problem.descs:
         return scale, *_bias_step(inputs)
     return scale, Step("x1Scale", _MULTIPLY, inputs.token_scales()), *_bias_step(inputs)
 
@@ -84,7 +84,7 @@ def premultiplies(problem: Problem) -> bool:
 
 def _unscaled(problem: Problem, inputs: Inputs) -> Recipe:
     inputs.check_unread("x2Scale")
-    return _integer_sum(inputs), (), KeepSum()
+    return _integer_sum(inputs), (), StoreInt32()
 
 
 def _integer_words(problem: Problem, inputs: Inputs) -> Recipe:
@@ -106,7 +106,7 @@ def _integer_float_scale(problem: Problem, inputs: Inputs) -> Recipe:
             return total, (Step("Fixpipe x2Scale", _MULTIPLY, inputs.cut(scale)),), _fixpipe_store(problem)
     elif bias:
         bias = (_ADD_ZERO, *bias)
-    elif scale.size == 1 or problem.specs["x2Scale"].dtype is not BF16:
+    elif scale.size == 1 or problem.descs["x2Scale"].dtype is not BF16:
         scale = scale + np.float32(0)
     return total, (Step("x2Scale", _MULTIPLY, scale), *bias), _NARROW[BF16]
 
@@ -172,7 +172,7 @@ def _mx(problem: Problem, inputs: Inputs) -> Recipe:
 def _mx_a8w4(problem: Problem, inputs: Inputs) -> Recipe:
     total = _mx_sum(problem, inputs)._replace(b_exponent=_FP4_AS_E4M3)
     if total.start is not None:  # the bias is scaled down too, in its own dtype
-        start = np.ldexp(total.start, _FP4_AS_E4M3).astype(problem.specs["bias"].array_type)
+        start = np.ldexp(total.start, _FP4_AS_E4M3).astype(problem.descs["bias"].array_type)
         total = total._replace(start=start.astype(np.float32))
     return total, (_UNDO_FP4_SHIFT,), _NARROW[problem.out_dtype]
 

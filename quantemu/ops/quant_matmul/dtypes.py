@@ -27,7 +27,7 @@ def _listed(dtypes: Iterable[DType | None]) -> str:
 
 def _choices(call: Call, row: Row, name: str) -> Choices:
     if name == "bias" and row.is_a8w4 and len(row.bias) > 1:
-        return None, call.specs["out"].dtype
+        return None, call.descs["out"].dtype
     choices: Choices = getattr(row, _COLUMNS[name])
     return (None, *choices) if name == "yOffset" and call.entry.logical else choices
 
@@ -37,21 +37,21 @@ def _rows_for_pair(call: Call, x1: Matrix, x2: Matrix) -> list[Row]:
     if rows := [row for row in rows_on(call.chip) if pair in row.pairs]:
         return rows
     pairs = [known for row in rows_on(call.chip) for known in row.pairs]
-    seen = f"{x1.spec.dtype.name} and {x2.spec.dtype.name}"
+    seen = f"{x1.desc.dtype.name} and {x2.desc.dtype.name}"
     if any(pair in row.pairs for row in ROWS):
         raise AclnnError(
             f"x1 and x2 must have dtypes that {call.chip} multiplies, got {seen}, which the other chip does"
         )
     if partners := [right for left, right in pairs if left is x1.dtype]:
-        raise AclnnError(f"x2 must be {_listed(partners)} when x1 is {x1.dtype.name}, got {x2.spec.dtype.name}")
-    raise AclnnError(f"x1 must be {_listed(left for left, _ in pairs)} on {call.chip}, got {x1.spec.dtype.name}")
+        raise AclnnError(f"x2 must be {_listed(partners)} when x1 is {x1.dtype.name}, got {x2.desc.dtype.name}")
+    raise AclnnError(f"x1 must be {_listed(left for left, _ in pairs)} on {call.chip}, got {x1.desc.dtype.name}")
 
 
 def _is_grouped(call: Call, x1: Matrix, x2: Matrix) -> bool:
-    rank = len(call.specs["x2Scale"].shape)
+    rank = len(call.descs["x2Scale"].shape)
     if (x1.dtype, x2.dtype) == (INT8, INT4):
         return rank != 1
-    return rank >= 2 and "x1Scale" in call.specs and len(call.specs["x1Scale"].shape) >= 2
+    return rank >= 2 and "x1Scale" in call.descs and len(call.descs["x1Scale"].shape) >= 2
 
 
 def _check_offered(call: Call, row: Row, x1: Matrix, x2: Matrix) -> None:
@@ -75,7 +75,7 @@ def choose_row(call: Call, x1: Matrix, x2: Matrix) -> Row:
     if Scaling.CHANNEL in excluded:
         given.append("the scales have two or more axes")
     for name in _COLUMNS:
-        dtype = call.specs[name].dtype if name in call.specs else None
+        dtype = call.descs[name].dtype if name in call.descs else None
         fitting = [row for row in rows if dtype in _choices(call, row, name)]
         if not fitting:
             choices = [choice for row in rows for choice in _choices(call, row, name)]

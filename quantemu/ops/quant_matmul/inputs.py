@@ -39,7 +39,7 @@ class Inputs:
 
     def floats(self, name: str) -> Floats:
         array = self.array(name)
-        return array if self.problem.specs[name].dtype is FP32 else array.astype(np.float32)
+        return array if self.problem.descs[name].dtype is FP32 else array.astype(np.float32)
 
     def token_scales(self) -> Floats:
         """Return x1Scale as a column."""
@@ -47,11 +47,11 @@ class Inputs:
         return scales[:, None] if scales.ndim == 1 else scales
 
     def integer_bias(self) -> Ints | None:
-        bias = self.problem.specs.get("bias")
+        bias = self.problem.descs.get("bias")
         return self.array("bias") if bias is not None and bias.dtype is INT32 else None
 
     def float_bias(self) -> Floats | None:
-        bias = self.problem.specs.get("bias")
+        bias = self.problem.descs.get("bias")
         return self.floats("bias") if bias is not None and bias.dtype is not INT32 else None
 
     def batched(self, name: str, rank: int) -> NDArray[Any]:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from quantemu import _kernels
 from quantemu.formats import INT4
-from quantemu.jobs import Floats, IntegerSum, Ints, KeepSum, MatmulJob, Operand, SplitSum
+from quantemu.jobs import Floats, IntegerSum, Ints, MatmulJob, Operand, SplitSum, StoreInt32
 from quantemu.ops.plan import warn
 from quantemu.ops.quant_matmul.inputs import Inputs
 from quantemu.ops.scale_words import word_offsets
@@ -37,7 +37,7 @@ def _correction(inputs: Inputs, split: SplitSum) -> NDArray[np.float64]:
     weight = weight._replace(starts=weight.starts + step * np.arange(groups))
     ones = _ONES._replace(starts=np.zeros(groups, np.int64))
     sums = np.empty((groups, 1, problem.n), np.int32)
-    _kernels.matmul(MatmulJob(ones, weight, 1, problem.n, split.group, IntegerSum(), (), KeepSum(), sums))
+    _kernels.matmul(MatmulJob(ones, weight, 1, problem.n, split.group, IntegerSum(), (), StoreInt32(), sums))
     total = np.zeros(problem.n)
     for group_sums, scales in zip(sums[:, 0], split.scales, strict=True):  # in order, so that no host reorders it
         total += group_sums * scales.astype(np.float64)
@@ -46,7 +46,7 @@ def _correction(inputs: Inputs, split: SplitSum) -> NDArray[np.float64]:
 
 def a8w4_offset(inputs: Inputs, split: SplitSum) -> Floats:
     """Return the yOffset that the chip adds."""
-    given = inputs.floats("yOffset") if "yOffset" in inputs.problem.specs else np.zeros(1, np.float32)
+    given = inputs.floats("yOffset") if "yOffset" in inputs.problem.descs else np.zeros(1, np.float32)
     if inputs.problem.entry.logical:
         return (_correction(inputs, split) + given).astype(np.float32)
     if not given.any() and _correction(inputs, split).any():

@@ -16,7 +16,7 @@ from quantemu.ops.quant_matmul.entries import Entry
 from quantemu.ops.quant_matmul.inputs import Inputs
 from quantemu.ops.quant_matmul.rows import Row
 from quantemu.ops.results import Result
-from quantemu.tensor import Output
+from quantemu.tensor import OutputBuffer
 
 
 class QuantMatmulPlan:
@@ -46,7 +46,7 @@ class QuantMatmulPlan:
         """Run the call into a new array of its output's shape, which spares it the checks of a caller's memory."""
         out = self._allocate()
         _kernels.matmul(exactly(self._job, out))
-        return out.reshape(self.problem.specs["out"].shape)
+        return out.reshape(self.problem.descs["out"].shape)
 
     def _check_size(self) -> None:
         problem = self.problem
@@ -74,7 +74,7 @@ class QuantMatmulPlan:
             tensors = tensors._replace(x2=weight)
         assert tensors.out is not None
         others = [(name, tensors[position]) for position, name in problem.inputs]
-        with Output(tensors.out, "out", others, contiguous=len(problem.batch) > 1) as out:
+        with OutputBuffer(tensors.out, "out", others, contiguous=len(problem.batch) > 1) as out:
             job = self._job(out.reshape(problem.count, problem.m, problem.n))
             _kernels.matmul(job, usable_workspace(workspace, tensors))
 
@@ -83,8 +83,8 @@ def plan_quant_matmul(
     entry: Entry, target: Target, tensors: Arguments, transpose_x1: bool, transpose_x2: bool, group_size: int | None
 ) -> QuantMatmulPlan | NothingToDo:
     """Check a call, issue its warnings and return its plan."""
-    specs = [None if tensor is None else tensor.spec for tensor in tensors]
-    problem = check(entry, target, transpose_x1, transpose_x2, group_size, *specs)
+    descs = [None if tensor is None else tensor.desc for tensor in tensors]
+    problem = check(entry, target, transpose_x1, transpose_x2, group_size, *descs)
     if problem is None:
         return NothingToDo()
     for message in problem.warnings:

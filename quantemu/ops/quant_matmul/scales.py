@@ -7,7 +7,7 @@ from quantemu.jobs import MX_BLOCK, OFFSET_GROUP, SCALE_BLOCK
 from quantemu.layouts import Shape, ceil_div, is_transposed_view, swapped
 from quantemu.ops.quant_matmul.arguments import Call, Matrix
 from quantemu.ops.quant_matmul.rows import GroupSize, Row, Scaling
-from quantemu.tensor import Spec
+from quantemu.tensor import TensorDesc
 
 SIDE_INPUTS = ("x1Scale", "x2Scale", "x2Offset", "yScale", "yOffset", "bias")
 
@@ -45,27 +45,27 @@ def _wanted_shapes(
     return wanted
 
 
-def _last_swappable(spec: Spec) -> int:
-    return -2 if spec.dtype is E8M0 else -1
+def _last_swappable(desc: TensorDesc) -> int:
+    return -2 if desc.dtype is E8M0 else -1
 
 
-def _readings(row: Row, name: str, spec: Spec, x1: Matrix, x2: Matrix) -> list[bool]:
+def _readings(row: Row, name: str, desc: TensorDesc, x1: Matrix, x2: Matrix) -> list[bool]:
     """Return, best first, whether to swap the tensor's axes to get it as an untransposed matrix would have it."""
-    last = _last_swappable(spec)
-    if len(spec.shape) < 1 - last:
+    last = _last_swappable(desc)
+    if len(desc.shape) < 1 - last:
         return [False]
-    folds = not spec.bare and is_transposed_view(spec.shape, spec.strides, last)
+    folds = not desc.from_numpy and is_transposed_view(desc.shape, desc.strides, last)
     matrix = {"x1Scale": x1, "x2Scale": x2, "x2Offset": x2}.get(name)
     if matrix is None or row.scaling is Scaling.CHANNEL:
         return [folds]
     if row.scaling is Scaling.GROUP:  # these are stored one way whatever the flag
-        return [False, matrix.folded] if spec.bare and matrix is x2 and row.transpose_x2 else [folds]
-    if row.number == 15 and 1 in spec.shape[-3:-1]:
+        return [False, matrix.folded] if desc.from_numpy and matrix is x2 and row.transpose_x2 else [folds]
+    if row.number == 15 and 1 in desc.shape[-3:-1]:
         return [matrix.flag, not matrix.flag]
     as_the_chip_does, by_logical_index = folds != matrix.transposed, matrix.flag
-    if spec.bare:
+    if desc.from_numpy:
         return [by_logical_index]
-    return [by_logical_index, as_the_chip_does] if matrix.spec.bare else [as_the_chip_does]
+    return [by_logical_index, as_the_chip_does] if matrix.desc.from_numpy else [as_the_chip_does]
 
 
 def check_side_inputs(
@@ -75,18 +75,18 @@ def check_side_inputs(
     wanted = _wanted_shapes(call, row, x1, x2, batch, groups)
     swaps = {}
     for name in SIDE_INPUTS:
-        if (spec := call.specs.get(name)) is None:
+        if (desc := call.descs.get(name)) is None:
             continue
-        last, readings = _last_swappable(spec), _readings(row, name, spec, x1, x2)
-        fitting = [swap for swap in readings if (swapped(spec.shape, last) if swap else spec.shape) in wanted[name]]
+        last, readings = _last_swappable(desc), _readings(row, name, desc, x1, x2)
+        fitting = [swap for swap in readings if (swapped(desc.shape, last) if swap else desc.shape) in wanted[name]]
         if not fitting:
             shapes = (swapped(s, last) if readings[0] and len(s) >= 1 - last else s for s in wanted[name])
             message = f"{call.called(name)} must have shape {' or '.join(dict.fromkeys(map(str, shapes)))} "
-            message += f"in mode {row.mode}, got {spec.shape}"
-            if not spec.bare and (is_transposed_view(spec.shape, spec.strides, last) or x1.folded or x2.folded):
-                message += f" with strides {spec.strides}; transposed views are folded, each tensor by its own strides"
-            if x2.dtype is not x2.spec.dtype:
-                message += f"; each element of an {x2.spec.dtype.name} x2 holds eight 4-bit values"
+            message += f"in mode {row.mode}, got {desc.shape}"
+            if not desc.from_numpy and (is_transposed_view(desc.shape, desc.strides, last) or x1.folded or x2.folded):
+                message += f" with strides {desc.strides}; transposed views are folded, each tensor by its own strides"
+            if x2.dtype is not x2.desc.dtype:
+                message += f"; each element of an {x2.desc.dtype.name} x2 holds eight 4-bit values"
             raise AclnnError(message)
         if fitting[0]:
             swaps[name] = last

@@ -11,11 +11,11 @@ from quantemu.ops.quant_matmul.rows import INNER_LIMIT, GroupSize, Row, Scaling,
 
 
 def check_ranks(call: Call) -> None:
-    for name, spec in call.specs.items():
-        if name in ("x1", "x2", "out") and not 2 <= len(spec.shape) <= 6:
-            raise AclnnError(f"{name} must have 2 to 6 axes, got shape {spec.shape}")
-        if not spec.size:
-            raise AclnnError(f"{call.called(name)} must not be empty, got shape {spec.shape}")
+    for name, desc in call.descs.items():
+        if name in ("x1", "x2", "out") and not 2 <= len(desc.shape) <= 6:
+            raise AclnnError(f"{name} must have 2 to 6 axes, got shape {desc.shape}")
+        if not desc.size:
+            raise AclnnError(f"{call.called(name)} must not be empty, got shape {desc.shape}")
 
 
 def orient(call: Call, row: Row, x1: Matrix, x2: Matrix) -> tuple[Matrix, Matrix]:
@@ -35,8 +35,8 @@ def batch_shape(x1: Matrix, x2: Matrix) -> Shape:
     """Check that the matrices can be multiplied, and return their broadcast batch axes."""
     if x1.k != x2.k:
         raise AclnnError(
-            f"x1 and x2 must have the same k, got {x1.k} from x1 ({x1.spec}, transposeX1 = {x1.flag}) "
-            f"and {x2.k} from x2 ({x2.spec}, transposeX2 = {x2.flag})"
+            f"x1 and x2 must have the same k, got {x1.k} from x1 ({x1.desc}, transposeX1 = {x1.flag}) "
+            f"and {x2.k} from x2 ({x2.desc}, transposeX2 = {x2.flag})"
         )
     pairs = list(zip_longest(reversed(x1.batch), reversed(x2.batch), fillvalue=1))
     if any(a != b and 1 not in (a, b) for a, b in pairs):
@@ -59,7 +59,7 @@ def _check_lengths(call: Call, row: Row, x1: Matrix, x2: Matrix) -> None:
 
 
 def _check_inner_axes(call: Call, row: Row, x1: Matrix, x2: Matrix) -> None:
-    exempt = x2.dtype is INT8 and "x1Scale" in call.specs
+    exempt = x2.dtype is INT8 and "x1Scale" in call.descs
     limited = call.chip is ASCEND_910B and not exempt and (row.number <= 7 or call.is_weight_nz)
     for matrix in (x1, x2):
         lengths, rule = list(matrix.inner_lengths), ""
@@ -78,12 +78,12 @@ def check_matrices(call: Call, row: Row, x1: Matrix, x2: Matrix) -> Shape:
         if matrix.batch and (row.unbatched or (matrix is x2 and x2.dtype is INT4)):
             raise AclnnError(
                 f"{matrix.name} must have 2 axes in mode {row.mode} on {call.chip} when x2 is {x2.dtype.name}, "
-                f"got shape {matrix.spec.shape}"
+                f"got shape {matrix.desc.shape}"
             )
     batch = batch_shape(x1, x2)
     _check_lengths(call, row, x1, x2)
     _check_inner_axes(call, row, x1, x2)
-    seen, wanted = call.specs["out"].shape, (*batch, x1.lines, x2.lines)
+    seen, wanted = call.descs["out"].shape, (*batch, x1.lines, x2.lines)
     if seen != wanted and (batch or row.is_a8w4 or seen != (x1.lines, 1, x2.lines)):
         raise AclnnError(f"out must have shape {wanted}, got {seen}")
     return batch

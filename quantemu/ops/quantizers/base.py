@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from quantemu import _kernels
 from quantemu.jobs import Bytes, ConvertJob, Floats, MxJob
 from quantemu.ops.results import Result
-from quantemu.tensor import Output, Tensor
+from quantemu.tensor import OutputBuffer, Tensor
 
 Divide = Callable[[Any, Any], Any]
 Job = ConvertJob | MxJob
@@ -34,7 +34,7 @@ class Quantizer(ABC):
 
     def allocate(self) -> list[NDArray[Any]]:
         """Return new outputs. An empty x writes none of them, so then they are zeros."""
-        unwritten = not self.x.spec.size
+        unwritten = not self.x.desc.size
         return [result.allocate(unwritten) for result in self.results]
 
     def fill(self, outputs: list[NDArray[Any]]) -> None:
@@ -56,12 +56,12 @@ class QuantizerPlan:
         self.outputs = [(r.name, r.check(tensor)) for r, tensor in zip(quantizer.results, outputs, strict=True)]
 
     def run(self, workspace: Bytes | None) -> None:
-        if not self.quantizer.x.spec.size:
+        if not self.quantizer.x.desc.size:
             return
         others, arrays = list(self.quantizer.inputs), []
         with ExitStack() as stack:
             for name, tensor in self.outputs:
-                arrays.append(stack.enter_context(Output(tensor, name, others, contiguous=True)))
+                arrays.append(stack.enter_context(OutputBuffer(tensor, name, others, contiguous=True)))
                 others.append((name, tensor))
             self.quantizer.fill(arrays)
 

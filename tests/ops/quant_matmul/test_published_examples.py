@@ -13,7 +13,7 @@ from support.quant_matmul import A2, A5, BF16, F16, F32, phase_one, run
 
 from quantemu import _kernels, soc
 from quantemu.formats import FP32
-from quantemu.jobs import Narrow
+from quantemu.jobs import CastFloat
 
 # The second example of the Fixpipe page. Each word is a row, and each digit an element.
 FIXPIPE_X1 = """
@@ -86,7 +86,7 @@ def test_the_dequant_example():
     with soc(A5):
         job = phase_one(call)[1].plan().job()
     out = np.zeros((1, 4, 8), F32)
-    _kernels.matmul(job._replace(store=Narrow(FP32), out=out))
+    _kernels.matmul(job._replace(store=CastFloat(FP32), out=out))
     assert_same_bits(out[0], printed)
 
 

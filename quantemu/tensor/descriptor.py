@@ -10,7 +10,7 @@ import numpy as np
 from quantemu.formats import E2M1, E8M0, ELEMENTS, DType, Format
 from quantemu.layouts import NZ_FORMATS, Shape, ceil_div, contiguous_strides
 
-SPEC_CACHE = 4096
+DESC_CACHE = 4096
 DTYPES_BY_NAME = {element.name: dtype for dtype, element in ELEMENTS.items()} | {
     "float4_e2m1": E2M1,  # en_dtypes' spellings
     "float8_e8m0": E8M0,
@@ -29,11 +29,11 @@ def element_type(dtype: DType) -> np.dtype[Any]:
 
 
 @dataclass(frozen=True, eq=False)
-class Spec:
+class TensorDesc:
     """A tensor's dtype, shape and place in its buffer. Strides and the offset count elements.
 
-    `describe` and `describe_array` hand out the same object for the same description, so a Spec hashes by identity
-    and is a cheap cache key.
+    `describe` and `describe_array` hand out the same object for the same description, so it hashes by identity and
+    is a cheap cache key.
     """
 
     dtype: DType
@@ -43,7 +43,7 @@ class Spec:
     format: Format
     storage_shape: Shape
     bits: int  # that an element takes in memory; 8 for an array of 4-bit values
-    bare: bool = False  # an array or an NzWeight: read by logical index, without the chip's stride quirks
+    from_numpy: bool = False  # an array or an NzWeight: read by logical index, without the chip's stride quirks
     is_array: bool = False  # the data is an array of this shape rather than a flat buffer
     foreign: bool = False  # that array is byte-swapped or its strides split elements, so its bytes need a copy
     ready: bool = False  # that array is not foreign and has `array_type`, so it is read just as it is
@@ -116,7 +116,7 @@ class Spec:
         return f"{self.dtype.name} {self.shape}"
 
 
-@lru_cache(SPEC_CACHE)
+@lru_cache(DESC_CACHE)
 def describe(
     dtype: DType,
     shape: Shape,
@@ -124,10 +124,10 @@ def describe(
     offset: int = 0,
     format: Format = Format.ACL_FORMAT_ND,
     storage_shape: Shape | None = None,
-    bare: bool = False,
-) -> Spec:
+    from_numpy: bool = False,
+) -> TensorDesc:
     """Describe a tensor in a buffer of device bytes. None means contiguous strides, or the view's shape."""
-    return Spec(
+    return TensorDesc(
         dtype,
         shape,
         contiguous_strides(shape) if strides is None else strides,
@@ -135,18 +135,20 @@ def describe(
         format,
         shape if storage_shape is None else storage_shape,
         ELEMENTS[dtype].bits if dtype in ELEMENTS else 8,
-        bare,
+        from_numpy,
     )
 
 
-@lru_cache(SPEC_CACHE)
-def pending_nz(spec: Spec, storage_shape: Shape, format: Format = Format.ACL_FORMAT_FRACTAL_NZ) -> Spec:
+@lru_cache(DESC_CACHE)
+def pending_nz(desc: TensorDesc, storage_shape: Shape, format: Format = Format.ACL_FORMAT_FRACTAL_NZ) -> TensorDesc:
     """Label an ND weight as NZ without moving its bytes, which spares a matmul the conversion."""
-    return replace(spec, format=format, storage_shape=storage_shape, nz_pending=True)
+    return replace(desc, format=format, storage_shape=storage_shape, nz_pending=True)
 
 
-@lru_cache(SPEC_CACHE, typed=True)
-def describe_array(array_dtype: np.dtype[Any], shape: Shape, byte_strides: Shape, dtype: DType | None = None) -> Spec:
+@lru_cache(DESC_CACHE, typed=True)
+def describe_array(
+    array_dtype: np.dtype[Any], shape: Shape, byte_strides: Shape, dtype: DType | None = None
+) -> TensorDesc:
     """Describe an array, in a buffer that begins at its lowest address. `dtype` relabels its elements."""
     width = array_dtype.itemsize or 1
     whole = not any(stride % width for stride in byte_strides)
@@ -154,7 +156,7 @@ def describe_array(array_dtype: np.dtype[Any], shape: Shape, byte_strides: Shape
     offset = -sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True) if stride < 0 < length)
     dtype = dtype_of(array_dtype) if dtype is None else dtype
     foreign = not (whole and array_dtype.isnative)
-    return Spec(
+    return TensorDesc(
         dtype,
         shape,
         strides,
@@ -162,7 +164,7 @@ def describe_array(array_dtype: np.dtype[Any], shape: Shape, byte_strides: Shape
         Format.ACL_FORMAT_ND,
         shape,
         8 * width,
-        bare=True,
+        from_numpy=True,
         is_array=True,
         foreign=foreign,
         ready=not foreign and dtype in ELEMENTS and array_dtype == element_type(dtype),
