@@ -8,8 +8,8 @@ from quantemu.jobs import (
     BlockSum,
     CastFloat,
     CubeSum,
-    GeluMx,
     IntegerSum,
+    MxQuantize,
     OffsetSum,
     Op,
     Quantize,
@@ -135,15 +135,16 @@ _BY_TYPE: dict[type, str] = {
     SplitSum: "split_sum",
     OffsetSum: "offset_sum",
     Requantize: "requantize",
-    GeluMx: "gelu",
+    MxQuantize: "mx_scale",
 }
+_BY_OP = {Op.DIVIDE: "divide", Op.GELU: "gelu"}
 _CASTS = {E4M3: "fp8_cast", E5M2: "fp8_cast", HIF8: "hifloat8_cast", E2M1: "fp4_cast", E1M2: "fp4_cast"}
 
 
 def evidence_for(part: Sum | Step | Store) -> Evidence:
     """Return the evidence for one part of a job."""
     if isinstance(part, Step):
-        key = "divide" if part.op is Op.DIVIDE else "fixpipe_scale" if part.name.startswith("Fixpipe") else "vector"
+        key = "fixpipe_scale" if part.fixpipe else _BY_OP.get(part.op, "vector")
     elif isinstance(part, CubeSum):
         measured = "float_sum" if part.a_scales is None else "mx_sum"
         key = measured if part.accumulator == "truncating" else "other_accumulator"

@@ -1,12 +1,8 @@
 """What a kernel is asked to compute, with no word of operators or chips.
 
-An operator describes its arithmetic with these records. `quantemu._kernels` and its slow twin
-`quantemu.reference` both carry them out, through the same four functions:
-
-    matmul(job: MatmulJob, workspace=None) -> None
-    convert(job: ConvertJob) -> None
-    mx_quantize(job: MxJob) -> None
-    extremes(job: ExtremesJob) -> (highest, lowest)
+An operator describes its arithmetic with these records. `quantemu._kernels` and the slow `quantemu.reference` both
+carry them out, through `run_job(job, workspace=None)`. A job holds the arrays that it writes, so a list of jobs
+can pass values on through buffers. Its epilogue is a list of float32 steps, and then a store.
 
 Shapes are written with P problems (batches or experts), m rows, n columns and G groups along k. An input array
 may be anything that broadcasts to its shape, with any strides or alignment, in native byte order. An output
@@ -15,7 +11,7 @@ the right width; 4-bit codes are packed two to a byte, low nibble first, so the 
 `f32()` is one rounding to float32, ties to even.
 """
 
-from enum import Enum
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,19 +110,42 @@ Sum = IntegerSum | CubeSum | BlockSum | SplitSum | OffsetSum
 
 
 class Op(Enum):
-    MULTIPLY = 0
-    ADD = 1
-    DIVIDE = 2
+    """What a step makes of t and its operand v."""
+
+    MULTIPLY = 0  # f32(t * v)
+    ADD = 1  # f32(t + v)
+    DIVIDE = 2  # f32(t / v)
+    GELU = 3  # the vector unit's tanh GELU of t, rounded to bfloat16
+
+
+class Role(Enum):
+    """What a step is for. The kernels ignore it; tools that trace or vary a job go by it."""
+
+    CONSTANT = auto()  # a fixed part of the formula, such as adding +0
+    WEIGHT_SCALE = auto()  # with a factor, that is the token scale
+    TOKEN_SCALE = auto()
+    BOTH_SCALES = auto()  # the product of a single weight scale and a single token scale
+    BIAS = auto()
+    OFFSET = auto()  # A8W4's correction, or a quantizer's offset
+    ACTIVATION = auto()
+    SMOOTHING = auto()  # applied before a quantizer finds its scale
+    QUANT_SCALE = auto()  # a quantizer's scale, as it is given or returned
+    MULTIPLIER = auto()  # the inverse of that scale, which no tensor holds
 
 
 class Step(NamedTuple):
-    """One float32 rounding: t = f32(t op value), or t = f32(t op f32(value * factor))."""
+    """t = op(t, v), where v is the element's value, or f32(value * factor)."""
 
     name: str  # what the value is, for people who trace a result
     op: Op
-    values: Floats  # (P, ceil(m / tile[0]), ceil(n / tile[1]))
+    values: Floats = np.broadcast_to(np.float32(0), ())  # (P, ceil(m / tile[0]), ceil(n / tile[1]))
     factor: Floats | None = None  # (P, m, 1)
     tile: tuple[int, int] = (1, 1)  # rows and columns that share a value; columns are 1 or a multiple of 64
+    role: Role = Role.CONSTANT
+    fixpipe: bool = False  # Fixpipe does it, with a value cut to 10 fraction bits, and not the vector unit
+
+
+GELU = Step("GELU", Op.GELU, role=Role.ACTIVATION)
 
 
 class Rounding(Enum):
@@ -158,8 +177,8 @@ class Quantize(NamedTuple):
 class Requantize(NamedTuple):
     """Store the byte of q = clamp(rint(t), -256, 255) + offset, clamped to int8 or uint8. NaN counts as 0."""
 
-    offsets: Ints  # (n,)
-    signed: Ints  # (n,); 0 or 1
+    offsets: Ints  # (P, 1, n)
+    signed: Ints  # (P, 1, n); 0 or 1
 
 
 class StoreInt32(NamedTuple):
@@ -186,16 +205,16 @@ class MxRule(NamedTuple):
     truncate_amax: bool = False  # CARRY: amax goes to bfloat16 by truncation, not to nearest even
 
 
-class GeluMx(NamedTuple):
-    """Apply GELU, round to bfloat16 and store as MX. n is a multiple of 64."""
+class MxQuantize(NamedTuple):
+    """Store as MX, in blocks along each row, ties to even. The row is first filled with +0 to a multiple of 64."""
 
     dtype: DType
     rule: MxRule
-    group: int  # 32, or 64 to write one scale to both slots of a pair
-    scales: Bytes  # output, (m, n / 32)
+    scales: Bytes  # output, (P, m, 2 * ceil(n / 64)), with the P of the job's `out`
+    group: int = MX_BLOCK  # or 64, to write one scale to both slots of a pair
 
 
-Store = CastFloat | Quantize | Requantize | StoreInt32 | GeluMx
+Store = CastFloat | Quantize | Requantize | StoreInt32 | MxQuantize
 
 
 class MatmulJob(NamedTuple):
@@ -219,12 +238,12 @@ class ConvertJob(NamedTuple):
 
     x: NDArray[Any]  # float16, bfloat16 or float32; exactly (P, m, n)
     steps: tuple[Step, ...]
-    store: CastFloat | Quantize
+    store: CastFloat | Quantize | MxQuantize
     out: NDArray[Any]  # (P, m, n)
 
 
 class ExtremesJob(NamedTuple):
-    """The highest and lowest of steps(x) in each tile, as float32 (P, ceil(m / rows), ceil(n / columns)).
+    """The highest and lowest of steps(x) in each tile.
 
     Both are NaN for a tile that holds one, and -0 ranks below +0.
     """
@@ -232,6 +251,7 @@ class ExtremesJob(NamedTuple):
     x: NDArray[Any]  # as in ConvertJob
     steps: tuple[Step, ...]
     tile: tuple[int, int]  # rows and columns; columns are n or a multiple of 64
+    out: Floats  # C-contiguous (2, P, ceil(m / rows), ceil(n / columns)); the highest first
 
 
 class MxJob(NamedTuple):
@@ -246,3 +266,6 @@ class MxJob(NamedTuple):
     store: Quantize
     out: Bytes  # C-contiguous, of any shape that has the right number of bytes
     scales: Bytes  # C-contiguous (outer, ceil(blocks / 2), inner, 2); an unpaired slot gets 0
+
+
+Job = MatmulJob | ConvertJob | ExtremesJob | MxJob

@@ -1,6 +1,6 @@
 """The compiled kernels. They carry out the records of `quantemu.jobs`, and know nothing of operators or chips."""
 
-from quantemu._kernels.elementwise import convert, extremes, gelu
+from quantemu._kernels.elementwise import convert, extremes
 from quantemu._kernels.gemm import matmul, workspace_size
 from quantemu._kernels.mx import mx_quantize
 from quantemu._kernels.runtime import (
@@ -15,6 +15,7 @@ from quantemu._kernels.runtime import (
     set_num_threads,
     swap_crossing,
 )
+from quantemu.jobs import Bytes, ConvertJob, ExtremesJob, Job, MatmulJob
 
 __all__ = [
     "HAS_OPENMP",
@@ -22,15 +23,27 @@ __all__ = [
     "available_isas",
     "convert",
     "extremes",
-    "gelu",
     "get_isa",
     "get_num_threads",
     "ieee_mode",
     "matmul",
     "measure_peak",
     "mx_quantize",
+    "run_job",
     "set_isa",
     "set_num_threads",
     "swap_crossing",
     "workspace_size",
 ]
+
+
+def run_job(job: Job, workspace: Bytes | None = None) -> None:
+    """Carry out a job of any kind. Only a matmul uses the workspace."""
+    if isinstance(job, MatmulJob):
+        matmul(job, workspace)
+    elif isinstance(job, ConvertJob):
+        convert(job)
+    elif isinstance(job, ExtremesJob):
+        extremes(job)
+    else:
+        mx_quantize(job)

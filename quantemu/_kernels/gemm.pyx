@@ -5,22 +5,17 @@ span of panels, usually one, over all of k, and finishes and stores it. No outpu
 """
 
 cimport numpy as cnp
-from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 
 from quantemu._kernels cimport float_sums, integer_sums
-from quantemu._kernels.micro cimport (
-    BLOCK, NEAREST_EVEN, PANEL, RAW, REQUANTIZED, TILE_ROWS, Array, Kernels, Matrix, MxRule, Store,
-    ceil_div, element, round_up
-)
-from quantemu._kernels.product cimport BY_HALVES, Band, Product, gather_columns, read_product
-from quantemu._kernels.records cimport (
-    Program, apply_program, check_reach, read_grid, read_mx_rule, read_output, read_steps, read_store
-)
+from quantemu._kernels.epilogue cimport FINISH_ROWS, Epilogue, Tile, finish_tile, read_epilogue
+from quantemu._kernels.micro cimport PANEL, RAW, TILE_ROWS, Matrix, ceil_div, round_up
+from quantemu._kernels.product cimport BY_HALVES, Band, Product, read_product
+from quantemu._kernels.records cimport check_reach
 from quantemu._kernels.runtime cimport run_tasks, threads_for
 
 import numpy as np
 
-from quantemu import jobs
 from quantemu.formats import INT4, INT8
 
 cnp.import_array()
@@ -33,21 +28,12 @@ cdef enum:
     TASKS_PER_THREAD = 8
     WIDEST_SPAN = 32
     PACK_ROWS = 12
-    FINISH_ROWS = 16
     ALIGNMENT = 64
     WIDEST_INTEGER = 4  # bytes of a packed element: two halves of 16 bits
 
-cdef object GeluMx = jobs.GeluMx
-
 cdef struct Work:
     Product product
-    Program program
-    Store store
-    Array out, offsets, is_signed
-    # GeluMx
-    int mx_group
-    MxRule rule
-    Array mx_scales
+    Epilogue epilogue
     int span  # panels to a task
     # The wave
     Band bands[WAVE_BANDS]
@@ -77,42 +63,20 @@ cdef void pack_task(const void *context, int64_t index, char *_scratch) noexcept
         integer_sums.pack_rows(&work.product, band, first, end)
 
 
-cdef void activate(const Work *work, int64_t row, int64_t column, int rows, float *tile) noexcept nogil:
-    """Apply GELU, write the tile's MX scales, and leave its values scaled for the cast."""
-    cdef uint8_t scales[2 * FINISH_ROWS]
-    cdef int r, slot, groups = PANEL // work.mx_group
-    work.product.kernels.gelu(tile, rows * PANEL)
-    work.product.kernels.mx_scale_run(&work.rule, NEAREST_EVEN, tile, rows * groups, work.mx_group, scales)
-    for r in range(rows):
-        for slot in range(2):
-            element(&work.mx_scales, 0, row + r, column // BLOCK + slot)[0] = scales[r * groups + slot % groups]
-
-
 cdef void multiply_panel(const Work *work, const Band *band, int64_t column, char *scratch, float *tile) noexcept nogil:
     cdef const Product *product = &work.product
-    cdef const Kernels *kernels = product.kernels
-    cdef int64_t row
-    cdef int columns = <int>min(<int64_t>PANEL, product.n - column), part, rows
+    cdef int columns = <int>min(<int64_t>PANEL, product.n - column)
     if product.floats:
         float_sums.sum_panel(product, band, column, columns, scratch, tile)
     else:
         integer_sums.sum_panel(product, band, column, columns, scratch, tile)
 
-    cdef Store store = work.store
-    cdef int32_t offsets[PANEL]
-    cdef int32_t is_signed[PANEL]
-    if store.encoding == REQUANTIZED:
-        gather_columns(&work.offsets, 0, 0, column, columns, offsets)
-        gather_columns(&work.is_signed, 0, 0, column, columns, is_signed)
-        store.offsets, store.is_signed = offsets, is_signed
-    for part in range(ceil_div(band.rows, FINISH_ROWS)):
-        row, rows = band.row + part * FINISH_ROWS, min(<int>FINISH_ROWS, band.rows - part * FINISH_ROWS)
-        apply_program(kernels, &work.program, band.problem, row, column, rows, columns, tile)
-        if work.mx_group:
-            activate(work, row, column, rows, tile)
-        kernels.store_tile(&store, tile, rows, columns,
-                           element(&work.out, band.problem, row, 0) + column * store.bits // 8, work.out.stride[1])
-        tile += FINISH_ROWS * PANEL
+    cdef Tile part = Tile(band.problem, band.row, column, 0, columns, tile)
+    while part.row < band.row + band.rows:
+        part.rows = <int>min(<int64_t>FINISH_ROWS, band.row + band.rows - part.row)
+        finish_tile(product.kernels, &work.epilogue, &part)
+        part.row += FINISH_ROWS
+        part.values += FINISH_ROWS * PANEL
 
 
 cdef void multiply_task(const void *context, int64_t index, char *scratch) noexcept nogil:
@@ -147,26 +111,6 @@ cdef int run_wave(Work *work, int threads) except -1:
     return 0
 
 
-cdef int read_finish(object job, int64_t problems, Work *work, list keep) except -1:
-    cdef int64_t m = work.product.m, n = work.product.n
-    store = job.store
-    work.mx_group = 0
-    if type(store) is GeluMx:
-        if store.group not in (BLOCK, PANEL) or n % PANEL:
-            raise ValueError(f"GeluMx needs groups of 32 or 64 and whole pairs, not {store.group} and n = {n}")
-        work.mx_group = store.group
-        read_mx_rule(store.rule, store.dtype, &work.rule)
-        read_output(store.scales[None, ...], 8, 1, m, n // BLOCK, &work.mx_scales)
-        store = jobs.Quantize(store.dtype)
-    read_store(store, &work.store)
-    if work.store.encoding == REQUANTIZED:
-        read_grid(store.offsets, 4, 1, 1, n, &work.offsets)
-        read_grid(store.signed, 4, 1, 1, n, &work.is_signed)
-    work.product.keep_integers = work.store.encoding == RAW
-    read_steps(tuple(job.steps), problems, m, n, &work.program, keep)
-    return read_output(job.out, work.store.bits, problems if job.row_ends is None else 1, m, n, &work.out)
-
-
 cdef cnp.ndarray read_integers(object given, int64_t count):
     """Return `count` aligned, dense int64 of our own, which no other thread can change once they are checked."""
     cdef cnp.ndarray values = cnp.PyArray_FROM_OTF(given, cnp.NPY_INT64,
@@ -194,7 +138,8 @@ def matmul(job, workspace=None):
     a, b, row_ends = job.a, job.b, job.row_ends
     cdef int64_t problems = len(job.out if row_ends is None else row_ends)
     read_product(job, problems, product, keep)
-    read_finish(job, problems, &work, keep)
+    read_epilogue(job, problems, problems if row_ends is None else 1, product.m, product.n, &work.epilogue, keep)
+    product.keep_integers = work.epilogue.store.encoding == RAW
     cdef cnp.ndarray a_starts = read_integers(a.starts, problems), b_starts = read_integers(b.starts, problems)
     check_operand(product.a, a.data, a_starts, product.m, product.k)
     check_operand(product.b, b.data, b_starts, product.n, product.k)

@@ -102,7 +102,7 @@ typedef struct {
 
 /* ---- Steps and stores ---- */
 
-typedef enum { MULTIPLY, ADD, DIVIDE } Op;
+typedef enum { MULTIPLY, ADD, DIVIDE, GELU } Op;
 
 typedef struct {
     Op op;
@@ -172,7 +172,6 @@ typedef struct {
     void (*apply_step)(const Step *, int64_t problem, int64_t row, int64_t column, int rows, int columns,
                        float *tile);
     void (*store_tile)(const Store *, const float *tile, int rows, int columns, char *out, ptrdiff_t row_stride);
-    void (*gelu)(float *values, int count);
     void (*widen_extremes)(const float *tile, int rows, int columns, int32_t *highest, int32_t *lowest);
     void (*finish_extremes)(const int32_t *highest, const int32_t *lowest, int32_t *result);
     void (*mx_scale_run)(const MxRule *, Rounding, float *values, int blocks, int block, uint8_t *scales);

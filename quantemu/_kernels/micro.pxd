@@ -127,7 +127,6 @@ cdef extern from "kernels.h" nogil:
         void (*load_tile)(const Source *, int, int, float *) noexcept nogil
         void (*apply_step)(const Step *, int64_t, int64_t, int64_t, int, int, float *) noexcept nogil
         void (*store_tile)(const Store *, const float *, int, int, char *, ptrdiff_t) noexcept nogil
-        void (*gelu)(float *, int) noexcept nogil
         void (*widen_extremes)(const float *, int, int, int32_t *, int32_t *) noexcept nogil
         void (*finish_extremes)(const int32_t *, const int32_t *, int32_t *) noexcept nogil
         void (*mx_scale_run)(const MxRule *, Rounding, float *, int, int, uint8_t *) noexcept nogil

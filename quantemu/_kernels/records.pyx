@@ -5,8 +5,8 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memset
 
 from quantemu._kernels.micro cimport (
-    BFLOAT16, BY_TABLE, FLOAT16, FLOAT32, INTEGER, PANEL, RAW, REQUANTIZED, SMALL_FLOAT,
-    Array, Encoding, Matrix, MxRule, Step, Store, ceil_div
+    BFLOAT16, BY_TABLE, FLOAT16, FLOAT32, INTEGER, RAW, REQUANTIZED, SMALL_FLOAT,
+    Array, Encoding, Matrix, MxRule, Store
 )
 
 import math
@@ -103,29 +103,6 @@ cdef int check_reach(const Matrix *matrix, int64_t size, int64_t lines, int64_t 
     highest += matrix.start + max(outer, 0.0)
     if lowest < 0 or highest >= size * (8 // matrix.bits):
         raise ValueError(f"an operand reaches codes {lowest:.0f} to {highest:.0f} of a buffer of {size} bytes")
-    return 0
-
-
-cdef int read_steps(tuple steps, int64_t problems, int64_t m, int64_t n, Program *program, list keep) except -1:
-    """Describe the steps. Copies that they point to are added to `keep`."""
-    cdef Step *step
-    cdef int64_t rows, columns
-    if len(steps) > MAX_STEPS:
-        raise ValueError(f"a job has at most {MAX_STEPS} steps, not {len(steps)}")
-    program.count = 0
-    for _, op, values, factor, tile in steps:
-        step = &program.steps[program.count]
-        program.count += 1
-        step.op = op._value_
-        step.tile_rows, step.tile_columns = tile
-        if step.tile_rows < 1 or step.tile_columns < 1 or (1 < step.tile_columns < n and step.tile_columns % PANEL):
-            raise ValueError(f"a step's tile must be 1 or a multiple of {PANEL} wide, not {tile}")
-        rows, columns = ceil_div(m, step.tile_rows), ceil_div(n, step.tile_columns)
-        read_grid(<cnp.ndarray?>values, 4, problems, rows, columns, &step.values)
-        if step.values.stride[2] not in (0, 4):
-            keep.append(np.ascontiguousarray(values))
-            read_grid(keep[len(keep) - 1], 4, problems, rows, columns, &step.values)
-        read_grid(factor, 4, problems, m, 1, &step.factor)
     return 0
 
 

@@ -8,8 +8,9 @@ import numpy as np
 from quantemu.jobs import Floats
 from quantemu.reference.casts import round_to
 from quantemu.reference.exact import round_sum
-from quantemu.reference.steps import Operation
 from quantemu.reference.trace import Observer, ignore
+
+Operation = Callable[[Floats, Floats], Floats]
 
 # Given as bits, because the nearest float32 to 1 / 0.044715 is one unit lower than the chip's constant.
 P, Q = np.array([0x41B2E930, 0xBD922279], np.uint32).view(np.float32)

@@ -13,9 +13,10 @@ from quantemu.jobs import (
     ConvertJob,
     ExtremesJob,
     Floats,
-    GeluMx,
+    Job,
     MatmulJob,
     MxJob,
+    MxQuantize,
     Quantize,
     Requantize,
     Store,
@@ -23,7 +24,6 @@ from quantemu.jobs import (
 )
 from quantemu.reference.accumulators import ACCUMULATORS, Accumulator
 from quantemu.reference.casts import Codes, narrow, quantize, requantize, to_bytes
-from quantemu.reference.gelu import gelu
 from quantemu.reference.mx import quantize_blocks
 from quantemu.reference.steps import apply_steps
 from quantemu.reference.sums import sum_products
@@ -61,14 +61,13 @@ def evaluate(
 def encode(
     values: NDArray[Any], store: Store, window: Window, observe: Observer = ignore
 ) -> tuple[Codes, Bytes | None]:
-    """Return a code for each of a window's values and, for `GeluMx`, a scale byte for every 32.
+    """Return a code for each of a window's values and, for `MxQuantize`, a scale byte for every 32.
 
-    For `GeluMx` the window's columns must be whole groups.
+    For `MxQuantize` the window's columns must be whole groups.
     """
     match store:
-        case GeluMx():
-            v = gelu(values, observe)
-            codes, scales = quantize_blocks(v, store.group, store.rule, Quantize(store.dtype), observe)
+        case MxQuantize():
+            codes, scales = quantize_blocks(values, store.group, store.rule, Quantize(store.dtype), observe)
             return codes, np.repeat(scales, store.group // MX_BLOCK, axis=-1)
         case CastFloat():
             codes = narrow(values, store)
@@ -82,16 +81,18 @@ def encode(
     return codes, None
 
 
-def write(job: MatmulJob, window: Window, codes: Codes, scales: Bytes | None = None) -> None:
-    """Put the codes and scales of one of `windows(job)` into the job's outputs."""
+def write(job: MatmulJob | ConvertJob, window: Window, codes: Codes, scales: Bytes | None = None) -> None:
+    """Put the codes and scales of consecutive columns into the job's outputs."""
     data = to_bytes(codes, getattr(job.store, "dtype", None))
     first = int(window.columns[0])
     begin = first * data.shape[1] // len(window.columns)
-    out = job.out[window.problem if job.row_ends is None else 0].view(np.uint8)
-    out[window.rows, begin : begin + data.shape[1]] = data
-    if isinstance(job.store, GeluMx):
+    matrix = window.problem if len(job.out) > 1 else 0
+    job.out[matrix].view(np.uint8)[window.rows, begin : begin + data.shape[1]] = data
+    if isinstance(job.store, MxQuantize):
         assert scales is not None
-        job.store.scales.view(np.uint8)[window.rows, first // MX_BLOCK : first // MX_BLOCK + scales.shape[1]] = scales
+        pairs = np.pad(scales, ((0, 0), (0, scales.shape[1] % 2)))
+        slot = first // MX_BLOCK
+        job.store.scales[matrix].view(np.uint8)[window.rows, slot : slot + pairs.shape[1]] = pairs
 
 
 def matmul(job: MatmulJob, workspace: object = None) -> None:
@@ -109,10 +110,9 @@ def _stepped(job: ConvertJob | ExtremesJob, problem: int) -> tuple[Floats, Windo
 
 def convert(job: ConvertJob) -> None:
     """Carry out a `ConvertJob`."""
-    for problem, out in enumerate(job.out):
+    for problem in range(len(job.out)):
         values, window = _stepped(job, problem)
-        codes, _ = encode(values, job.store, window)
-        out.view(np.uint8)[...] = to_bytes(codes, job.store.dtype)
+        write(job, window, *encode(values, job.store, window))
 
 
 def _rank(bits: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -120,7 +120,7 @@ def _rank(bits: NDArray[np.int32]) -> NDArray[np.int32]:
     return np.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
-def extremes(job: ExtremesJob) -> tuple[Floats, Floats]:
+def extremes(job: ExtremesJob) -> None:
     """Carry out an `ExtremesJob`."""
     problems, m, n = job.x.shape
     values = np.stack([_stepped(job, problem)[0] for problem in range(problems)])
@@ -131,11 +131,8 @@ def extremes(job: ExtremesJob) -> tuple[Floats, Floats]:
 
     has_nan = over_tiles(np.logical_or, np.isnan(values))
     ranks = _rank(values.view(np.int32))
-    highest, lowest = (
-        np.where(has_nan, np.float32(np.nan), _rank(over_tiles(reduction, ranks)).view(np.float32))
-        for reduction in (np.maximum, np.minimum)
-    )
-    return highest, lowest
+    for out, reduction in zip(job.out, (np.maximum, np.minimum), strict=True):
+        out[...] = np.where(has_nan, np.float32(np.nan), _rank(over_tiles(reduction, ranks)).view(np.float32))
 
 
 @np.errstate(all="ignore")
@@ -146,3 +143,9 @@ def mx_quantize(job: MxJob) -> None:
     outer, inner, blocks = scales.shape
     pairs = np.pad(scales, ((0, 0), (0, 0), (0, blocks % 2))).reshape(outer, inner, -1, 2)
     job.scales.reshape(-1).view(np.uint8)[...] = pairs.swapaxes(1, 2).ravel()
+
+
+def run_job(job: Job, workspace: object = None) -> None:
+    """Carry out a job of any kind. The workspace is not needed."""
+    runners: dict[type, Any] = {MatmulJob: matmul, ConvertJob: convert, ExtremesJob: extremes, MxJob: mx_quantize}
+    runners[type(job)](job)

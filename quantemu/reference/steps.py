@@ -1,13 +1,12 @@
 """The float32 steps between a sum and its store."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from quantemu.jobs import Floats, Op, Step
+from quantemu.reference.gelu import Operation, gelu
 from quantemu.reference.trace import Observer, Window, ignore
-
-Operation = Callable[[Floats, Floats], Floats]
 
 OPERATIONS: Mapping[Op, Operation] = {Op.MULTIPLY: np.multiply, Op.ADD: np.add, Op.DIVIDE: np.divide}
 
@@ -22,6 +21,9 @@ def apply_steps(
 ) -> Floats:
     """Take a window's values through each step in turn."""
     for step in steps:
+        if step.op is Op.GELU:
+            values = gelu(values, observe)
+            continue
         operand = window.take(step.values, step.tile)
         if step.factor is not None:
             operand = operand * window.take(step.factor)

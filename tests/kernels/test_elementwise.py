@@ -9,6 +9,7 @@ from support.kernel_jobs import (
     MX_DTYPES,
     STEP_FORMS,
     convert_job,
+    extremes_job,
     inputs,
     label,
     mx_job,
@@ -20,7 +21,7 @@ from support.kernel_memory import ceil_div, choose
 from support.twins import assert_matches_twin
 
 from quantemu.formats import BF16, E2M1, E4M3, FP32, INT4, INT8
-from quantemu.jobs import CastFloat, ExtremesJob, Op, Quantize, Rounding
+from quantemu.jobs import CastFloat, Op, Quantize, Rounding
 
 every_input = pytest.mark.parametrize("array_type", FLOAT_TYPES, ids=label)
 every_view = pytest.mark.parametrize("view", ["dense", "transposed", "reversed", "spaced", "unaligned"])
@@ -45,7 +46,7 @@ def test_step_forms(rng, op, form):
     for shape in [(2, 131, 70), (1, 4, 4300)]:
         x, steps = inputs(rng, shape, np.float32, odd=0.1), (step(rng, shape, op, form, odd=0.1),)
         assert_matches_twin(convert_job(rng, x, steps, CastFloat(FP32)))
-        assert_matches_twin(ExtremesJob(x, steps, (1, 64)))
+        assert_matches_twin(extremes_job(x, steps, (1, 64)))
 
 
 @every_input
@@ -53,7 +54,7 @@ def test_broadcast_inputs(rng, array_type):
     for small in [(1, 1, 1), (1, 64, 1), (2, 1, 70)]:
         x = np.broadcast_to(inputs(rng, small, array_type, odd=0), (2, 64, 70))
         assert_matches_twin(convert_job(rng, x, (), Quantize(INT8)))
-        assert_matches_twin(ExtremesJob(x, (), (1, 70)))
+        assert_matches_twin(extremes_job(x, (), (1, 70)))
         assert_matches_twin(mx_job(rng, x, 32, mx_rules(E4M3)[0], Quantize(E4M3)))
 
 
@@ -63,7 +64,7 @@ def test_extremes_shapes_and_views(rng, array_type, view):
     for shape in [(1, 1, 1), (3, 5, 7), (2, 3, 65), (1, 300, 2), (1, 2, 70001), (2, 140, 258)]:
         x = inputs(rng, shape, array_type, view, odd=0.002)
         for tile in [(1, shape[2]), shape[1:], (1, 64), (128, 128), (64, 192), (512, 256)]:
-            assert_matches_twin(ExtremesJob(x, random_steps(rng, shape, rng.integers(2)), tile))
+            assert_matches_twin(extremes_job(x, random_steps(rng, shape, rng.integers(2)), tile))
 
 
 @every_input
@@ -72,7 +73,7 @@ def test_extremes_shapes_and_views(rng, array_type, view):
 def test_extremes_find_one_odd_value_in_any_place(array_type, background, n):
     x = np.where(np.eye(n, dtype=bool), ODD_FLOATS[:, None, None], np.float32(background))
     with np.errstate(all="ignore"):
-        assert_matches_twin(ExtremesJob(x.astype(array_type), (), (1, n)))
+        assert_matches_twin(extremes_job(x.astype(array_type), (), (1, n)))
 
 
 @every_input

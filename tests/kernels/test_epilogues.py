@@ -9,22 +9,23 @@ from support.kernel_jobs import (
     QUANTIZE_STORES,
     STEP_FORMS,
     SUMS,
-    gelu_store,
     label,
     matmul_job,
     mx_rules,
+    mx_store,
     random_steps,
     step,
+    with_gelu,
     with_store,
 )
 from support.kernel_memory import scattered
 from support.twins import assert_matches_twin
 
-from quantemu.formats import BF16, E4M3, FP32
-from quantemu.jobs import CastFloat, Op, Requantize, Step
+from quantemu.formats import BF16, FP32
+from quantemu.jobs import GELU, CastFloat, Op, Requantize, Step
 
 
-def storing(rng, values, make_store):
+def storing(rng, values, store, then=()):
     """Return a job whose store is given exactly these values (m, n), whatever its sums are."""
     job = matmul_job(rng, "int8", (1, *values.shape, 4))
     steps = (
@@ -32,7 +33,7 @@ def storing(rng, values, make_store):
         Step("one", Op.ADD, np.ones(1, np.float32)),
         Step("values", Op.MULTIPLY, values),
     )
-    return with_store(rng, job, make_store(job), steps)
+    return with_store(rng, job, store, steps + then)
 
 
 def wide_floats(rng, shape):
@@ -58,7 +59,7 @@ def test_chains_of_steps_after_every_sum(rng, name):
 @pytest.mark.parametrize("store", NARROW_STORES + QUANTIZE_STORES, ids=label)
 def test_stores(rng, store):
     for shape in [(1, 2), (7, 70), (20, 130)]:
-        assert_matches_twin(storing(rng, wide_floats(rng, shape), lambda job: store))
+        assert_matches_twin(storing(rng, wide_floats(rng, shape), store))
 
 
 @pytest.mark.parametrize("n", [1, 17, 130])
@@ -66,7 +67,7 @@ def test_requantize(rng, n):
     halves = np.resize(np.concatenate([np.arange(-600, 600, dtype=np.float32) / 2, ODD_FLOATS]), (75, n))
     offsets, signed = rng.integers(-256, 256, n, dtype=np.int32), rng.integers(0, 2, n, dtype=np.int32)
     for store in (Requantize(scattered(rng, offsets), scattered(rng, signed)), Requantize(offsets[:1], signed[:1])):
-        assert_matches_twin(storing(rng, halves, lambda job, store=store: store))
+        assert_matches_twin(storing(rng, halves, store))
 
 
 @pytest.mark.parametrize("group", [32, 64])
@@ -80,10 +81,10 @@ def test_gelu_and_mx(rng, dtype, rule, group):
     values = np.concatenate(
         [by_row, negative, floats(rng, (20, 192), odd=0.03), np.repeat(ODD_FLOATS[:, None], 192, 1)]
     )
-    assert_matches_twin(storing(rng, values, lambda job: gelu_store(job, dtype, rule, group)))
+    assert_matches_twin(storing(rng, values, mx_store((1, *values.shape), dtype, rule, group), (GELU,)))
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 64, 32), (1, 70, 320, 100)], ids=label)
+@pytest.mark.parametrize("shape", [(1, 1, 64, 32), (1, 70, 320, 100), (2, 5, 90, 64), (3, 17, 3, 32)], ids=label)
 def test_gelu_straight_after_a_sum(rng, shape):
     job = matmul_job(rng, "mxfp8", shape)
-    assert_matches_twin(with_store(rng, job, gelu_store(job, E4M3)))
+    assert_matches_twin(with_gelu(rng, job))

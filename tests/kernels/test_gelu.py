@@ -7,6 +7,8 @@ from support.kernel_data import ODD_FLOATS
 from support.twins import PATHS, running_on
 
 from quantemu import _kernels
+from quantemu.formats import BF16
+from quantemu.jobs import GELU, CastFloat, ConvertJob
 from quantemu.reference.gelu import gelu
 
 
@@ -17,7 +19,9 @@ def _path(request):
 
 
 def gelu_bits(c):
-    return _kernels.gelu(c).view(np.uint16)
+    out = np.empty(c.shape, np.uint16)
+    _kernels.convert(ConvertJob(c.reshape(1, 1, -1), (GELU,), CastFloat(BF16), out.reshape(1, 1, -1)))
+    return out
 
 
 def test_known_values():

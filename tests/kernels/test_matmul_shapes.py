@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.kernel_jobs import SUMS, gelu_store, grouped_job, label, matmul_job, with_store
+from support.kernel_jobs import SUMS, grouped_job, label, matmul_job, with_gelu
 from support.kernel_memory import GUARD, LAYOUTS, PLAIN_LAYOUTS, choose, guarded
 from support.twins import assert_matches_twin
 
@@ -96,7 +96,7 @@ def test_many_small_problems(rng, name):
 def test_problems_that_share_out_rows(rng, name, counts, spare_rows):
     job = grouped_job(rng, name, counts, 128, 96, spare_rows)
     assert_matches_twin(job)
-    assert_matches_twin(with_store(rng, job, gelu_store(job)))
+    assert_matches_twin(with_gelu(rng, job))
     assert (job.out[0, sum(counts) :].view(np.uint8) == GUARD).all()
 
 

@@ -13,7 +13,7 @@ from support.kernel_jobs import (
     SUMS,
     convert_job,
     element_codes,
-    gelu_store,
+    extremes_job,
     grouped_job,
     inputs,
     job_from_codes,
@@ -21,12 +21,13 @@ from support.kernel_jobs import (
     mx_job,
     mx_rules,
     random_steps,
+    with_gelu,
     with_store,
 )
 from support.kernel_memory import LAYOUTS, PLAIN_LAYOUTS, choose
 from support.twins import assert_matches_twin
 
-from quantemu.jobs import CubeSum, ExtremesJob, Quantize, Rounding
+from quantemu.jobs import CubeSum, Quantize, Rounding
 
 one_of = st.sampled_from
 generators = st.integers(0, 2**32).map(np.random.default_rng)
@@ -78,7 +79,7 @@ def test_running_sums_that_pass_between_the_fast_and_the_careful_kernel(rng, dty
 )
 def test_experts_with_gelu(rng, name, counts, k, dtype, group):
     job = grouped_job(rng, name, counts, 64, k, spare_rows=1)
-    assert_matches_twin(with_store(rng, job, gelu_store(job, dtype, choose(rng, mx_rules(dtype)), group)))
+    assert_matches_twin(with_gelu(rng, job, dtype, choose(rng, mx_rules(dtype)), group))
 
 
 @given(
@@ -91,7 +92,7 @@ def test_experts_with_gelu(rng, name, counts, k, dtype, group):
 def test_a_conversion_and_its_extremes(rng, shape, array_type, store, step_count):
     x, steps = inputs(rng, shape, array_type), random_steps(rng, shape, step_count)
     assert_matches_twin(convert_job(rng, x, steps, store))
-    assert_matches_twin(ExtremesJob(x, steps, choose(rng, [(1, shape[2]), (3, 64), (128, 128)])))
+    assert_matches_twin(extremes_job(x, steps, choose(rng, [(1, shape[2]), (3, 64), (128, 128)])))
 
 
 @given(

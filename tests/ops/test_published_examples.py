@@ -87,7 +87,7 @@ def test_gelu_times_a_gate():
     ).T
     call, outputs = Experts.with_sums(x), (unwritten(E4M3, (1, 64)), unwritten(E8M0, (1, 1, 2)))
     job = getattr(aclnn, f"{OPERATOR}GetWorkspaceSize")(*call.arguments(*outputs))[1].plan().job()
-    activations = gelu_quotient(evaluate(job, next(windows(job))))[:, : len(x)]
+    activations = gelu_quotient(evaluate(job._replace(steps=()), next(windows(job))))[:, : len(x)]
     np.testing.assert_array_equal((gate * activations[0]).astype(np.float16), product)
     wanted, _ = mx_quantize(activations.astype(ml_dtypes.bfloat16), E4M3, 0)
     np.testing.assert_array_equal(call.through_numpy(out_dtype=E4M3)[0][:, : len(x)], wanted.view(np.uint8))

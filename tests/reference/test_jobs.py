@@ -10,15 +10,16 @@ from support.kernel_memory import LAYOUTS, lay_out
 from quantemu import reference
 from quantemu.formats import BF16, E2M1, E4M3, ELEMENTS, FP16, FP32, INT4, INT8
 from quantemu.jobs import (
+    GELU,
     BlockSum,
     CastFloat,
     ConvertJob,
     CubeSum,
     ExtremesJob,
-    GeluMx,
     IntegerSum,
     MatmulJob,
     MxJob,
+    MxQuantize,
     MxRule,
     OffsetSum,
     Op,
@@ -126,12 +127,14 @@ def test_experts_with_gelu_and_mx():
     weights[:4] = np.array([0x38, 0xB8, 0x44, 0x30])[:, None]
     a = Operand(np.full(96, 0x38, np.uint8), E4M3, 8, np.zeros(2, np.int64), True, 32, 1)
     scales = np.array([0x7A], np.uint8), np.array([0x7F, 0x80], np.uint8).reshape(2, 1, 1, 1)
-    store = GeluMx(E4M3, MxRule(ScaleRule.FLOOR), 32, np.full((3, 2), 9, np.uint8))
+    store = MxQuantize(E4M3, MxRule(ScaleRule.FLOOR), np.full((1, 3, 2), 9, np.uint8))
     out = np.full((1, 3, 64), 9, np.uint8)
     rule = CubeSum("truncating", None, *scales)
-    reference.matmul(MatmulJob(a, a._replace(data=weights.ravel()), 3, 64, 32, rule, (), store, out, np.array([1, 2])))
+    reference.matmul(
+        MatmulJob(a, a._replace(data=weights.ravel()), 3, 64, 32, rule, (GELU,), store, out, np.array([1, 2]))
+    )
     assert out[0].tolist() == [[0x6D, 0xDA, 0x7C, 0x63] + [0] * 60, [0x70, 0xC4, 0x7C, 0x65] + [0] * 60, [9] * 64]
-    assert store.scales.tolist() == [[0x78, 0], [0x79, 0], [9, 9]]
+    assert store.scales[0].tolist() == [[0x78, 0], [0x79, 0], [9, 9]]
 
 
 def test_a_position_in_fractal_nz():
@@ -169,7 +172,8 @@ def test_convert_with_tiled_steps():
 
 
 def test_extremes_rank_zeros_and_keep_nan():
-    highest, lowest = reference.extremes(ExtremesJob(f32([[0.0, -0.0], [-3, -2], [np.inf, -np.nan]]), (), (1, 2)))
+    highest, lowest = out = np.empty((2, 1, 3, 1), np.float32)
+    reference.extremes(ExtremesJob(f32([[0.0, -0.0], [-3, -2], [np.inf, -np.nan]]), (), (1, 2), out))
     assert highest.tobytes() == f32(0.0, -2, np.nan).tobytes()
     assert lowest.tobytes() == f32(-0.0, -3, np.nan).tobytes()
 

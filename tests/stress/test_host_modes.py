@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from support.child_python import child_output
 from support.kernel_data import floats
-from support.kernel_jobs import SUMS, gelu_store, matmul_job, step, stored_bits, with_store
+from support.kernel_jobs import SUMS, extremes_job, matmul_job, step, stored_bits, with_gelu, with_store
 from support.kernel_memory import guarded_codes
 from support.public_calls import digests
 from support.twins import PATHS, assert_gives, results, running_on
@@ -20,7 +20,7 @@ from support.twins import PATHS, assert_gives, results, running_on
 import quantemu
 from quantemu import _kernels, reference
 from quantemu.formats import BF16, E4M3, FP16, FP32, INT8
-from quantemu.jobs import CastFloat, ConvertJob, ExtremesJob, Op, Quantize
+from quantemu.jobs import CastFloat, ConvertJob, Op, Quantize
 
 # Which 32-bit word of glibc's fenv_t is the control register, and the bits that select each mode.
 CONTROL = {
@@ -93,12 +93,12 @@ def jobs():
         tiny = step(rng, (1, 40, 256), Op.MULTIPLY, "column", np.resize([1, 1e-41], 256))
         made.append(with_store(rng, matmul_job(rng, name, (1, 40, 256, 256)), CastFloat(FP32), (tiny,)))
     job = matmul_job(rng, "mxfp8", (1, 64, 512, 128))
-    made.append(with_store(rng, job, gelu_store(job)))
+    made.append(with_gelu(rng, job))
     x = floats(rng, (1, 512, 1024), np.resize([30, 1e-6, 1e-39], (512, 1)))
     steps = (step(rng, x.shape, Op.DIVIDE, "column"),)
     for store in (CastFloat(FP16), CastFloat(BF16), Quantize(INT8), Quantize(E4M3)):
         made.append(ConvertJob(x, steps, store, guarded_codes(rng, x.shape, stored_bits(store))))
-    made.append(ExtremesJob(x, steps, (1, 64)))
+    made.append(extremes_job(x, steps, (1, 64)))
     return [(job, results(reference, job)) for job in made]
 
 

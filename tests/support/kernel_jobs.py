@@ -7,14 +7,16 @@ from support.kernel_memory import ceil_div, choose, guarded, guarded_codes, lay_
 
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, ELEMENTS, FP16, FP32, HIF8, INT4, INT8, INT32, UINT8
 from quantemu.jobs import (
+    GELU,
     BlockSum,
     CastFloat,
     ConvertJob,
     CubeSum,
-    GeluMx,
+    ExtremesJob,
     IntegerSum,
     MatmulJob,
     MxJob,
+    MxQuantize,
     MxRule,
     OffsetSum,
     Op,
@@ -159,8 +161,13 @@ def with_store(rng, job, store, steps=()):
     return job._replace(steps=steps, store=store, out=out)
 
 
-def gelu_store(job, dtype=E4M3, rule=None, group=32):
-    return GeluMx(dtype, rule or MxRule(ScaleRule.FLOOR), group, guarded((job.m, job.n // 32), np.uint8))
+def mx_store(shape, dtype=E4M3, rule=None, group=32):
+    p, m, n = shape
+    return MxQuantize(dtype, rule or MxRule(ScaleRule.FLOOR), guarded((p, m, 2 * ceil_div(n, 64)), np.uint8), group)
+
+
+def with_gelu(rng, job, *options):
+    return with_store(rng, job, mx_store((len(job.out), job.m, job.n), *options), (GELU,))
 
 
 def job_from_codes(rng, a, b, dtypes, rule, a_layout=("dense", True), b_layout=("dense", True)):
@@ -196,6 +203,11 @@ def inputs(rng, shape, array_type, view=None, size=20.0, odd=0.02):
 
 def convert_job(rng, x, steps, store):
     return ConvertJob(x, steps, store, guarded_codes(rng, x.shape, stored_bits(store)))
+
+
+def extremes_job(x, steps, tile):
+    p, m, n = x.shape
+    return ExtremesJob(x, steps, tile, guarded((2, p, ceil_div(m, tile[0]), ceil_div(n, tile[1])), np.float32))
 
 
 def mx_job(rng, x, block, rule, store):

@@ -9,11 +9,10 @@ from support.kernel_memory import GUARD
 
 from quantemu import _kernels, reference
 from quantemu.formats import INT4
-from quantemu.jobs import ConvertJob, ExtremesJob, GeluMx, MatmulJob, MxJob
+from quantemu.jobs import MatmulJob, MxJob
 
 # A forced path is the only one tested. That is how the emulated runs spend their time on theirs.
 PATHS = (_kernels.get_isa(),) if os.environ.get("QUANTEMU_ISA") else tuple(_kernels.available_isas())
-_FUNCTIONS = {MatmulJob: "matmul", ConvertJob: "convert", MxJob: "mx_quantize", ExtremesJob: "extremes"}
 
 
 @contextmanager
@@ -30,24 +29,17 @@ def running_on(path, threads, crossing=False):
 
 
 def _outputs(job):
-    if isinstance(job, MxJob):
-        return {"out": job.out, "scales": job.scales}
-    if isinstance(job.store, GeluMx):
-        return {"out": job.out, "scales": job.store.scales}
-    return {"out": job.out}
+    scales = job.scales if isinstance(job, MxJob) else getattr(getattr(job, "store", None), "scales", None)
+    return {"out": job.out} if scales is None else {"out": job.out, "scales": scales}
 
 
 def results(module, job, **options):
     """Run a job with guarded outputs. Return copies of them, and of their whole buffers, as integers."""
-    run = getattr(module, _FUNCTIONS[type(job)])
-    if isinstance(job, ExtremesJob):
-        found = zip(("highest", "lowest"), run(job), strict=True)
-        return {name: np.where(np.isnan(each), np.float32(np.nan), each).view(np.uint32) for name, each in found}
     outputs = _outputs(job)
     for output in outputs.values():
         output.base[...] = GUARD
-    run(job, **options)
-    copies = {name: output.copy() for name, output in outputs.items()}
+    module.run_job(job, **options)
+    copies = {name: output.view(f"u{output.itemsize}").copy() for name, output in outputs.items()}
     return copies | {f"the buffer around {name}": output.base.copy() for name, output in outputs.items()}
 
 

@@ -34,6 +34,10 @@ static void load_tile(const Source *source, int rows, int columns, float *tile)
 static void apply_step(const Step *given, int64_t problem, int64_t row, int64_t column, int rows, int columns,
                        float *tile)
 {
+    if (given->op == GELU) {
+        gelu(tile, rows * PANEL);
+        return;
+    }
     const Step step = *given;
     const ptrdiff_t *stride = step.values.stride;
     const char *corner = step.values.data + problem * stride[0] +

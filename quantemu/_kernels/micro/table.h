@@ -14,8 +14,8 @@
 #include "sequential.h"
 #include "cube.h"
 
+#include "activations.h"
 #include "steps.h"
-#include "gelu.h"
 #include "mx.h"
 
 /* Run the innermost instruction on registers alone, and return how many operations that was. */
@@ -66,7 +66,6 @@ const Kernels TABLE_OF(PATH) = {
     .load_tile = load_tile,
     .apply_step = apply_step,
     .store_tile = store_tile,
-    .gelu = gelu,
     .widen_extremes = widen_extremes,
     .finish_extremes = finish_extremes,
     .mx_scale_run = mx_scale_run,

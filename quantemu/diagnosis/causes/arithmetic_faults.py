@@ -8,9 +8,10 @@ from quantemu.chips import OPTIONS
 from quantemu.diagnosis.causes.candidate import Candidate, modelled
 from quantemu.diagnosis.causes.model import Model
 from quantemu.formats import BF16, ELEMENTS, FP16
-from quantemu.jobs import BlockSum, CastFloat, CubeSum, GeluMx, IntegerSum, Op, SplitSum, Step, Sum
+from quantemu.jobs import BlockSum, CastFloat, CubeSum, IntegerSum, MxQuantize, Op, Role, SplitSum, Step, Sum
 from quantemu.ops.scale_words import cut_scale
 
+_SCALES = (Role.WEIGHT_SCALE, Role.TOKEN_SCALE, Role.BOTH_SCALES)
 _MINUS_ZERO = np.full((1, 1, 1), -0.0, np.float32)
 
 
@@ -27,14 +28,16 @@ def _accumulators(model: Model) -> Iterator[Candidate]:
 def _scale_orders(model: Model, has_option: bool) -> Iterator[Candidate]:
     """`has_option` says that the chip itself has both the sequential and the premultiplied order."""
     steps = model.job.steps
-    scales = [step for step in steps if step.op is Op.MULTIPLY and step.name.startswith("x")]
+    scales = [step for step in steps if step.role in (Role.WEIGHT_SCALE, Role.TOKEN_SCALE) and not step.fixpipe]
     if not scales or steps[0] is not scales[0] or (len(scales) == 1 and scales[0].factor is None):
         return
-    if any(step.name == "bias" for step in steps[:-1]):  # between the scales, so that they cannot trade places
+    if any(step.role is Role.BIAS for step in steps[:-1]):  # between the scales, so that they cannot trade places
         return
-    channel = Step("x2Scale", Op.MULTIPLY, scales[0].values)
-    token = scales[1] if scales[0].factor is None else Step("x1Scale", Op.MULTIPLY, scales[0].factor)
-    bias = tuple(step for step in steps if step.name == "bias")
+    channel = Step("x2Scale", Op.MULTIPLY, scales[0].values, role=Role.WEIGHT_SCALE)
+    token = (
+        scales[1] if scales[0].factor is None else Step("x1Scale", Op.MULTIPLY, scales[0].factor, role=Role.TOKEN_SCALE)
+    )
+    bias = tuple(step for step in steps if step.role is Role.BIAS)
     if scales[0].factor is None:
         option, formula = "premultiplied", "sum * (x1Scale * x2Scale)"
         other: tuple[Step, ...] = (channel._replace(name="x1Scale * x2Scale", factor=token.values),)
@@ -49,7 +52,7 @@ def _scale_orders(model: Model, has_option: bool) -> Iterator[Candidate]:
 
 def _cut_scale(model: Model) -> Iterator[Candidate]:
     for at, step in enumerate(steps := model.job.steps):
-        if step.name in ("x2Scale", "x1Scale * x2Scale"):  # the latter has x1Scale as its factor
+        if step.role is Role.WEIGHT_SCALE and not step.fixpipe:
             cut = step._replace(values=cut_scale(step.values))
             detail = "x2Scale was cut to 10 fraction bits, as in a scale word, where this mode uses all of them"
             yield modelled("truncated scale", detail, model.changed(steps=(*steps[:at], cut, *steps[at + 1 :])))
@@ -58,8 +61,8 @@ def _cut_scale(model: Model) -> Iterator[Candidate]:
 def _bias_positions(model: Model) -> Iterator[Candidate]:
     job = model.job
     rule: Sum = job.sum
-    steps = [step for step in job.steps if step.name != "bias"]
-    values = next((step.values for step in job.steps if step.name == "bias"), None)
+    steps = [step for step in job.steps if step.role is not Role.BIAS]
+    values = next((step.values for step in job.steps if step.role is Role.BIAS), None)
     now = None if values is None else len(steps)
     if isinstance(rule, IntegerSum) and rule.bias is not None and steps:
         values, rule, now = rule.bias.astype(np.float32), rule._replace(bias=None), 0
@@ -72,24 +75,24 @@ def _bias_positions(model: Model) -> Iterator[Candidate]:
         yield modelled("bias position", "the sum started from the bias", first)
     if values is None:
         return
-    scales = [at for at, step in enumerate(steps) if step.op is Op.MULTIPLY and "Scale" in step.name]
+    scales = [at for at, step in enumerate(steps) if step.role in _SCALES]
     places = {at: f"before the multiply by {steps[at].name}" for at in scales}
     places[len(steps) if scales else 0] = "after scaling" if scales else "after the sum, not as its start"
     for at, place in places.items():
         if at != now:
-            moved = (*steps[:at], Step("bias", Op.ADD, values), *steps[at:])
+            moved = (*steps[:at], Step("bias", Op.ADD, values, role=Role.BIAS), *steps[at:])
             # That the matrix unit starts from the bias was never measured.
             unmeasured = at == 0 and isinstance(job.sum, CubeSum) and job.sum.start is not None
             other = model.changed(sum=rule, steps=moved)
             yield modelled("bias position", f"the bias was added {place}", other, possible_on_chip=unmeasured)
     if len(steps) == 1 and steps[0].factor is not None:  # a bias between the scales undoes their premultiplying
         channel, token = Step("x2Scale", Op.MULTIPLY, steps[0].values), Step("x1Scale", Op.MULTIPLY, steps[0].factor)
-        between = model.changed(sum=rule, steps=(channel, Step("bias", Op.ADD, values), token))
+        between = model.changed(sum=rule, steps=(channel, Step("bias", Op.ADD, values, role=Role.BIAS), token))
         yield modelled("bias position", "the bias was added before the multiply by x1Scale", between)
 
 
 def _lost_bias(model: Model) -> Iterator[Candidate]:
-    rule, steps = model.job.sum, tuple(step for step in model.job.steps if step.name != "bias")
+    rule, steps = model.job.sum, tuple(step for step in model.job.steps if step.role is not Role.BIAS)
     if isinstance(rule, IntegerSum) and rule.bias is not None:
         rule = rule._replace(bias=None)
     elif isinstance(rule, CubeSum) and rule.start is not None:
@@ -108,7 +111,7 @@ def _stores(model: Model) -> Iterator[Candidate]:
             f"the result was cut to {ELEMENTS[store.dtype].name} toward zero, where it should be rounded to nearest"
         )
         yield modelled("truncated output", detail, model._replace(truncates=True))
-    if isinstance(store, GeluMx):
+    if isinstance(store, MxQuantize):
         detail = "GELU's float32 result was quantized without being rounded to bfloat16 first"
         yield modelled("no bf16 step", detail, model._replace(skips_bfloat16=True))
         (group,) = {int(size) for size in OPTIONS["mx_output_group"]} - {store.group}

@@ -8,14 +8,14 @@ from quantemu.diagnosis.causes.candidate import LAST_BIT, Candidate
 from quantemu.diagnosis.causes.model import Model, float_sums
 from quantemu.diagnosis.nudges import NUDGES, nudged_gelu
 from quantemu.diagnosis.outputs import Mask, Output, differing
-from quantemu.jobs import Floats, GeluMx, Quantize
+from quantemu.jobs import Floats, MxQuantize, Quantize
 from quantemu.reference.mx import quantize_blocks, scale_bytes
 from quantemu.reference.trace import Indices
 
 _GROUPS_AT_A_TIME = 2048
 
 
-def _reachable(sums: Floats, dump: Output, store: GeluMx, errors: Sequence[tuple[int, int]]) -> Mask:
+def _reachable(sums: Floats, dump: Output, store: MxQuantize, errors: Sequence[tuple[int, int]]) -> Mask:
     """Tell, for each group (a row here), whether some choice of an error for each element gives the dump's bytes."""
     assert dump.scales is not None
     values = np.stack([nudged_gelu(sums, *error) for error in errors])
@@ -31,7 +31,7 @@ def _reachable(sums: Floats, dump: Output, store: GeluMx, errors: Sequence[tuple
 
 def gelu_last_bit(model: Model, dump: Output) -> Iterator[Candidate]:
     store = model.job.store
-    if not isinstance(store, GeluMx) or model.skips_bfloat16:
+    if not isinstance(store, MxQuantize) or model.skips_bfloat16:
         return
     errors = [(exp, divide) for exp in NUDGES for divide in NUDGES]
 

@@ -49,7 +49,7 @@ def _raise_to_fit(job: MatmulJob, dump: Output, low_bits: Indices) -> Indices:
 
 def lost_bits(model: Model, dump: Output, mismatches: int) -> Iterator[Candidate]:
     job = model.job
-    if len(job.steps) != 1 or not job.steps[0].name.startswith("Fixpipe") or mismatches < _LEAST_MISMATCHES:
+    if len(job.steps) != 1 or not job.steps[0].fixpipe or mismatches < _LEAST_MISMATCHES:
         return
     count = job.steps[0].values.size
     if problems(job) * job.m * job.n < _LEAST_OUTPUTS * count:

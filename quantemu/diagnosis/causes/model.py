@@ -10,7 +10,7 @@ from quantemu import _kernels
 from quantemu.diagnosis.outputs import Output
 from quantemu.diagnosis.slices import problems, stored_dtype, take_depth, take_rows
 from quantemu.formats import ELEMENTS, FP32, DType
-from quantemu.jobs import MX_BLOCK, CastFloat, ConvertJob, Floats, GeluMx, MatmulJob, MxJob, Quantize
+from quantemu.jobs import MX_BLOCK, CastFloat, ConvertJob, Floats, MatmulJob, MxJob, MxQuantize, Quantize
 from quantemu.layouts import unpack_nibbles
 from quantemu.reference.gelu import gelu_quotient
 from quantemu.reference.trace import Indices
@@ -46,10 +46,10 @@ class Model(NamedTuple):
             assert isinstance(job.store, CastFloat)
             _kernels.convert(ConvertJob(total, job.steps, job.store, out))
             return _output(job, out)
-        if isinstance(job.store, GeluMx):
-            scales = np.zeros((job.m, job.n // MX_BLOCK), np.uint8)
+        if isinstance(job.store, MxQuantize):
+            scales = np.zeros((1, job.m, job.n // MX_BLOCK), np.uint8)
             _kernels.matmul(job._replace(out=out, store=job.store._replace(scales=scales)))
-            return _output(job, out, np.repeat(scales, MX_BLOCK, axis=-1)[None])
+            return _output(job, out, np.repeat(scales, MX_BLOCK, axis=-1))
         _kernels.matmul(job._replace(out=out))
         return _output(job, out)
 
@@ -79,7 +79,7 @@ def _output(job: MatmulJob, out: NDArray[Any], scales: NDArray[np.uint8] | None 
 
 def _quantize_quotients(job: MatmulJob) -> Output:
     store = job.store
-    assert isinstance(store, GeluMx)
+    assert isinstance(store, MxQuantize)
     values = float_sums(job)[0]
     for begin in range(0, job.m, 16):
         values[begin : begin + 16] = gelu_quotient(values[begin : begin + 16])

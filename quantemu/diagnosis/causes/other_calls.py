@@ -64,7 +64,7 @@ def other_matmuls(case: Case, job: MatmulJob) -> Iterator[Candidate]:
         with suppress(AclnnError):  # that chip would refuse the call
             if other := matmul_job(variant):
                 yield modelled(name, detail, Model(other))
-    if isinstance(job.sum, SplitSum) or any(step.name.startswith("Fixpipe") for step in job.steps):
+    if isinstance(job.sum, SplitSum) or any(step.fixpipe for step in job.steps):
         for detail, variant in list(_repacked(case)) or [(_KEPT, case)]:
             if other := matmul_job(variant, cut_scales=False):
                 yield modelled("untruncated scale", detail, Model(other))

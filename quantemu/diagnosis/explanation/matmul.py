@@ -17,12 +17,13 @@ from quantemu.jobs import (
     BlockSum,
     CubeSum,
     Floats,
-    GeluMx,
     IntegerSum,
     MatmulJob,
+    MxQuantize,
     OffsetSum,
     Quantize,
     Requantize,
+    Role,
     SplitSum,
     StoreInt32,
 )
@@ -121,19 +122,19 @@ def trace_matmul(job: MatmulJob, uncut: MatmulJob, flat: int) -> list[Stage]:
     if job.row_ends is not None:
         problem = int(np.searchsorted(job.row_ends, row, side="right"))
     store = job.store
-    width = store.group if isinstance(store, GeluMx) else 1
+    width = store.group if isinstance(store, MxQuantize) else 1
     trace = Trace(Window(problem, np.array([row]), column - column % width + np.arange(width)), column % width)
     values = _trace_sum(trace, job)
     if not isinstance(store, StoreInt32) and values.dtype != np.float32:
         values = values.astype(np.float32)
         trace.add("as float32", values, evidence_for(job.steps[0]))
     for step, whole in zip(job.steps, uncut.steps, strict=True):
-        name = step.name.removeprefix("Fixpipe ")
-        if name != step.name:
-            trace.add(name, trace.window.take(whole.values), EVIDENCE["vector"] if "*" in name else None)
+        if step.fixpipe:
+            evidence = EVIDENCE["vector"] if step.role is Role.BOTH_SCALES else None
+            trace.add(step.name, trace.window.take(whole.values), evidence)
             trace.add("cut to 10 fraction bits", trace.window.take(step.values), evidence_for(step))
-        values = trace.apply(values, step, show_operand=name == step.name)
-    if isinstance(store, GeluMx):
+        values = trace.apply(values, step, show_operand=not step.fixpipe)
+    if isinstance(store, MxQuantize):
         encode(values, store, trace.window, trace.mx_observer(Quantize(store.dtype)))
     elif isinstance(store, Requantize):
         _trace_requantize(trace, values, store)

@@ -6,7 +6,7 @@ from quantemu.cases import Case
 from quantemu.diagnosis.explanation.stages import Stage, Trace
 from quantemu.diagnosis.jobs_of import scale_owners
 from quantemu.evidence import EVIDENCE, evidence_for
-from quantemu.jobs import ConvertJob, MxJob
+from quantemu.jobs import ConvertJob, MxJob, Role
 from quantemu.ops.quantizers.base import Quantizer
 from quantemu.ops.scale_words import word_offsets
 from quantemu.reference.mx import quantize_blocks
@@ -41,7 +41,7 @@ def trace_quantizer(quantizer: Quantizer, flat: int) -> list[Stage]:
     values = job.x[problem, row : row + 1, column : column + 1]
     trace.add("x", values, None)
     values = values.astype(np.float32)
-    smoothing = [step for step in job.steps if step.name == "smoothScales"]
+    smoothing = [step for step in job.steps if step.role is Role.SMOOTHING]
     for step in smoothing:
         values = trace.apply(values, step)
     owners = scale_owners(quantizer)
@@ -55,7 +55,7 @@ def trace_quantizer(quantizer: Quantizer, flat: int) -> list[Stage]:
         for result, output in zip(quantizer.results[1:], outputs[1:], strict=True):
             trace.add(result.name, output.flat[owner], EVIDENCE["vector"])
     for step in job.steps[len(smoothing) :]:
-        if step.name == "multiplier":
+        if step.role is Role.MULTIPLIER:
             trace.add(step.name, trace.window.take(step.values, step.tile), EVIDENCE["divide"])
         values = trace.apply(values, step, show_operand=owners is None)
     trace.add_stored(encode(values, job.store, trace.window)[0], job.store.dtype, evidence_for(job.store))

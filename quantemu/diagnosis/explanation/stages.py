@@ -10,12 +10,11 @@ from quantemu.cases.dtypes import dtype_name, is_integer
 from quantemu.diagnosis.outputs import decode, hex_code
 from quantemu.evidence import EVIDENCE, Evidence, evidence_for
 from quantemu.formats import E8M0, DType
-from quantemu.jobs import Floats, Op, Quantize, Step
+from quantemu.jobs import Floats, Op, Quantize, Role, Step
 from quantemu.reference.steps import apply_steps
 from quantemu.reference.trace import Observer, Window
 
 _VERBS = {Op.MULTIPLY: "times", Op.ADD: "plus", Op.DIVIDE: "divided by"}
-_CONSTANTS = ("+0", "64")  # steps that are named after their value
 # The wording and the evidence of each value that the reference reports.
 _MX_LABELS = {
     "gelu c3": ("GELU of c: c * c * c", "gelu"),
@@ -75,14 +74,16 @@ class Trace:
 
     def apply(self, values: Floats, step: Step, *, show_operand: bool = True) -> Floats:
         """Take the window's values through a step."""
+        if step.op is Op.GELU:
+            return apply_steps(values, [step], self.window, self.mx_observer(Quantize(E8M0)))
         if step.factor is not None:
             self.add("x1Scale", self.window.take(step.factor), None)
             self.add("x2Scale", self.window.take(step.values), None)
             self.add(step.name, self.window.take(step.values) * self.window.take(step.factor), EVIDENCE["scale_order"])
-        elif show_operand and step.name not in _CONSTANTS:
+        elif show_operand and step.role is not Role.CONSTANT:
             self.add(step.name, self.window.take(step.values, step.tile), None)
         values = apply_steps(values, [step], self.window)
-        name = "that product" if step.factor is not None else step.name.removeprefix("Fixpipe ").removeprefix("+")
+        name = "that product" if step.factor is not None else step.name.removeprefix("+")
         self.add(f"{_VERBS[step.op]} {name}", values, evidence_for(step))
         return values
 

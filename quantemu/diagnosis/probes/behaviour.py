@@ -15,9 +15,9 @@ from quantemu.jobs import (
     MX_BLOCK,
     CastFloat,
     CubeSum,
-    GeluMx,
     IntegerSum,
     MatmulJob,
+    MxQuantize,
     Quantize,
     Requantize,
 )
@@ -49,7 +49,7 @@ def play_job(
     """Return the codes of at least the first rows and columns of a job's one problem, and any MX scale bytes."""
     window = Window(0, np.arange(rows), np.arange(columns))
     with _kernels.ieee_mode(), np.errstate(all="ignore"):
-        if isinstance(job.store, GeluMx):
+        if isinstance(job.store, MxQuantize):
             return _gelu(float_sums(job)[0, :rows], job.store, behaviour)
         if isinstance(job.sum, CubeSum):
             return encode(apply_steps(play_cube(job, window, behaviour), job.steps, window), job.store, window)
@@ -81,7 +81,7 @@ def _integers(job: MatmulJob, window: Window, behaviour: Behaviour) -> NDArray[A
     return narrow(scaled, job.store._replace(saturate=behaviour.get("deqf16.overflow") != "infinity"))
 
 
-def _gelu(sums: NDArray[Any], store: GeluMx, behaviour: Behaviour) -> tuple[NDArray[Any], NDArray[np.uint8]]:
+def _gelu(sums: NDArray[Any], store: MxQuantize, behaviour: Behaviour) -> tuple[NDArray[Any], NDArray[np.uint8]]:
     assert store.dtype is E4M3
     values = nudged_gelu(sums, *GELU_ERRORS[behaviour.get("gelu.last_bit", "both correctly rounded")])
     seen: dict[str, NDArray[Any]] = {}

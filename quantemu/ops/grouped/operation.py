@@ -12,7 +12,7 @@ from quantemu import _kernels
 from quantemu.chips import Target
 from quantemu.errors import AclnnError
 from quantemu.formats import E8M0, DType
-from quantemu.jobs import MX_BLOCK, Bytes, CubeSum, GeluMx, MatmulJob, MxRule
+from quantemu.jobs import GELU, MX_BLOCK, Bytes, CubeSum, MatmulJob, MxQuantize, MxRule
 from quantemu.ops.checks import given_tensor
 from quantemu.ops.operands import MatrixLayout, usable_workspace
 from quantemu.ops.results import Result
@@ -91,10 +91,10 @@ class GroupedMatmul:
             a_scales=self.x_scale.array("xScaleOptional").view(np.uint8)[None, :m],
             b_scales=self.stored_weight_scale().array("weightScale").view(np.uint8).swapaxes(1, 2),
         )
-        scales = y_scale.view(np.uint8).reshape(m, n // MX_BLOCK)
-        store = GeluMx(self.y_dtype, self.rule, options.mx_output_group, scales)
+        scales = y_scale.view(np.uint8).reshape(1, m, n // MX_BLOCK)
+        store = MxQuantize(self.y_dtype, self.rule, scales, options.mx_output_group)
         a, b = left.operand(self.x, "x"), right.operand(self.weight, "weight")
-        return MatmulJob(a, b, m, n, k, cube, (), store, y[None], np.array(row_ends, np.int64))
+        return MatmulJob(a, b, m, n, k, cube, (GELU,), store, y[None], np.array(row_ends, np.int64))
 
 
 def _first_rows(tensor: Tensor, name: str, rows: int) -> Tensor:

@@ -17,6 +17,7 @@ from quantemu.jobs import (
     OffsetSum,
     Op,
     Requantize,
+    Role,
     SplitSum,
     Step,
     Store,
@@ -46,9 +47,21 @@ _ADD_ZERO = Step("+0", _ADD, _ZERO)  # it turns -0 into +0
 _UNDO_FP4_SHIFT = Step("64", _MULTIPLY, _constant(1 << -_FP4_AS_E4M3))
 
 
+def fixpipe_step(name: str, cut_scale: Floats, role: Role = Role.WEIGHT_SCALE) -> Step:
+    return Step(name, _MULTIPLY, cut_scale, role=role, fixpipe=True)
+
+
+def _weight_step(scale: Floats) -> Step:
+    return Step("x2Scale", _MULTIPLY, scale, role=Role.WEIGHT_SCALE)
+
+
+def _token_step(inputs: Inputs) -> Step:
+    return Step("x1Scale", _MULTIPLY, inputs.token_scales(), role=Role.TOKEN_SCALE)
+
+
 def _bias_step(inputs: Inputs) -> tuple[Step, ...]:
     bias = inputs.float_bias()
-    return () if bias is None else (Step("bias", _ADD, bias),)
+    return () if bias is None else (Step("bias", _ADD, bias, role=Role.BIAS),)
 
 
 def _integer_sum(inputs: Inputs) -> IntegerSum:
@@ -67,10 +80,10 @@ def _fixpipe_store(problem: Problem) -> CastFloat:
 
 def _vector_steps(inputs: Inputs) -> tuple[Step, ...]:
     """Return the one order in which Ascend950's vector unit scales a sum."""
-    scale = Step("x2Scale", _MULTIPLY, inputs.floats("x2Scale"))
+    scale = _weight_step(inputs.floats("x2Scale"))
     if "x1Scale" not in inputs.problem.descs:
         return scale, *_bias_step(inputs)
-    return scale, Step("x1Scale", _MULTIPLY, inputs.token_scales()), *_bias_step(inputs)
+    return scale, _token_step(inputs), *_bias_step(inputs)
 
 
 def premultiplies(problem: Problem) -> bool:
@@ -96,26 +109,28 @@ def _integer_words(problem: Problem, inputs: Inputs) -> Recipe:
     else:
         store = _fixpipe_store(problem)
     total = IntegerSum(inputs.integer_bias(), inputs.shifts(words))
-    return total, (Step("Fixpipe x2Scale", _MULTIPLY, inputs.cut(words.low)),), store
+    return total, (fixpipe_step("x2Scale", inputs.cut(words.low)),), store
 
 
 def _integer_float_scale(problem: Problem, inputs: Inputs) -> Recipe:
     total, scale, bias = _integer_sum(inputs), inputs.floats("x2Scale"), _bias_step(inputs)
     if problem.target.chip is not ASCEND_910B:
         if scale.size == 1 and not bias:
-            return total, (Step("Fixpipe x2Scale", _MULTIPLY, inputs.cut(scale)),), _fixpipe_store(problem)
+            return total, (fixpipe_step("x2Scale", inputs.cut(scale)),), _fixpipe_store(problem)
     elif bias:
         bias = (_ADD_ZERO, *bias)
     elif scale.size == 1 or problem.descs["x2Scale"].dtype is not BF16:
         scale = scale + np.float32(0)
-    return total, (Step("x2Scale", _MULTIPLY, scale), *bias), _NARROW[BF16]
+    return total, (_weight_step(scale), *bias), _NARROW[BF16]
 
 
 def _integer_per_token(problem: Problem, inputs: Inputs) -> Recipe:
     if problem.target.chip is not ASCEND_910B:
         steps = _vector_steps(inputs)
     elif premultiplies(problem):
-        both = Step("x1Scale * x2Scale", _MULTIPLY, inputs.floats("x2Scale"), inputs.token_scales())
+        both = Step(
+            "x1Scale * x2Scale", _MULTIPLY, inputs.floats("x2Scale"), inputs.token_scales(), role=Role.WEIGHT_SCALE
+        )
         steps = (both, *_bias_step(inputs))
     else:
         first, *rest = _vector_steps(inputs)
@@ -125,7 +140,7 @@ def _integer_per_token(problem: Problem, inputs: Inputs) -> Recipe:
 
 def _a4w4_groups(problem: Problem, inputs: Inputs) -> Recipe:
     total = OffsetSum(inputs.floats("x2Scale"), inputs.floats("x2Offset"))
-    return total, (Step("x1Scale", _MULTIPLY, inputs.token_scales()),), _NARROW[problem.out_dtype]
+    return total, (_token_step(inputs),), _NARROW[problem.out_dtype]
 
 
 def _blocks(problem: Problem, inputs: Inputs) -> Recipe:
@@ -144,19 +159,19 @@ def _a8w4(problem: Problem, inputs: Inputs) -> Recipe:
     group = OFFSET_GROUP if words.low.ndim == 2 else problem.k
     scales, shifts = inputs.cut(words.low).reshape(-1, problem.n), inputs.shifts(words)
     total = SplitSum(group, scales, None if shifts is None else shifts.reshape(scales.shape), _saturates(problem))
-    steps = Step("yOffset", _ADD, a8w4_offset(inputs, total)), Step("x1Scale", _MULTIPLY, inputs.token_scales())
+    steps = Step("yOffset", _ADD, a8w4_offset(inputs, total), role=Role.OFFSET), _token_step(inputs)
     return total, steps, _NARROW[problem.out_dtype]
 
 
 def _float_words(problem: Problem, inputs: Inputs) -> Recipe:
-    scale = Step("Fixpipe x2Scale", _MULTIPLY, inputs.cut(inputs.words("x2Scale").low))
+    scale = fixpipe_step("x2Scale", inputs.cut(inputs.words("x2Scale").low))
     return CubeSum(problem.target.options.accumulator, inputs.float_bias()), (scale,), _NARROW[problem.out_dtype]
 
 
 def _float_dynamic(problem: Problem, inputs: Inputs) -> Recipe:
     steps = _vector_steps(inputs)
     if len(steps) == 2 and steps[0].values.size == steps[1].values.size == 1:
-        steps = (Step("Fixpipe x1Scale * x2Scale", _MULTIPLY, inputs.cut(steps[1].values * steps[0].values)),)
+        steps = (fixpipe_step("x1Scale * x2Scale", inputs.cut(steps[1].values * steps[0].values), Role.BOTH_SCALES),)
     return CubeSum(problem.target.options.accumulator), steps, _NARROW[problem.out_dtype]
 
 
@@ -179,7 +194,7 @@ def _mx_a8w4(problem: Problem, inputs: Inputs) -> Recipe:
 
 def _fp4_groups(problem: Problem, inputs: Inputs) -> Recipe:
     total = CubeSum(problem.target.options.accumulator, weight_scales=inputs.array("x2Scale"))
-    scale = Step("Fixpipe yScale", _MULTIPLY, inputs.cut(inputs.words("yScale").low))
+    scale = fixpipe_step("yScale", inputs.cut(inputs.words("yScale").low))
     return total, (scale,), _NARROW[problem.out_dtype]
 
 

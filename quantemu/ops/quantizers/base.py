@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu import _kernels
-from quantemu.jobs import Bytes, ConvertJob, Floats, MxJob
+from quantemu.jobs import Bytes, ConvertJob, ExtremesJob, Floats, MxJob, Step
+from quantemu.layouts import ceil_div
 from quantemu.ops.results import Result
 from quantemu.tensor import OutputBuffer, Tensor
 
@@ -40,10 +41,7 @@ class Quantizer(ABC):
     def fill(self, outputs: list[NDArray[Any]]) -> None:
         """Compute the outputs, under the same conditions as `jobs`."""
         for job in self.jobs(outputs):
-            if isinstance(job, MxJob):
-                _kernels.mx_quantize(job)
-            else:
-                _kernels.convert(job)
+            _kernels.run_job(job)
 
 
 class QuantizerPlan:
@@ -64,6 +62,14 @@ class QuantizerPlan:
                 arrays.append(stack.enter_context(OutputBuffer(tensor, name, others, contiguous=True)))
                 others.append((name, tensor))
             self.quantizer.fill(arrays)
+
+
+def find_extremes(x: NDArray[Any], steps: tuple[Step, ...], tile: tuple[int, int]) -> tuple[Floats, Floats]:
+    """Return the highest and the lowest of steps(x) in each tile."""
+    problems, m, n = x.shape
+    out = np.empty((2, problems, ceil_div(m, tile[0]), ceil_div(n, tile[1])), np.float32)
+    _kernels.extremes(ExtremesJob(x, steps, tile, out))
+    return out[0], out[1]
 
 
 def largest_magnitude(highest: Floats, lowest: Floats) -> Floats:

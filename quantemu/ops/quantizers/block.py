@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu import _kernels
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
 from quantemu.errors import AclnnError
 from quantemu.formats import FP32, HIF8, INT8, DType
-from quantemu.jobs import ConvertJob, ExtremesJob, Op, Step
+from quantemu.jobs import ConvertJob, Op, Role, Step
 from quantemu.layouts import Shape, ceil_div
 from quantemu.ops.checks import as_float32, check_choice, check_dtype, check_not_empty, check_rank, check_unblocked
-from quantemu.ops.quantizers.base import Divide, Job, Quantizer, largest_magnitude
+from quantemu.ops.quantizers.base import Divide, Job, Quantizer, find_extremes, largest_magnitude
 from quantemu.ops.quantizers.codes import FLOAT8_CODES, FLOAT_INPUTS, code_rows, nearest, scale_limit
 from quantemu.ops.results import Result
 from quantemu.tensor import Tensor, as_int, as_str
@@ -75,16 +74,22 @@ class BlockQuantizer(Quantizer):
     def jobs(self, outputs: list[NDArray[Any]], divide: Divide = np.divide) -> list[Job]:
         codes, scales = outputs
         x = self.x.array("x").reshape(-1, *self.x.shape[-2:])
-        amax = largest_magnitude(*_kernels.extremes(ExtremesJob(x, (), self.tile)))
+        amax = largest_magnitude(*find_extremes(x, (), self.tile))
         limit, min_scale = np.float32(self.limit), np.float32(self.min_scale)
         cap = _ONE / min_scale
         if self.chip is ASCEND_950:
             scale = divide(amax, limit)
             if self.min_scale:
                 scale = np.where(np.isfinite(scale), np.minimum(scale, cap), scale)
-            step = Step("scale", Op.DIVIDE, scale, tile=self.tile)
+            step = Step("scale", Op.DIVIDE, scale, tile=self.tile, role=Role.QUANT_SCALE)
         else:
             scale = np.minimum(amax * (_ONE / limit), cap)
-            step = Step("multiplier", Op.MULTIPLY, np.maximum(divide(_ONE, amax) * limit, min_scale), tile=self.tile)
+            step = Step(
+                "multiplier",
+                Op.MULTIPLY,
+                np.maximum(divide(_ONE, amax) * limit, min_scale),
+                tile=self.tile,
+                role=Role.MULTIPLIER,
+            )
         scales[...] = scale.reshape(scales.shape)
         return [ConvertJob(x, (step,), nearest(self.dtype), code_rows(codes, *x.shape[:2]))]

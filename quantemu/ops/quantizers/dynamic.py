@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu import _kernels
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
-from quantemu.jobs import ConvertJob, ExtremesJob, Floats, Op, Step
+from quantemu.jobs import ConvertJob, Floats, Op, Role, Step
 from quantemu.layouts import Shape
 from quantemu.ops.checks import check_choice, check_dtype, check_rank, check_shape, check_unblocked
-from quantemu.ops.quantizers.base import Divide, Job, Quantizer, largest_magnitude
+from quantemu.ops.quantizers.base import Divide, Job, Quantizer, find_extremes, largest_magnitude
 from quantemu.ops.quantizers.codes import (
     FLOAT8_CODES,
     INTEGER_CODES,
@@ -116,7 +115,10 @@ class DynamicQuantizer(Quantizer):
                     f"got {end} after {start} at index {group}"
                 )
             if start < min(end, rows):
-                yield slice(start, end), (Step("smoothScales", Op.MULTIPLY, smooth[group].astype(np.float32)),)
+                yield (
+                    slice(start, end),
+                    (Step("smoothScales", Op.MULTIPLY, smooth[group].astype(np.float32), role=Role.SMOOTHING),),
+                )
         if ends[-1] < rows:
             raise AclnnError(f"groupIndexOptional must cover all {rows} rows of x, but it ends at {ends[-1]}")
 
@@ -124,31 +126,31 @@ class DynamicQuantizer(Quantizer):
         """Return the highest and lowest of what shares a scale, in a shape that broadcasts to x."""
         _, rows, columns = x.shape
         if self.mode == "perchannel":
-            highest, lowest = _kernels.extremes(ExtremesJob(x.swapaxes(1, 2), steps, (1, rows)))
+            highest, lowest = find_extremes(x.swapaxes(1, 2), steps, (1, rows))
             return highest.swapaxes(1, 2), lowest.swapaxes(1, 2)
-        return _kernels.extremes(ExtremesJob(x, steps, (1 if self.mode == "pertoken" else rows, columns)))
+        return find_extremes(x, steps, (1 if self.mode == "pertoken" else rows, columns))
 
     def _symmetric(self, highest: Floats, lowest: Floats, divide: Divide) -> tuple[list[Floats], Steps]:
         amax, limit = largest_magnitude(highest, lowest), np.float32(self.limit)
         scale = amax * (_ONE / limit)
         if self.chip is ASCEND_950:
-            return [scale], (Step("scale", Op.DIVIDE, scale),)
+            return [scale], (Step("scale", Op.DIVIDE, scale, role=Role.QUANT_SCALE),)
         multiplier, length = divide(limit, amax), self.x.shape[-1]
         if self.group_index is not None or length > _LONGEST_SHORT_ROW[self.smooth is not None, length % 8 == 0]:
             scale = divide(_ONE, multiplier)
-        return [scale], (Step("multiplier", Op.MULTIPLY, multiplier),)
+        return [scale], (Step("multiplier", Op.MULTIPLY, multiplier, role=Role.MULTIPLIER),)
 
     def _asymmetric(self, highest: Floats, lowest: Floats, divide: Divide) -> tuple[list[Floats], Steps]:
         limit = np.float32(self.limit)
         span = limit - np.float32(ELEMENTS[self.dtype].lowest or -limit)
         if self.chip is ASCEND_950:
             scale = (highest - lowest) * (_ONE / span)
-            scaling = Step("scale", Op.DIVIDE, scale)
+            scaling = Step("scale", Op.DIVIDE, scale, role=Role.QUANT_SCALE)
         else:
             scale = np.maximum(divide(highest - lowest, span), np.float32(_SMALLEST_SCALE))
-            scaling = Step("multiplier", Op.MULTIPLY, divide(_ONE, scale))
+            scaling = Step("multiplier", Op.MULTIPLY, divide(_ONE, scale), role=Role.MULTIPLIER)
         offset = limit - divide(highest, scale)
-        return [scale, offset], (scaling, Step("offset", Op.ADD, offset))
+        return [scale, offset], (scaling, Step("offset", Op.ADD, offset, role=Role.OFFSET))
 
     def jobs(self, outputs: list[NDArray[Any]], divide: Divide = np.divide) -> list[Job]:
         shape = self.x.shape

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import BF16, E4M3, E5M2, FP32, HIF8, INT4, INT8, INT32, UINT8, DType
-from quantemu.jobs import ConvertJob, Floats, Op, Quantize, Rounding, Step
+from quantemu.jobs import ConvertJob, Floats, Op, Quantize, Role, Rounding, Step
 from quantemu.ops.checks import as_axis, check_choice, check_dtype, check_rank, check_unblocked
 from quantemu.ops.quantizers.base import Divide, Job, Quantizer
 from quantemu.ops.quantizers.codes import (
@@ -92,7 +92,11 @@ class _StaticQuantizer(Quantizer):
             x, along = self.x.array("x").reshape(prod(shape[: self.axis]), shape[self.axis], -1), (1, -1, 1)
         steps = self._scaling(scales.array(scale_name).astype(np.float32).reshape(along))
         if offsets is not None:
-            steps += (Step(offset_name, Op.ADD, offsets.array(offset_name).astype(np.float32).reshape(along)),)
+            steps += (
+                Step(
+                    offset_name, Op.ADD, offsets.array(offset_name).astype(np.float32).reshape(along), role=Role.OFFSET
+                ),
+            )
         out = outputs[0].reshape(x.shape) if store.dtype is INT32 else code_rows(outputs[0], *x.shape[:2])
         return [ConvertJob(x, steps, store, out)]
 
@@ -126,8 +130,8 @@ class MultiplyingQuantizer(_StaticQuantizer):
 
     def _scaling(self, scale: Floats) -> tuple[Step, ...]:
         if self.sqrt_mode and self.chip is ASCEND_950:
-            return (Step("scale squared", Op.MULTIPLY, scale * scale),)
-        return (Step("scale", Op.MULTIPLY, scale),) * (2 if self.sqrt_mode else 1)
+            return (Step("scale squared", Op.MULTIPLY, scale * scale, role=Role.QUANT_SCALE),)
+        return (Step("scale", Op.MULTIPLY, scale, role=Role.QUANT_SCALE),) * (2 if self.sqrt_mode else 1)
 
     def _store(self) -> Quantize:
         if self.rounding is None:
@@ -153,7 +157,7 @@ class DividingQuantizer(_StaticQuantizer):
         self.results = [Result("out", dtype, x.shape)]
 
     def _scaling(self, scale: Floats) -> tuple[Step, ...]:
-        return (Step("scales", Op.DIVIDE, scale),)
+        return (Step("scales", Op.DIVIDE, scale, role=Role.QUANT_SCALE),)
 
     def _store(self) -> Quantize:
         return nearest(self.dtype)

@@ -1,4 +1,4 @@
-/* The chip's tanh GELU, one rounding at a time. Written lane by lane for the compiler to vectorise. */
+/* The chip's activations, one rounding at a time. Written lane by lane for the compiler to vectorise. */
 
 /* exp(u) to a relative error below 2^-49, for |u| <= 100. */
 INLINE double exponential(double u)
