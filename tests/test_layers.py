@@ -11,7 +11,7 @@ import quantemu
 PACKAGE = Path(quantemu.__file__).parent
 LAYERS = [
     {"errors", "formats", "jobs", "chips", "layouts", "tensor", "evidence"},
-    {"_kernels", "reference"},
+    {"_kernels", "reference", "io"},
     {"ops"},
     {"aclnn", "api", "__init__"},
     {"cases", "diagnosis", "cli", "torch", "study", "__main__"},
@@ -46,4 +46,4 @@ def test_a_part_imports_only_from_its_own_layer_or_below(part):
 
 def test_importing_the_package_loads_nothing_heavy():
     loaded = child_output("import sys, quantemu; print(*sys.modules)").split()
-    assert {"torch", "matplotlib", "rich", "typer", "transformers", "dask", "en_dtypes"}.isdisjoint(loaded)
+    assert {"torch", "matplotlib", "rich", "typer", "transformers", "dask", "en_dtypes", "pydantic"}.isdisjoint(loaded)

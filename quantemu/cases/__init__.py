@@ -3,13 +3,15 @@
 from quantemu.cases.case import Case, Tolerance
 from quantemu.cases.case_file import case_files, save_case
 from quantemu.cases.drafts import Found
-from quantemu.cases.errors import CaseError
 from quantemu.cases.installation import describe_installation
 from quantemu.cases.loading import find_cases, load_case, read_dump, read_tensor
 from quantemu.cases.modes import MODES, new_case
 from quantemu.cases.results import read_record, save_results
 from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.writing import write_tensor
+from quantemu.io.errors import InputError
+
+CaseError = InputError
 
 __all__ = [
     "MODES",

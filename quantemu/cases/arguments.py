@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from quantemu import layouts
 from quantemu.cases.entries import Entry
-from quantemu.cases.errors import CaseError
 from quantemu.cases.operators import Operator
 from quantemu.cases.tensors import ND, NZ, CaseTensor, transposed_strides
 from quantemu.formats import E2M1, ELEMENTS, FP32, INT4, INT32, DType
+from quantemu.io.errors import InputError
 
 _BLOCK_BITS = 256  # of one row of an NZ block
 
@@ -31,13 +31,13 @@ def describe_argument(operator: Operator, name: str, entry: Entry, left: DType |
     always_nz = is_weight and operator.takes_nz_only
     strides = transposed_strides(entry.shape, entry.dtype) if entry.transposed else entry.strides
     if strides is not None and len(strides) != len(entry.shape):
-        raise CaseError(f"strides must have one entry for each axis of {list(entry.shape)}, got {list(strides)}")
+        raise InputError(f"strides must have one entry for each axis of {list(entry.shape)}, got {list(strides)}")
     label = entry.format if entry.format is not None else NZ if always_nz else ND
     tensor = CaseTensor(entry.dtype, entry.shape, strides, entry.offset or 0, label, entry.storage_shape)
     if not (always_nz or tensor.is_nz):
         return tensor
     if len(tensor.shape) < 2:
-        raise CaseError(f"an NZ tensor needs two axes, got the shape {list(tensor.shape)}")
+        raise InputError(f"an NZ tensor needs two axes, got the shape {list(tensor.shape)}")
     c0 = nz_block(entry.dtype, left if is_weight else None)
     if entry.storage_shape and not is_weight:  # only the matmuls ignore the storage shape that is declared
         c0 = entry.storage_shape[-1]

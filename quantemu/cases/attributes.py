@@ -5,10 +5,10 @@ from numbers import Integral, Real
 from typing import Any
 
 from quantemu import chips
-from quantemu.cases.dtypes import find_dtype
-from quantemu.cases.errors import CaseError, about, unknown
 from quantemu.cases.operators import Kind, Operator
 from quantemu.formats import DType
+from quantemu.io.dtypes import find_dtype
+from quantemu.io.errors import InputError, about, unknown
 
 _FIELD = 16  # bits of each of groupSize's three sizes
 
@@ -34,7 +34,7 @@ def checked_soc(name: str) -> str:
     try:
         return chips.soc_name(name)
     except ValueError as error:
-        raise CaseError(str(error)) from None
+        raise InputError(str(error)) from None
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
             raise unknown("option", name, chips.OPTIONS)
         choices = {str(choice): choice for choice in chips.OPTIONS[name]}
         if str(value) not in choices:
-            raise CaseError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+            raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
         checked[name] = choices[str(value)]
     return checked
 
@@ -64,7 +64,7 @@ def _converted(kind: Kind, value: Any) -> Any:
         return value
     if kind is Kind.INTS and is_ints(value):
         return tuple(map(int, value))
-    raise CaseError(f"must be {kind.value}, got {value!r:.60}")
+    raise InputError(f"must be {kind.value}, got {value!r:.60}")
 
 
 def checked_attributes(operator: Operator, given: Mapping[str, Any], first_output: DType) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """One call of an operator, with everything that decides its outputs."""
 
-import os
 import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -12,14 +11,13 @@ import numpy as np
 
 from quantemu import aclnn, chips
 from quantemu.cases.attributes import checked_attributes, checked_options, checked_soc
-from quantemu.cases.errors import CaseError, unknown
 from quantemu.cases.operators import Kind, Operator, find_operator
 from quantemu.cases.tensors import CaseTensor
 from quantemu.errors import AclnnError
+from quantemu.io import StrPath as StrPath
+from quantemu.io.errors import InputError, unknown
 from quantemu.ops.plan import Plan, execute
 from quantemu.tensor import Tensor
-
-StrPath = str | os.PathLike[str]
 
 
 def folder_name(name: str) -> str:
@@ -66,7 +64,7 @@ class Case:
                     raise unknown(what, name, known)
             for name, parameter in known.items():
                 if parameter.required and name not in given:
-                    raise CaseError(f"{operator.name} needs the {what} {name}")
+                    raise InputError(f"{operator.name} needs the {what} {name}")
         first = self.outputs[next(iter(operator.outputs))]
         checked = {
             "operator": operator.name,

@@ -8,18 +8,18 @@ from typing import Any
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from quantemu.cases.atomic import write_files
 from quantemu.cases.attributes import checked_options, checked_soc, group_sizes
 from quantemu.cases.case import Case, StrPath
 from quantemu.cases.drafts import Draft
-from quantemu.cases.dtypes import dtype_name
 from quantemu.cases.entries import OUTPUT_KEYS, Entry, make_entry, with_home
-from quantemu.cases.errors import CaseError, about, unknown
 from quantemu.cases.operators import Kind, Operator, find_operator
 from quantemu.cases.tensors import ND, NZ, CaseTensor
-from quantemu.cases.text import read_text
 from quantemu.cases.writing import encode_tensor, suffix_of
 from quantemu.chips import OPTIONS
+from quantemu.io.atomic import write_files
+from quantemu.io.dtypes import dtype_name
+from quantemu.io.errors import InputError, about, unknown
+from quantemu.io.text import read_text
 
 VERSION = 1
 CASE_FILE = "case.toml"
@@ -40,22 +40,22 @@ def _check_keys(document: Mapping[str, Any], operator: Operator) -> None:
     for table, keys in known.items():
         content = document.get(table, {}) if table else document
         if not isinstance(content, dict):
-            raise CaseError(f"{table} must be a table, as in [{table}], got {content!r:.60}")
+            raise InputError(f"{table} must be a table, as in [{table}], got {content!r:.60}")
         for key in content:
             if key in keys:
                 continue
             for home, others in known.items():
                 if key in others:
-                    raise CaseError(f"{key} belongs {f'under [{home}]' if home else 'at the top, before any table'}")
+                    raise InputError(f"{key} belongs {f'under [{home}]' if home else 'at the top, before any table'}")
             raise unknown(table.removesuffix("s") or "key", key, keys)
 
 
 def _check_version(document: Mapping[str, Any]) -> None:
     version = document.get("version", VERSION)
     if type(version) is not int or version < 1:
-        raise CaseError(f"version must be {VERSION}, got {version!r:.60}")
+        raise InputError(f"version must be {VERSION}, got {version!r:.60}")
     if version > VERSION:
-        raise CaseError(f"the file has version {version}, but this release reads up to {VERSION}; upgrade quantemu")
+        raise InputError(f"the file has version {version}, but this release reads up to {VERSION}; upgrade quantemu")
 
 
 def _input(value: Any, folder: Path) -> Entry:
@@ -66,21 +66,21 @@ def _input(value: Any, folder: Path) -> Entry:
 def _output(value: Any, folder: Path) -> Entry:
     entry = make_entry(value if isinstance(value, dict) else {"dtype": value}, OUTPUT_KEYS)
     if entry.file is not None and (len(entry.file.parts) != 1 or entry.file.name in ("", "..")):
-        raise CaseError(f"file must be a name without a folder, which --out chooses, got {str(entry.file)!r}")
+        raise InputError(f"file must be a name without a folder, which --out chooses, got {str(entry.file)!r}")
     return replace(entry, dump=entry.dump and folder / with_home(entry.dump))
 
 
-def read_case_file(path: Path) -> Draft:
+def read_case_file(path: Path, encoding: str | None) -> Draft:
     try:
-        document = tomlkit.parse(read_text(path, _LARGEST)).unwrap()
+        document = tomlkit.parse(read_text(path, _LARGEST, encoding)).unwrap()
     except (TOMLKitError, RecursionError) as error:
-        raise CaseError(f"not valid TOML: {error}") from None
+        raise InputError(f"not valid TOML: {error}") from None
     _check_version(document)
     for key in ("version", "operator"):
         if key not in document:
             for other in document.keys() - set(_KEYS):
                 raise unknown("key", other, _KEYS)
-            raise CaseError(f"the key {key} is missing; a case file begins with version = {VERSION} and the operator")
+            raise InputError(f"the key {key} is missing; a case file begins with version = {VERSION} and the operator")
     operator = find_operator(str(document["operator"]))
     _check_keys(document, operator)
     tensors: dict[str, dict[str, Entry]] = {"inputs": {}, "outputs": {}}
@@ -140,7 +140,7 @@ def case_files(case: Case, form: str = "bin", comment: str = "") -> dict[str, by
     files, inputs = {}, {}
     for name, tensor in case.inputs.items():
         if tensor.data is None:
-            raise CaseError(f"{name} has no data to save")
+            raise InputError(f"{name} has no data to save")
         file = name + suffix_of(form)
         if tensor.data.size > tensor.nbytes:  # a slice of a longer buffer
             tensor = replace(tensor, data=tensor.data[: tensor.nbytes])

@@ -12,11 +12,11 @@ from quantemu.cases.arguments import describe_argument
 from quantemu.cases.attributes import checked_attributes
 from quantemu.cases.case import Case
 from quantemu.cases.entries import Entry
-from quantemu.cases.errors import CaseError, about, unknown
 from quantemu.cases.inputs import is_of_weight, read_input
 from quantemu.cases.operators import Operator
 from quantemu.cases.tensors import CaseTensor
 from quantemu.formats import DType
+from quantemu.io.errors import InputError, about, unknown
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Changes:
     options: Mapping[str, Any] = field(default_factory=dict)
     tensors: Mapping[str, Entry] = field(default_factory=dict)
     data: Path | None = None  # a TTK data folder
+    encoding: str | None = None
 
     def target(self, operator: Operator, soc: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
         """Return a Case's `soc` and `options`. A file that names no chip follows the process's choice."""
@@ -35,9 +36,9 @@ class Changes:
         try:
             soc = chips.get_soc() or operator.only_chip
         except ValueError as error:
-            raise CaseError(str(error)) from None
+            raise InputError(str(error)) from None
         if soc is None:
-            raise CaseError(
+            raise InputError(
                 "no chip is named, and the chips give different bits: pass --soc Ascend910B or --soc Ascend950"
             )
         chosen = chips.get_options()._asdict().items()
@@ -118,7 +119,7 @@ class Draft:
                         n_first=bool(self.attributes.get("transposeX2")),
                     )
             elif parameter.required:
-                raise CaseError(f"{self.operator.name} needs the input {name}")
+                raise InputError(f"{self.operator.name} needs the input {name}")
         return inputs
 
     def _describe_outputs(self, inputs: Mapping[str, CaseTensor]) -> dict[str, CaseTensor]:

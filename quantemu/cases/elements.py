@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu import _kernels
-from quantemu.cases.array_files import Stored
-from quantemu.cases.dtypes import code_type, dtype_name, is_integer
-from quantemu.cases.errors import CaseError
 from quantemu.formats import BF16, E8M0, ELEMENTS, FP32, INT4, INT8, INT64, UINT8, UINT64, DType, code_values
+from quantemu.io.arrays import Stored
+from quantemu.io.dtypes import code_type, dtype_name, is_integer
+from quantemu.io.errors import InputError
 
 _WORDS = (INT64, UINT64)
 
@@ -59,7 +59,7 @@ def exact_codes(numbers: NDArray[Any], dtype: DType) -> NDArray[Any]:
         wrong = (back != numbers) & ~((back != back) & (numbers != numbers))
     if wrong.any():
         index = np.unravel_index(wrong.argmax(), wrong.shape)
-        raise CaseError(
+        raise InputError(
             f"the element at {list(map(int, index))} is {numbers[index]}, which is not a {dtype_name(dtype)} value; "
             "correct the dtype, or save the tensor in it"
         )
@@ -70,12 +70,12 @@ def as_codes(stored: Stored, dtype: DType) -> NDArray[Any]:
     """Return the bit patterns that a file's elements have as `dtype`."""
     if _holds_codes(stored, dtype):
         if ELEMENTS[dtype].bits == 4 and (highest := stored.codes.max(initial=0)) > 15:
-            raise CaseError(f"a {dtype_name(dtype)} code is at most 15, but the file has {highest}")
+            raise InputError(f"a {dtype_name(dtype)} code is at most 15, but the file has {highest}")
         return stored.codes
     wanted = f"{dtype_name(dtype)} is needed, but the file holds {stored_name(stored)}"
     if stored.dtype is None or (is_integer(stored.dtype) and not is_integer(dtype)):
-        raise CaseError(wanted + ("; save E8M0 codes as uint8" if dtype is E8M0 else ""))
+        raise InputError(wanted + ("; save E8M0 codes as uint8" if dtype is E8M0 else ""))
     if dtype in _WORDS and not is_integer(stored.dtype):
-        raise CaseError(f"{wanted}; if those are scales, quantemu.trans_quant_param packs them into words")
+        raise InputError(f"{wanted}; if those are scales, quantemu.trans_quant_param packs them into words")
     with _kernels.ieee_mode():
         return exact_codes(_numbers(stored.codes, stored.dtype), dtype)

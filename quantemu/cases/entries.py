@@ -1,6 +1,5 @@
 """What a user says of one tensor, in a case file or after --tensor."""
 
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -8,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from quantemu.cases.attributes import is_int, is_ints
-from quantemu.cases.dtypes import find_dtype
-from quantemu.cases.errors import CaseError, about, unknown
 from quantemu.formats import DType, Format
+from quantemu.io import with_home as with_home
+from quantemu.io.dtypes import find_dtype
+from quantemu.io.errors import InputError, about, unknown
 from quantemu.layouts import Shape
 
 _MOST_AXES = 16
@@ -60,15 +60,10 @@ def find_format(name: object) -> Format:
 def _checker(wanted: str, test: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def check(value: Any) -> Any:
         if not test(value):
-            raise CaseError(f"must be {wanted}, got {value!r:.60}")
+            raise InputError(f"must be {wanted}, got {value!r:.60}")
         return convert(value)
 
     return check
-
-
-def with_home(path: str | os.PathLike[str]) -> Path:
-    """Expand a leading ~ as a shell does. `Path.expanduser` would raise for a name such as ~old.npy."""
-    return Path(os.path.expanduser(path))
 
 
 def _is_path(value: object) -> bool:
@@ -111,7 +106,7 @@ def make_entry(table: Mapping[str, Any], keys: tuple[str, ...] = INPUT_KEYS) -> 
                 checked[key] = _CHECKS[key](value)
     for first, second in (("file", "values"), ("transposed", "strides")):
         if first in checked and second in checked:
-            raise CaseError(f"give {first} or {second}, not both")
+            raise InputError(f"give {first} or {second}, not both")
     return Entry(**checked)
 
 

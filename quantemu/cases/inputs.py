@@ -9,14 +9,14 @@ import numpy as np
 from quantemu import _kernels, layouts
 from quantemu.cases import reading
 from quantemu.cases.arguments import carried_dtype, describe_argument
-from quantemu.cases.array_files import Stored
-from quantemu.cases.dtypes import code_type, dtype_name, is_integer
 from quantemu.cases.elements import exact_codes, stored_name
 from quantemu.cases.entries import Entry
-from quantemu.cases.errors import CaseError, about
 from quantemu.cases.operators import Operator
 from quantemu.cases.tensors import CaseTensor, last_matrix_axis
 from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
+from quantemu.io.arrays import Stored, is_raw, read_array
+from quantemu.io.dtypes import code_type, dtype_name, is_integer
+from quantemu.io.errors import InputError, about
 
 _WEIGHT_SCALES = ("x2Scale", "weightScale")
 _CHECKPOINT_KEY = re.compile(r"\.weight(_scale\w*)?$")
@@ -31,16 +31,16 @@ def _from_values(entry: Entry, name: str) -> Stored:
     """Encode the numbers of an entry. Decimals go to the nearest 16-bit or 32-bit float; all else must be exact."""
     dtype = INT64 if entry.dtype is None and name.startswith("group") else entry.dtype
     if dtype is None:
-        raise CaseError("values need a dtype")
+        raise InputError("values need a dtype")
     numbers = np.array(entry.values, object, ndmin=1)
     if not all(type(number) in (int, float) for number in numbers.reshape(-1)):
-        raise CaseError(f"values must be numbers, in lists of equal lengths, got {entry.values!r:.60}")
+        raise InputError(f"values must be numbers, in lists of equal lengths, got {entry.values!r:.60}")
     if dtype in (INT64, UINT64) and not all(type(number) is int for number in numbers.reshape(-1)):
-        raise CaseError(f"{dtype_name(dtype)} values must be integers, got {entry.values!r:.60}")
+        raise InputError(f"{dtype_name(dtype)} values must be integers, got {entry.values!r:.60}")
     try:
         numbers = numbers.astype(dtype_name(dtype) if dtype in (INT64, UINT64) else np.float64)
     except OverflowError:
-        raise CaseError(f"a value is outside the range of {dtype_name(dtype)}") from None
+        raise InputError(f"a value is outside the range of {dtype_name(dtype)}") from None
     if dtype in (FP16, BF16, FP32):
         with _kernels.ieee_mode(), np.errstate(over="ignore"):
             nearest = numbers.astype(ELEMENTS[dtype].array_type).astype(np.float64)
@@ -48,7 +48,7 @@ def _from_values(entry: Entry, name: str) -> Stored:
     codes = exact_codes(numbers, dtype).view(code_type(dtype))
     if entry.shape is not None and codes.size == 1:
         if prod(entry.shape) > np.iinfo(np.intp).max // codes.itemsize:
-            raise CaseError(f"the shape {list(entry.shape)} is too large")
+            raise InputError(f"the shape {list(entry.shape)} is too large")
         codes = np.broadcast_to(codes.reshape(()), entry.shape)
     return Stored(codes, dtype)
 
@@ -59,13 +59,13 @@ def _completed(entry: Entry, stored: Stored) -> Entry:
     if dtype is None and stored.codes.itemsize == 2:
         dtype = BF16  # the only type that np.save writes so
     if dtype is None:
-        raise CaseError(f"the file holds {stored_name(stored)}, as np.save writes ml_dtypes arrays; give the dtype")
+        raise InputError(f"the file holds {stored_name(stored)}, as np.save writes ml_dtypes arrays; give the dtype")
     if entry.shape is not None:
         return replace(entry, dtype=dtype)
     shape = stored.codes.shape
     if ELEMENTS[dtype].bits == 4 and stored.dtype in (INT8, UINT8, INT32) and shape:
         if entry.packed is None and not (stored.dtype is INT8 and is_integer(dtype)):
-            raise CaseError(f"{stored_name(stored)} may be packed or not: give the shape, or packed=true or false")
+            raise InputError(f"{stored_name(stored)} may be packed or not: give the shape, or packed=true or false")
         shape = (*shape[:-1], shape[-1] * 2 * stored.codes.itemsize) if entry.packed else shape
     if entry.swap_axes and len(shape) > 1:
         shape = layouts.swapped(shape, last_matrix_axis(dtype, len(shape)))
@@ -89,23 +89,23 @@ def read_input(
     if entry.file is None:
         if entry.values is None:
             if entry.dtype is None or entry.shape is None or 0 not in entry.shape:
-                raise CaseError("it needs a file or values")
+                raise InputError("it needs a file or values")
             return replace(describe_argument(operator, name, entry, left), data=np.zeros(0, np.uint8))
         stored = _from_values(entry, name)
         return reading.fit(stored, describe_argument(operator, name, _completed(entry, stored), left), entry)
     with about(entry.file):
-        if reading.is_raw(entry.file):
+        if is_raw(entry.file):
             entry.file.stat()
             if entry.dtype is None or entry.shape is None:
-                raise CaseError("a raw file has no header, so it needs a dtype and a shape")
+                raise InputError("a raw file has no header, so it needs a dtype and a shape")
             tensor = describe_argument(operator, name, entry, left)
             if from_checkpoint and entry.layout is None and entry.swap_axes is None:
-                raise CaseError(
+                raise InputError(
                     "raw bytes don't show their order: say swap_axes=true for a checkpoint's [N, K], "
                     "layout=logical for [K, N], or layout=device for the chip's own bytes"
                 )
             return reading.read_raw(entry, tensor, carried_dtype(operator, name, tensor.dtype))
-        stored = reading.read_stored(entry, name)
+        stored = read_array(entry.file, entry.key, name)
         tensor = describe_argument(operator, name, _completed(entry, stored), left)
         carried = carried_dtype(operator, name, tensor.dtype) if tensor.shape else None
         if entry.swap_axes is None and entry.layout is None and is_of_weight(operator, name):
@@ -114,7 +114,7 @@ def read_input(
             hidden = stored.codes.shape != tensor.shape and len(set(stored.codes.shape[-2:])) == 1
             if (foreign or hidden) and reading.fits_both_ways(stored, tensor, entry.packed, carried):
                 for_checkpoint, for_other = ("false", "true") if n_first else ("true", "false")
-                raise CaseError(
+                raise InputError(
                     "it is square, so its shape doesn't show the order of its axes: "
                     f"say swap_axes={for_checkpoint} for a checkpoint's [N, K], or swap_axes={for_other} for [K, N]"
                 )

@@ -11,8 +11,9 @@ from quantemu.cases.case import Case, StrPath
 from quantemu.cases.case_file import CASE_FILE, read_case_file
 from quantemu.cases.drafts import Changes, Found, selected
 from quantemu.cases.entries import DESCRIPTOR_KEYS, Entry, parse_entry
-from quantemu.cases.errors import CaseError, about, listing, unknown
 from quantemu.cases.tensors import CaseTensor
+from quantemu.io.arrays import is_raw, read_array
+from quantemu.io.errors import InputError, about, listing, unknown
 
 _TENSOR_FILES = (".bin", ".npy", ".safetensors", ".pt", ".pth")
 
@@ -22,17 +23,17 @@ def _file_in(folder: Path) -> Path:
     for pattern in (CASE_FILE, "*.toml", *msprobe.PATTERNS, "*.csv"):
         files = sorted(folder.glob(pattern))
         if len(files) > 1:
-            raise CaseError(f"the folder has {listing(str(file.relative_to(folder)) for file in files)}; name one")
+            raise InputError(f"the folder has {listing(str(file.relative_to(folder)) for file in files)}; name one")
         if files:
             return files[0]
-    raise CaseError(f"the folder has no {CASE_FILE}, TTK csv or msprobe dump.json")
+    raise InputError(f"the folder has no {CASE_FILE}, TTK csv or msprobe dump.json")
 
 
 def _find(path: Path, select: str | None, changes: Changes) -> list[Found]:
     path.stat()
     if ttk.is_data_folder(path) and not (path / CASE_FILE).exists():
         changes = replace(changes, data=changes.data or path)
-        path, name = ttk.find_csv(path)
+        path, name = ttk.find_csv(path, changes.encoding)
         select = select or name
     elif path.is_dir():
         path = _file_in(path.resolve().parent if path.resolve().name == msprobe.DATA_FOLDER else path)
@@ -40,14 +41,14 @@ def _find(path: Path, select: str | None, changes: Changes) -> list[Found]:
     if suffix in (".csv", ".tsv"):
         return ttk.find_rows(path, select, changes)
     if changes.data is not None:
-        raise CaseError("--data goes with a TTK csv only")
+        raise InputError("--data goes with a TTK csv only")
     if suffix == ".json":
         return msprobe.find_calls(path, select, changes)
     if suffix in _TENSOR_FILES:
-        raise CaseError(
+        raise InputError(
             "this is a tensor file; name the case file, TTK csv or msprobe dump.json that describes the call"
         )
-    draft = read_case_file(path)
+    draft = read_case_file(path, changes.encoding)
     selected([draft.name], select, "case")
     return [Found(draft.name, partial(draft.load, changes))]
 
@@ -69,6 +70,7 @@ def find_cases(
     options: Mapping[str, Any] | None = None,
     tensors: Mapping[str, StrPath] | None = None,
     data: StrPath | None = None,
+    encoding: str | None = None,
 ) -> list[Found]:
     """List the cases of a case file, a TTK csv or data folder, or an msprobe dump, without reading their tensors.
 
@@ -80,10 +82,12 @@ def find_cases(
         with about(name):
             entries[name] = _entry(source)
     with about(path):
-        found = _find(Path(path), select, Changes(soc, options or {}, entries, None if data is None else Path(data)))
+        found = _find(
+            Path(path), select, Changes(soc, options or {}, entries, None if data is None else Path(data), encoding)
+        )
         if all(case.skipped for case in found):
             reasons = listing(f"{case.name} is skipped because {case.skipped}" for case in found)
-            raise CaseError(f"there is no case to run{reasons and ': '}{reasons}")
+            raise InputError(f"there is no case to run{reasons and ': '}{reasons}")
     return [case._replace(load=partial(_load, path, case.load)) for case in found]
 
 
@@ -95,12 +99,13 @@ def load_case(
     options: Mapping[str, Any] | None = None,
     tensors: Mapping[str, StrPath] | None = None,
     data: StrPath | None = None,
+    encoding: str | None = None,
 ) -> Case:
     """Read one case with its tensors. The arguments are those of `find_cases`, and must leave only one."""
-    found = find_cases(path, select=select, soc=soc, options=options, tensors=tensors, data=data)
+    found = find_cases(path, select=select, soc=soc, options=options, tensors=tensors, data=data, encoding=encoding)
     found = [case for case in found if not case.skipped]
     if len(found) > 1:
-        raise CaseError(f"{path}: it has {len(found)} cases; pick one with --case: {listing(c.name for c in found)}")
+        raise InputError(f"{path}: it has {len(found)} cases; pick one with --case: {listing(c.name for c in found)}")
     return found[0].load()
 
 
@@ -111,10 +116,10 @@ def read_tensor(source: StrPath, like: CaseTensor, name: str = "") -> CaseTensor
     with about(entry.file):
         for key in DESCRIPTOR_KEYS:
             if getattr(entry, key) is not None:
-                raise CaseError(f"{key} cannot be set here: the file is read as {like}")
-        if reading.is_raw(entry.file):
+                raise InputError(f"{key} cannot be set here: the file is read as {like}")
+        if is_raw(entry.file):
             return reading.read_raw(ttk.informed(entry, like), like)
-        return reading.fit(reading.read_stored(entry, name), like, entry)
+        return reading.fit(read_array(entry.file, entry.key, name), like, entry)
 
 
 def read_dump(case: Case, name: str, source: StrPath | None = None) -> CaseTensor:
@@ -123,5 +128,5 @@ def read_dump(case: Case, name: str, source: StrPath | None = None) -> CaseTenso
         raise unknown("output", name, case.outputs)
     with about(name):
         if source is None and name not in case.dumps:
-            raise CaseError("the case came with no dump of it; name a file")
+            raise InputError("the case came with no dump of it; name a file")
         return read_tensor(case.dumps[name] if source is None else source, case.outputs[name], name)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from quantemu.cases.errors import CaseError, unknown
+from quantemu.io.errors import InputError, unknown
 
 
 class Kind(Enum):
@@ -169,5 +169,5 @@ def find_operator(name: str) -> Operator:
         if operator.name.lower() == f"aclnn{wanted}":
             return operator
     if wanted == "transmatmulweight":
-        raise CaseError(f"{name} works in place and has no output; aclnnNpuFormatCast gives the same bytes")
+        raise InputError(f"{name} works in place and has no output; aclnnNpuFormatCast gives the same bytes")
     raise unknown("operator", name, OPERATORS)

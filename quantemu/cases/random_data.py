@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.cases.dtypes import code_type, is_integer
-from quantemu.cases.errors import CaseError
 from quantemu.cases.tensors import CaseTensor, pack
 from quantemu.formats import E8M0, ELEMENTS, INT8, INT64, UINT8, UINT64, DType, code_values
+from quantemu.io.dtypes import code_type, is_integer
+from quantemu.io.errors import InputError
 from quantemu.jobs import Bytes
 from quantemu.ops.scale_words import build_scale_words
 
@@ -42,7 +42,7 @@ def uniform_bytes(
     """Fill a tensor's buffer from (low, high, values that must appear...). A 64-bit tensor gets scale words."""
     low, high, *special = limits
     if not -np.inf < high - low < np.inf or low > high:
-        raise CaseError(f"a range needs a finite low and high, in that order, got {low} and {high}")
+        raise InputError(f"a range needs a finite low and high, in that order, got {low} and {high}")
     dtype = tensor.dtype if carried is None else carried
     count = prod(tensor.buffer_shape) * tensor.bits // ELEMENTS[dtype].bits
     numbers = random.uniform(low, high, count)

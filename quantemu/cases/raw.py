@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from quantemu.cases.array_files import npy
-from quantemu.cases.dtypes import dtype_name
-from quantemu.cases.errors import CaseError
 from quantemu.cases.tensors import CaseTensor
 from quantemu.formats import E8M0
+from quantemu.io.arrays import NPY_MAGIC
+from quantemu.io.dtypes import dtype_name
+from quantemu.io.errors import InputError
 from quantemu.jobs import Bytes
 from quantemu.layouts import ceil_div, nz_shape
 
@@ -24,7 +24,7 @@ _OTHER_FORMS = (".npz", ".pkl", ".pickle", ".csv", ".txt", ".json", ".toml")
 def check_suffix(suffix: str) -> None:
     """Any name may hold raw bytes, except one that promises another format."""
     if suffix.lower() in _OTHER_FORMS:
-        raise CaseError(f"a tensor file must be raw bytes (.bin), .npy, .safetensors or .pt, got {suffix}")
+        raise InputError(f"a tensor file must be raw bytes (.bin), .npy, .safetensors or .pt, got {suffix}")
 
 
 def _causes(size: int, tensor: CaseTensor, packed: bool, carrier: bool) -> Iterator[str]:
@@ -62,8 +62,8 @@ def _causes(size: int, tensor: CaseTensor, packed: bool, carrier: bool) -> Itera
 
 def _true_form(path: Path) -> str | None:
     with path.open("rb") as file:
-        start = file.read(len(npy.MAGIC))
-    return ".npy" if start == npy.MAGIC else ".pt" if start[:2] == b"PK" and zipfile.is_zipfile(path) else None
+        start = file.read(len(NPY_MAGIC))
+    return ".npy" if start == NPY_MAGIC else ".pt" if start[:2] == b"PK" and zipfile.is_zipfile(path) else None
 
 
 def read_bytes(path: Path, tensor: CaseTensor, *, packed: bool = True, carrier: bool = False) -> Bytes:
@@ -78,4 +78,4 @@ def read_bytes(path: Path, tensor: CaseTensor, *, packed: bool = True, carrier: 
         return np.fromfile(path, np.uint8)
     form = _true_form(path)
     cause = f"it is a {form} file: name it so" if form else next(_causes(size, tensor, packed, carrier))
-    raise CaseError(f"the file has {size} bytes, but {tensor} needs {needed}. Likely cause: {cause}")
+    raise InputError(f"the file has {size} bytes, but {tensor} needs {needed}. Likely cause: {cause}")

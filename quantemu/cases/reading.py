@@ -3,44 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantemu import layouts
-from quantemu.cases import array_files, raw
-from quantemu.cases.array_files import Stored
-from quantemu.cases.dtypes import code_type, is_integer
+from quantemu.cases import raw
 from quantemu.cases.elements import as_codes, stored_name
 from quantemu.cases.entries import Entry
-from quantemu.cases.errors import CaseError
 from quantemu.cases.tensors import CaseTensor, last_matrix_axis, pack
 from quantemu.formats import E8M0, FP32, INT4, INT8, INT32, UINT8, DType
+from quantemu.io.arrays import Stored, require_file
+from quantemu.io.dtypes import code_type, is_integer
+from quantemu.io.errors import InputError
 from quantemu.layouts import Shape
 
 _PACKING = (INT8, UINT8, INT32, FP32)  # the dtypes that 4-bit values travel in
-
-
-def is_raw(path: Path) -> bool:
-    return path.suffix.lower() not in array_files.READERS and not path.is_dir()
-
-
-def read_stored(entry: Entry, argument: str) -> Stored:
-    """Read the array that an entry names in a self-describing file, or in a folder of .safetensors shards."""
-    assert entry.file is not None
-    path, key = entry.file, entry.key
-    if path.is_dir():
-        path, key = array_files.safetensors.find_shard(path, key, argument)
-    _require_file(path)
-    return array_files.READERS[path.suffix.lower()](path, key, argument)
-
-
-def _require_file(path: Path) -> None:
-    path.stat()
-    if not path.is_file():
-        raise CaseError("this is not a regular file")
 
 
 def unpacked_shape(tensor: CaseTensor) -> Shape:
@@ -140,22 +119,22 @@ def fit(
     message = f"the file holds {stored_name(stored)}, but {needed} is needed"
     if stored.codes.ndim > 1 and _as_logical(stored, tensor, not entry.swap_axes, entry.packed, carried):
         message += f". Likely cause: its axes are in the other order: say swap_axes={str(not entry.swap_axes).lower()}"
-    raise CaseError(message)
+    raise InputError(message)
 
 
 def read_raw(entry: Entry, tensor: CaseTensor, carried: DType | None = None) -> CaseTensor:
     """Fill a tensor from a file with no header, which holds the device's bytes unless the entry says otherwise."""
     assert entry.file is not None
-    _require_file(entry.file)
+    require_file(entry.file)
     raw.check_suffix(entry.file.suffix)
     if entry.key is not None:
-        raise CaseError(f"a raw file holds one tensor, so it has no key {entry.key!r}")
+        raise InputError(f"a raw file holds one tensor, so it has no key {entry.key!r}")
     nibble = tensor.dtype if tensor.bits == 4 else carried
     unpacked = entry.packed is False and nibble is not None
     in_file = tensor
     if entry.layout == "logical" or entry.swap_axes:
         if entry.layout == "device" or (entry.swap_axes and len(tensor.shape) < 2):
-            raise CaseError("swap_axes needs a matrix in logical order")
+            raise InputError("swap_axes needs a matrix in logical order")
         last = last_matrix_axis(tensor.dtype, len(tensor.shape))
         shape = unpacked_shape(tensor) if carried else tensor.shape
         in_file = CaseTensor(nibble or tensor.dtype, layouts.swapped(shape, last) if entry.swap_axes else shape)

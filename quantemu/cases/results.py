@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import quantemu
-from quantemu.cases.atomic import refuse_to_touch, write_files
 from quantemu.cases.case import Case, StrPath, folder_name
 from quantemu.cases.case_file import CASE_FILE, attribute_table, case_files, descriptor_table
-from quantemu.cases.errors import CaseError, about
 from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.text import read_json
 from quantemu.cases.writing import encode_tensor, suffix_of
 from quantemu.chips import Options
+from quantemu.io.atomic import refuse_to_touch, write_files
+from quantemu.io.errors import InputError, about
 
 VERSION = 1
 _KIND = "quantemu-result"
@@ -59,9 +59,9 @@ def read_record(path: StrPath) -> dict[str, Any]:
     with about(file):
         record = read_json(file, _LARGEST)
         if not isinstance(record, dict) or record.get("kind") != _KIND or not isinstance(record.get("output"), dict):
-            raise CaseError("this is not the record of a saved output")
+            raise InputError("this is not the record of a saved output")
         if record.get("version") != VERSION:
-            raise CaseError(
+            raise InputError(
                 f"it has version {record.get('version')}, but this release reads {VERSION}; upgrade quantemu"
             )
     return record
@@ -71,7 +71,7 @@ def _written_before(case: Case, path: Path) -> set[Path]:
     """Return the files that an earlier run of a case left for an output, unless they have changed since."""
     try:
         record = read_record(record_path(path))
-    except CaseError:
+    except InputError:
         return set()
     if record.get("case") != case.name and record.get("inputs") != _inputs(case):
         return set()
@@ -112,13 +112,13 @@ def save_results(
         with about(name):
             content = encode_tensor(tensor, name, path.suffix)
         if path.name.lower() in {file.name.lower() for file in contents}:
-            raise CaseError(f"{name} and another tensor would both be written to {path}")
+            raise InputError(f"{name} and another tensor would both be written to {path}")
         contents |= {path: content, record_path(path): _record(case, name, content, beside)}
         ours |= _written_before(case, path)
     refuse_to_touch(contents, case.files)
     for path in contents:
         # Even one with the same bytes, which may be a device's: with a record beside it, the next run would replace it.
         if not force and path not in ours and os.path.lexists(path):
-            raise CaseError(f"{path} is not an earlier result of this case; write somewhere else, or use --force")
+            raise InputError(f"{path} is not an earlier result of this case; write somewhere else, or use --force")
     write_files(contents, replace=True)
     return paths

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from quantemu.cases.arguments import carried_dtype
-from quantemu.cases.dtypes import find_dtype
-from quantemu.cases.errors import CaseError
 from quantemu.cases.operators import Kind, Operator
 from quantemu.cases.reading import unpacked_shape
 from quantemu.cases.tensors import CaseTensor
 from quantemu.formats import E8M0, FP32, INT32, UINT64, DType
+from quantemu.io.dtypes import find_dtype
+from quantemu.io.errors import InputError
 from quantemu.layouts import Shape, ceil_div, mx_scale_shape
 
 Inputs = Mapping[str, CaseTensor]
@@ -28,7 +28,7 @@ def output_dtype(operator: Operator, name: str, inputs: Inputs, attributes: Mapp
     for attribute, parameter in operator.attributes.items():
         if parameter.kind is Kind.DTYPE and attributes.get(attribute) is not None:
             return find_dtype(attributes[attribute])
-    raise CaseError(f'it needs a dtype, as in {name} = {{ dtype = "..." }}')
+    raise InputError(f'it needs a dtype, as in {name} = {{ dtype = "..." }}')
 
 
 def _matmul(operator: Operator, inputs: Inputs, attributes: Mapping[str, Any]) -> Shape:
@@ -68,5 +68,5 @@ def output_shape(operator: Operator, name: str, dtype: DType, inputs: Inputs, at
         shape = (-1,)
     if min(shape, default=0) < 0:
         given = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in inputs.items())
-        raise CaseError(f"no shape follows from the attributes and {given}; give one to see which rule they break")
+        raise InputError(f"no shape follows from the attributes and {given}; give one to see which rule they break")
     return shape

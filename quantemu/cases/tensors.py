@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu import layouts
-from quantemu.cases.dtypes import code_type, dtype_name, find_dtype
-from quantemu.cases.errors import CaseError
 from quantemu.formats import E8M0, ELEMENTS, DType, Format
+from quantemu.io.dtypes import code_type, dtype_name, find_dtype
+from quantemu.io.errors import InputError
 from quantemu.jobs import Bytes
 from quantemu.layouts import Shape
 from quantemu.tensor import Tensor, TensorDesc, describe
@@ -28,7 +28,7 @@ def transposed_strides(shape: Shape, dtype: DType) -> Shape:
     """Return the strides of a transposed view of a dense tensor."""
     last = last_matrix_axis(dtype, len(shape))
     if len(shape) < 2:
-        raise CaseError(f"a transposed view needs two axes, got the shape {list(shape)}")
+        raise InputError(f"a transposed view needs two axes, got the shape {list(shape)}")
     return layouts.swapped(layouts.contiguous_strides(layouts.swapped(shape, last)), last)
 
 
@@ -137,19 +137,19 @@ class CaseTensor:
         if not array.dtype.isnative:
             array = array.astype(array.dtype.newbyteorder())
         if array.shape != self.shape or (array.dtype != unsigned and find_dtype(array.dtype) is not self.dtype):
-            raise CaseError(f"the array must be {self} or its codes, got {array.dtype} {list(array.shape)}")
+            raise InputError(f"the array must be {self} or its codes, got {array.dtype} {list(array.shape)}")
         codes = array.view(unsigned)
         if self.c0:
             blocks = layouts.nd_to_nz(codes.swapaxes(-1, -2) if self.is_transposed else codes, self.c0)
             buffer = np.concatenate([np.zeros(self.offset, unsigned), blocks.reshape(-1)]) if self.offset else blocks
         else:
             if self.desc.byte_range[0] < 0:
-                raise CaseError(f"the strides {list(self.desc.strides)} reach before the start of the buffer")
+                raise InputError(f"the strides {list(self.desc.strides)} reach before the start of the buffer")
             buffer = np.zeros(prod(self.buffer_shape), unsigned)
             if codes.size:
                 strides = [stride * unsigned.itemsize for stride in self.desc.live_strides]
                 view: NDArray[Any] = np.ndarray(self.shape, unsigned, buffer, self.offset * unsigned.itemsize, strides)
                 view[...] = codes
                 if self.desc.overlaps_itself and not np.array_equal(view, codes):
-                    raise CaseError(f"elements that share memory under the strides {list(self.desc.strides)} differ")
+                    raise InputError(f"elements that share memory under the strides {list(self.desc.strides)} differ")
         return replace(self, data=pack(buffer, self.dtype))

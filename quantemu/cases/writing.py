@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from quantemu import layouts
-from quantemu.cases import array_files, raw
-from quantemu.cases.array_files import Stored
-from quantemu.cases.atomic import write_files
+from quantemu.cases import raw
 from quantemu.cases.case import StrPath
-from quantemu.cases.errors import CaseError, unknown
 from quantemu.cases.tensors import ND, CaseTensor
 from quantemu.formats import E1M2, E2M1, HIF8, INT4, INT8, UINT8
+from quantemu.io.arrays import ENCODERS, Stored
+from quantemu.io.atomic import write_files
+from quantemu.io.errors import InputError, unknown
 
 FORMS = ("bin", "npy", "safetensors", "pt")
 
@@ -35,8 +35,8 @@ def _for_torch(stored: Stored) -> Stored:
 def encode_tensor(tensor: CaseTensor, name: str, suffix: str) -> bytes:
     """A raw file holds the device's bytes. The others hold the logical array, or an NZ tensor's blocks."""
     if tensor.data is None:
-        raise CaseError(f"{name} has no data to write")
-    encode = array_files.ENCODERS.get(suffix.lower())
+        raise InputError(f"{name} has no data to write")
+    encode = ENCODERS.get(suffix.lower())
     if encode is None:
         raw.check_suffix(suffix)
         return tensor.data.tobytes()

@@ -11,6 +11,7 @@ from quantemu.cli import failures
 from quantemu.cli.shared import (
     CasePath,
     Data,
+    Encoding,
     Force,
     Form,
     Json,
@@ -53,6 +54,7 @@ def run(
     options: Options = None,
     tensors: Tensors = None,
     data: Data = None,
+    encoding: Encoding = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
@@ -60,7 +62,7 @@ def run(
     from quantemu.cases import find_cases, save_results
     from quantemu.cases.case import folder_name
 
-    found = find_cases(path, **load_arguments(select, soc, options, tensors, data))
+    found = find_cases(path, **load_arguments(select, soc, options, tensors, data, encoding))
     wanted = sum(not case.skipped for case in found)
     if tensors and wanted > 1:
         raise ValueError(f"--tensor is for one case, but {path} has {wanted}; pick one with --case")

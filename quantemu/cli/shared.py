@@ -55,6 +55,9 @@ Tensors = Annotated[
     ),
 ]
 Data = Annotated[Path | None, typer.Option("--data", metavar="FOLDER", help="The data folder of a TTK csv.")]
+Encoding = Annotated[
+    str | None, typer.Option("--encoding", metavar="NAME", help="That of a text file that is not UTF-8, such as gbk.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that are in the way.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -72,11 +75,16 @@ def pairs(items: list[str] | None, option: str) -> dict[str, str]:
 
 
 def load_arguments(
-    select: str | None, soc: str | None, options: list[str] | None, tensors: list[str] | None, data: Path | None
+    select: str | None,
+    soc: str | None,
+    options: list[str] | None,
+    tensors: list[str] | None,
+    data: Path | None,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Return the keyword arguments of `load_case` and `find_cases`."""
     given = {"options": pairs(options, "--option"), "tensors": pairs(tensors, "--tensor")}
-    return {"select": select, "soc": soc, "data": data, **given}
+    return {"select": select, "soc": soc, "data": data, "encoding": encoding, **given}
 
 
 def open_case(
@@ -86,11 +94,12 @@ def open_case(
     options: list[str] | None,
     tensors: list[str] | None,
     data: Path | None,
+    encoding: str | None = None,
 ) -> "Case":
     """Load the one case that the shared arguments name."""
     from quantemu.cases import load_case
 
-    return load_case(path, **load_arguments(select, soc, options, tensors, data))
+    return load_case(path, **load_arguments(select, soc, options, tensors, data, encoding))
 
 
 def working(text: str) -> AbstractContextManager[object]:

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantemu.cases import CaseError, CaseTensor, read_tensor, write_tensor
-from quantemu.cases.dtypes import code_type, dtype_name
 from quantemu.cases.elements import exact_codes
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, E8M0, ELEMENTS, HIF8, INT4, DType, code_values
+from quantemu.io.dtypes import code_type, dtype_name
 
 DTYPES = [dtype for dtype in ELEMENTS if dtype is not DType.ACL_BOOL]
 

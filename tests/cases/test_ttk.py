@@ -26,7 +26,7 @@ SEEDED = {
 
 def load_text(tmp_path, text, encoding="utf-8"):
     (tmp_path / "a.csv").write_bytes(text.encode(encoding))
-    return load_case(tmp_path / "a.csv", soc="A2")
+    return load_case(tmp_path / "a.csv", soc="A2", encoding=encoding)
 
 
 def rewritten(change=list, **dialect):

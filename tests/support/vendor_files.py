@@ -4,7 +4,7 @@ import csv
 import json
 
 from quantemu.cases import write_tensor
-from quantemu.cases.dtypes import dtype_name
+from quantemu.io.dtypes import dtype_name
 
 _TTK_DTYPES = {"float8_e8m0fnu": "float8_e8m0", "float4_e2m1fn": "float4_e2m1", "bfloat16": "bf16"}
 

@@ -9,11 +9,11 @@ import numpy as np
 from quantemu import _kernels, chips
 from quantemu.cases.attributes import checked_soc, is_int
 from quantemu.cases.case import Case
-from quantemu.cases.dtypes import find_dtype
-from quantemu.cases.errors import CaseError, about, unknown
 from quantemu.cases.modes import grouped, matmul, quantizers
 from quantemu.cases.modes.request import Mode, Request, names_of
 from quantemu.formats import INT4, INT32
+from quantemu.io.dtypes import find_dtype
+from quantemu.io.errors import InputError, about, unknown
 
 __all__ = ["MODES", "Mode", "new_case"]
 
@@ -23,9 +23,9 @@ MODES = {mode.name: mode for mode in (*matmul.MODES, *grouped.MODES, *quantizers
 def _soc(mode: Mode, asked: str | None) -> str:
     soc = checked_soc(asked) if asked else chips.get_soc()
     if soc is None and len(mode.chips) > 1:
-        raise CaseError("the chips give different bits: pass --soc Ascend910B or --soc Ascend950")
+        raise InputError("the chips give different bits: pass --soc Ascend910B or --soc Ascend950")
     if soc is not None and chips.SOCS[soc][0] not in mode.chips:
-        raise CaseError(f"it exists only on {mode.chips[0]}, not on {soc}")
+        raise InputError(f"it exists only on {mode.chips[0]}, not on {soc}")
     return soc or mode.chips[0].value
 
 
@@ -49,9 +49,9 @@ def new_case(
     choices = {name: value for name, value in choices.items() if value is not None}
     with about(mode):
         for name in choices.keys() - set(MODES[mode].choices):
-            raise CaseError(f"it has no choice of {name}, only of {', '.join(MODES[mode].choices)}")
+            raise InputError(f"it has no choice of {name}, only of {', '.join(MODES[mode].choices)}")
         if not is_int(seed) or seed < 0:
-            raise CaseError(f"seed must be an integer from 0, got {seed!r}")
+            raise InputError(f"seed must be an integer from 0, got {seed!r}")
         wanted = {name: None if dtype is None else find_dtype(dtype) for name, dtype in (dtypes or {}).items()}
         random, soc = np.random.default_rng(seed), _soc(MODES[mode], soc)
         with _kernels.ieee_mode():
@@ -62,7 +62,7 @@ def new_case(
                 raise unknown("tensor", name, known)
             got = tensors[name].dtype if name in tensors else None
             if got is not dtype and (name, dtype, got) != ("x2", INT4, INT32):
-                raise CaseError(f"the dtype of {name} must be {names_of([got])}, got {names_of([dtype])}")
+                raise InputError(f"the dtype of {name} must be {names_of([got])}, got {names_of([dtype])}")
         case = replace(case, name=mode, options=options or {})
     case.check()
     return case

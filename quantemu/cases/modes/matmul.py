@@ -10,7 +10,6 @@ from quantemu import layouts
 from quantemu.cases.arguments import nz_block
 from quantemu.cases.attributes import checked_attributes
 from quantemu.cases.case import Case
-from quantemu.cases.errors import CaseError
 from quantemu.cases.modes.matmul_scales import QUANTIZERS, Layer
 from quantemu.cases.modes.operands import activations, weights
 from quantemu.cases.modes.request import Mode, Request, check_size, names_of
@@ -18,6 +17,7 @@ from quantemu.cases.operators import OPERATORS, Operator, find_operator
 from quantemu.cases.tensors import CaseTensor, last_matrix_axis
 from quantemu.chips import ASCEND_910B
 from quantemu.formats import BF16, INT4, INT8, INT32, DType
+from quantemu.io.errors import InputError
 from quantemu.ops.quant_matmul.entries import ENTRIES, V5, WEIGHT_NZ
 from quantemu.ops.quant_matmul.rows import ROWS, Row, Scaling, pack_group_size, unpack_group_size
 
@@ -31,7 +31,7 @@ def _operator(row: Row, request: Request) -> Operator:
     takers = [entry.name for entry in ENTRIES if row.number in entry.offer(request.chip, nz).rows]
     if name not in takers:
         others = f"; these do: {', '.join(takers)}" if takers else ", nor does another call"
-        raise CaseError(f"{name} doesn't take {row.mode} with an {'NZ' if nz else 'ND'} x2 on {request.chip}{others}")
+        raise InputError(f"{name} doesn't take {row.mode} with an {'NZ' if nz else 'ND'} x2 on {request.chip}{others}")
     return OPERATORS[name]
 
 
@@ -45,11 +45,11 @@ def _dtypes(row: Row, request: Request, names: dict[str, str]) -> dict[str, DTyp
     pairs = [pair for pair in row.pairs if all(want in (None, got) for want, got in zip(asked, pair, strict=True))]
     if not pairs:
         legal = "; ".join(names_of(pair[:1]) + " x " + names_of(pair[1:]) for pair in row.pairs)
-        raise CaseError(f"x1 and x2 must be one of {legal}, got {names_of([dtype for dtype in asked if dtype])}")
+        raise InputError(f"x1 and x2 must be one of {legal}, got {names_of([dtype for dtype in asked if dtype])}")
     out = request.dtype("out", sorted(row.out, key=lambda dtype: dtype is not BF16))
     with_bias = _needs_chip_form(row, request) if request.bias is None else request.bias
     if with_bias and row.bias == (None,):
-        raise CaseError(f"{row.mode} takes no bias")
+        raise InputError(f"{row.mode} takes no bias")
     biases = (None, out) if row.is_a8w4 and len(row.bias) > 1 else row.bias
     choices = {
         "x1Scale": row.x1_scale,
@@ -72,7 +72,7 @@ def _swapped(codes: NDArray[Any], dtype: DType) -> NDArray[Any]:
 def _weight(codes: NDArray[Any], left: DType, dtype: DType, nz: bool) -> CaseTensor:
     if (left, dtype) == (INT8, INT4):  # the chip takes this weight only in INT32 carriers
         if codes.shape[-1] % _CARRIED:
-            raise CaseError(f"x2's last axis must be a multiple of {_CARRIED} to be packed, got {codes.shape[-1]}")
+            raise InputError(f"x2's last axis must be a multiple of {_CARRIED} to be packed, got {codes.shape[-1]}")
         codes, dtype = layouts.pack_nibbles(codes).view(np.uint32), INT32
     return CaseTensor.from_array(codes, dtype, c0=nz_block(dtype, left) if nz else 0)
 

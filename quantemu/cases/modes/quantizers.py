@@ -11,8 +11,6 @@ from quantemu.cases import shapes
 from quantemu.cases.arguments import nz_block
 from quantemu.cases.attributes import checked_attributes
 from quantemu.cases.case import Case
-from quantemu.cases.dtypes import is_integer
-from quantemu.cases.errors import CaseError, about
 from quantemu.cases.modes.operands import activations, peak, quantize, weights
 from quantemu.cases.modes.request import Mode, Request, check_size
 from quantemu.cases.operators import OPERATORS
@@ -34,6 +32,8 @@ from quantemu.formats import (
     DType,
     code_values,
 )
+from quantemu.io.dtypes import is_integer
+from quantemu.io.errors import InputError, about
 from quantemu.jobs import Floats
 
 _BOTH = (ASCEND_910B, ASCEND_950)
@@ -104,7 +104,7 @@ def _static(divides: bool, request: Request) -> Case:
     dtype = _output_dtype(request, output, INT8)
     attributes = checked_attributes(OPERATORS[name], request.attributes, dtype)
     if not -x.ndim <= attributes["axis"] < x.ndim:
-        raise CaseError(f"axis must be from {-x.ndim} to {x.ndim - 1}, got {attributes['axis']}")
+        raise InputError(f"axis must be from {-x.ndim} to {x.ndim - 1}, got {attributes['axis']}")
     others = tuple(axis for axis in range(x.ndim) if request.per_tensor or axis != attributes["axis"] % x.ndim)
     limit = peak({INT32: INT8 if divides else INT4, UINT8: INT8}.get(dtype, dtype))
     steps = np.abs(x).max(axis=others).reshape(-1) / limit

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quantemu.cases.case import Case
-from quantemu.cases.dtypes import dtype_name
-from quantemu.cases.errors import CaseError
 from quantemu.chips import SOCS, Chip
 from quantemu.formats import DType
+from quantemu.io.dtypes import dtype_name
+from quantemu.io.errors import InputError
 from quantemu.layouts import Shape, ceil_div
 
 MOST_ELEMENTS = 2**28  # of one tensor
@@ -50,21 +50,21 @@ class Request:
         if size is None:
             return ceil_div(default, multiple) * multiple
         if size < 1 or size % multiple:
-            raise CaseError(f"{name} must be {f'a multiple of {multiple}' if size > 0 else 'positive'}, got {size}")
+            raise InputError(f"{name} must be {f'a multiple of {multiple}' if size > 0 else 'positive'}, got {size}")
         return size
 
     def dtype(self, name: str, choices: Sequence[Any]) -> Any:
         """Return the dtype that is asked of a tensor, or else the first choice."""
         dtype = self.dtypes.get(name, choices[0])
         if dtype not in choices:
-            raise CaseError(f"the dtype of {name} must be one of {names_of(choices)}, got {names_of([dtype])}")
+            raise InputError(f"the dtype of {name} must be one of {names_of(choices)}, got {names_of([dtype])}")
         return dtype
 
 
 def check_size(*shapes: Shape) -> None:
     for shape in shapes:
         if min(shape) < 1 or prod(shape) > MOST_ELEMENTS:
-            raise CaseError(f"a new case's tensors have 1 to {MOST_ELEMENTS} elements, got the shape {list(shape)}")
+            raise InputError(f"a new case's tensors have 1 to {MOST_ELEMENTS} elements, got the shape {list(shape)}")
 
 
 class Mode(NamedTuple):

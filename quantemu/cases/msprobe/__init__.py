@@ -3,11 +3,11 @@
 from functools import partial
 from pathlib import Path
 
-from quantemu.cases.array_files.pt import import_torch
 from quantemu.cases.case import Case
 from quantemu.cases.drafts import Changes, Found, selected
-from quantemu.cases.errors import about
 from quantemu.cases.msprobe.index import Call, read_index
+from quantemu.io.arrays import import_torch
+from quantemu.io.errors import about
 
 PATTERNS = ("dump.json", "*/dump.json", "*/*/dump.json")  # from a rank's folder, a step's, or the whole dump's
 DATA_FOLDER = "dump_tensor_data"

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from quantemu.cases.dtypes import find_dtype
 from quantemu.cases.entries import make_entry
-from quantemu.cases.errors import CaseError, about
 from quantemu.cases.text import read_json
 from quantemu.formats import E1M2, E2M1, DType
+from quantemu.io.dtypes import find_dtype
+from quantemu.io.errors import InputError, about
 from quantemu.layouts import Shape
 
 _LARGEST = 512 << 20
@@ -35,7 +35,7 @@ class Call:
         """Return the arguments by keyword: a Listed, a DType, a number or a list. Those that are None are left out."""
         args, kwargs = self._part("input_args", list), self._part("input_kwargs", dict)
         if len(args) > len(_POSITIONAL):
-            raise CaseError(f"npu_quant_matmul takes {len(_POSITIONAL)} positional arguments, got {len(args)}")
+            raise InputError(f"npu_quant_matmul takes {len(_POSITIONAL)} positional arguments, got {len(args)}")
         arguments = {}
         for name, item in {**dict(zip(_POSITIONAL, args, strict=False)), **kwargs}.items():
             with about(name):
@@ -49,7 +49,7 @@ class Call:
     def _part(self, key: str, kind: type) -> Any:
         part = (self.record.get(key) or kind()) if isinstance(self.record, dict) else None
         if not isinstance(part, kind):
-            raise CaseError(f"{key} is not as msprobe writes it")
+            raise InputError(f"{key} is not as msprobe writes it")
         return part
 
     def _value(self, item: Any) -> Any:
@@ -75,8 +75,8 @@ def read_index(path: Path, folder: Path) -> dict[str, Call]:
     index = read_json(path, _LARGEST)
     data = index.get("data") if isinstance(index, dict) else None
     if not isinstance(data, dict):
-        raise CaseError('it has no "data" table, so it is not an msprobe dump.json')
+        raise InputError('it has no "data" table, so it is not an msprobe dump.json')
     names = [name for name in data if "npu_quant_matmul" in name.split(".") and name.endswith(".forward")]
     if not names:
-        raise CaseError(f"none of its {len(data)} calls is npu_quant_matmul; msprobe lists it at level L1 or mix")
+        raise InputError(f"none of its {len(data)} calls is npu_quant_matmul; msprobe lists it at level L1 or mix")
     return {name: Call(name, path, folder, data[name]) for name in names}

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from quantemu import layouts
-from quantemu.cases.array_files import pt
 from quantemu.cases.elements import as_codes, stored_name
 from quantemu.cases.entries import Entry
-from quantemu.cases.errors import CaseError, about
 from quantemu.cases.inputs import read_input
 from quantemu.cases.msprobe.index import Listed
 from quantemu.cases.operators import OPERATORS
 from quantemu.cases.tensors import NZ, CaseTensor
 from quantemu.chips import ASCEND_910B, Chip
 from quantemu.formats import E8M0, ELEMENTS, INT8, UINT8, DType
+from quantemu.io.arrays import load_tensor, to_stored
+from quantemu.io.errors import InputError, about
 from quantemu.layouts import Shape
 
 V5 = OPERATORS["aclnnQuantMatmulV5"]
@@ -63,10 +63,12 @@ def _weight_was_transposed(listed: Mapping[str, Listed], chip: Chip) -> bool:
 def _dumped(name: str, listed: Listed, transposed: bool) -> CaseTensor:
     assert listed.file is not None
     with about(listed.file):
-        _, tensor = pt.load_tensor(listed.file, None, name)
-        stored = pt.to_stored(tensor)
+        _, tensor = load_tensor(listed.file, None, name)
+        stored = to_stored(tensor)
         if stored.codes.shape != listed.shape:
-            raise CaseError(f"dump.json gives the shape {list(listed.shape)}, but the file holds {stored_name(stored)}")
+            raise InputError(
+                f"dump.json gives the shape {list(listed.shape)}, but the file holds {stored_name(stored)}"
+            )
         transposed |= name in ("x1", "x2") and layouts.is_transposed_view(listed.shape, tensor.stride())
         if ELEMENTS[listed.dtype].bits != 4:
             return CaseTensor.from_array(as_codes(stored, listed.dtype), listed.dtype, transposed=transposed)
@@ -91,15 +93,15 @@ def read_operands(
     """Return the tensors in ND order, and whether x2 was in NZ. `listed` has the dtypes that the call gave them."""
     for name in ("x1", "x2", "scale"):
         if name not in listed or (name != "scale" and len(listed[name].shape) < 2):
-            raise CaseError(f"dump.json lists no {'tensor' if name == 'scale' else 'matrix'} as {name}")
+            raise InputError(f"dump.json lists no {'tensor' if name == 'scale' else 'matrix'} as {name}")
     lacking = [name for name, item in listed.items() if item.file is None and name not in supplied]
     if lacking == ["x2"]:
-        raise CaseError(
+        raise InputError(
             f"the dump lacks x2 {list(listed['x2'].shape)}, since msprobe doesn't save NZ tensors; "
             "supply it from the checkpoint with --tensor x2=FILE or --tensor x2=FILE:KEY"
         )
     if lacking:
-        raise CaseError(f'the dump has no file for {", ".join(lacking)}; dump with task "tensor", or use --tensor')
+        raise InputError(f'the dump has no file for {", ".join(lacking)}; dump with task "tensor", or use --tensor')
     weight = supplied.get("x2", Entry())
     nz = weight.format in layouts.NZ_FORMATS
     if weight.format is None and listed["x2"].file is None and listed["x1"].file is not None:

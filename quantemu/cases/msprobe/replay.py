@@ -7,18 +7,18 @@ import torch
 
 from quantemu import chips
 from quantemu.cases.arguments import nz_block
-from quantemu.cases.array_files import Stored, pt
 from quantemu.cases.attributes import checked_options, checked_soc
 from quantemu.cases.case import Case
 from quantemu.cases.drafts import Changes
-from quantemu.cases.dtypes import code_type
 from quantemu.cases.entries import Entry
-from quantemu.cases.errors import CaseError, unknown
 from quantemu.cases.msprobe.index import Call, Listed
 from quantemu.cases.msprobe.operands import PARAMETERS, V5, read_operands
 from quantemu.cases.tensors import NZ, CaseTensor, last_matrix_axis
 from quantemu.errors import AclnnError
 from quantemu.formats import E1M2, E2M1, E8M0, FP32, HIF8, INT4, UINT8, DType
+from quantemu.io.arrays import Stored, to_torch
+from quantemu.io.dtypes import code_type
+from quantemu.io.errors import InputError, unknown
 from quantemu.tensor import Tensor
 from quantemu.torch import NpuError, quant_matmul_call
 from quantemu.torch.dtypes import ACL_BASE, acl_dtype
@@ -35,10 +35,10 @@ def _torch_tensor(tensor: CaseTensor, c0: int) -> torch.Tensor:
     shape = tensor.stored_shape
     if tensor.bits == 4:
         if not shape or shape[-1] % 2:
-            raise CaseError(f"{tensor} doesn't fill whole bytes")
+            raise InputError(f"{tensor} doesn't fill whole bytes")
         shape = (*shape[:-1], shape[-1] // 2)
     dtype = UINT8 if tensor.dtype in _AS_BYTES else tensor.dtype
-    held = pt.to_torch(Stored(tensor.data.view(code_type(dtype)).reshape(shape), dtype))
+    held = to_torch(Stored(tensor.data.view(code_type(dtype)).reshape(shape), dtype))
     if c0:
         tag_as_nz(held, NZ, c0 * tensor.bits // 8)
     last = last_matrix_axis(tensor.dtype, len(shape))
@@ -58,7 +58,7 @@ def _split(arguments: Mapping[str, Any]) -> tuple[dict[str, Listed], dict[str, A
         if name not in (*PARAMETERS, *_KEYWORDS):
             raise unknown("argument", name, (*PARAMETERS, *_KEYWORDS))
         if (name in PARAMETERS) != isinstance(value, Listed):
-            raise CaseError(f"{name} must {'' if name in PARAMETERS else 'not '}be a tensor, got {value!r:.60}")
+            raise InputError(f"{name} must {'' if name in PARAMETERS else 'not '}be a tensor, got {value!r:.60}")
         if name in PARAMETERS:
             listed[name] = value
         else:
@@ -84,7 +84,7 @@ def load_call(call: Call, changes: Changes) -> Case:
     try:
         listed, keywords = _split(call.arguments())
     except AclnnError as error:
-        raise CaseError(str(error)) from None
+        raise InputError(str(error)) from None
     supplied = _supplied(changes)
     given, nz = read_operands(listed, supplied, chips.SOCS[soc][0])
     c0 = nz_block(given["x2"].dtype, given["x1"].dtype) if nz else 0
@@ -96,10 +96,10 @@ def load_call(call: Call, changes: Changes) -> Case:
         with chips.soc(soc, **checked_options(target["options"])):
             operator, arguments = quant_matmul_call(**tensors, **keywords)
     except NpuError as error:
-        raise CaseError(str(error)) from None
+        raise InputError(str(error)) from None
     out, output = CaseTensor.empty(arguments["out"].dtype, arguments["out"].shape), call.output()
     if output is not None and (output.dtype, output.shape) != (out.dtype, out.shape):
-        raise CaseError(f"the arguments give {out}, but the dump's output is {CaseTensor(output.dtype, output.shape)}")
+        raise InputError(f"the arguments give {out}, but the dump's output is {CaseTensor(output.dtype, output.shape)}")
     present = {name: t for name in V5.inputs if (t := arguments[name]) is not None and (t.size or name in ("x1", "x2"))}
     inputs = {name: _case_tensor(name, tensor) for name, tensor in present.items()}
     packed = given["scale"].dtype is FP32 and inputs["x2Scale"].dtype is not FP32

@@ -7,11 +7,11 @@ from quantemu import chips
 from quantemu.cases.attributes import checked_soc
 from quantemu.cases.case import Case, folder_name
 from quantemu.cases.drafts import Changes, Found, selected
-from quantemu.cases.errors import CaseError, about
 from quantemu.cases.ttk.columns import allowed_socs
 from quantemu.cases.ttk.data import informed, is_data_folder
 from quantemu.cases.ttk.rows import load_row
 from quantemu.cases.ttk.table import Row, read_rows
+from quantemu.io.errors import InputError, about
 
 __all__ = ["find_csv", "find_rows", "informed", "is_data_folder"]
 
@@ -32,14 +32,14 @@ def _skip_reason(row: Row, soc: str | None) -> str | None:
 
 def find_rows(path: Path, select: str | None, changes: Changes) -> list[Found]:
     """A row that is asked for by its exact name is never skipped."""
-    rows = read_rows(path)
+    rows = read_rows(path, changes.encoding)
     names = set(selected([row.name for row in rows], select, "case"))
     rows = [row for row in rows if row.name in names]
     seen: dict[str, Row] = {}
     for row in rows:
         other = seen.setdefault(folder_name(row.name), row)
         if other.cells != row.cells:
-            raise CaseError(f"lines {other.line} and {row.line} are both named {row.name!r}; rename one")
+            raise InputError(f"lines {other.line} and {row.line} are both named {row.name!r}; rename one")
     soc = checked_soc(changes.soc) if changes.soc else chips.get_soc()
     return [
         Found(
@@ -51,22 +51,22 @@ def find_rows(path: Path, select: str | None, changes: Changes) -> list[Found]:
     ]
 
 
-def find_csv(folder: Path) -> tuple[Path, str | None]:
+def find_csv(folder: Path, encoding: str | None) -> tuple[Path, str | None]:
     """Return the csv that describes a data folder, and the row's name. It may lie in the folder or two above."""
     name = folder.resolve().name
     for place in (folder, *folder.resolve().parents[:2]):
         matches = []
         for path in sorted(place.glob("*.csv")):
             try:
-                names = [row.name for row in read_rows(path)]
-            except (CaseError, OSError):
+                names = [row.name for row in read_rows(path, encoding)]
+            except (InputError, OSError):
                 continue  # some other table
             if name in names or (place == folder and len(names) == 1):
                 matches.append((path, name if name in names else None))
         if len(matches) > 1:
-            raise CaseError(f"{matches[0][0]} and {matches[1][0]} both describe it; name one, with --data {folder}")
+            raise InputError(f"{matches[0][0]} and {matches[1][0]} both describe it; name one, with --data {folder}")
         if matches:
             return matches[0]
-    raise CaseError(
+    raise InputError(
         f"TTK data has no shapes, and no csv nearby has a case {name!r}; name the csv, with --data {folder}"
     )

@@ -7,9 +7,9 @@ from typing import Any
 from quantemu import chips
 from quantemu.cases.case import Tolerance
 from quantemu.cases.entries import Entry, make_entry
-from quantemu.cases.errors import CaseError, about
 from quantemu.cases.operators import Kind, Parameter
 from quantemu.cases.ttk.table import Row
+from quantemu.io.errors import InputError, about
 
 _DESCRIPTOR = {
     "tensor_view_shapes": "shape",
@@ -32,7 +32,7 @@ def _spread(value: Any, count: int, column: str) -> list[Any]:
     if not is_sequence(value) or len(value) == 1:
         return [value[0] if is_sequence(value) else value] * count
     if len(value) > count:
-        raise CaseError(f"{column} has {len(value)} items for {count} tensors")
+        raise InputError(f"{column} has {len(value)} items for {count} tensors")
     return [*value, *[None] * (count - len(value))]
 
 
@@ -41,7 +41,7 @@ def _only_member(value: Any, nested: bool) -> Any:
     if not is_sequence(value) or (nested and value and not (is_sequence(value[0]) or value[0] is None)):
         return value
     if len(value) > 1:
-        raise CaseError(f"the operator takes a list of one tensor, got {len(value)}")
+        raise InputError(f"the operator takes a list of one tensor, got {len(value)}")
     return value[0] if value else None
 
 
@@ -49,7 +49,7 @@ def entries(row: Row, parameters: Sequence[Parameter]) -> dict[str, Entry]:
     """Describe the tensors that are present."""
     shapes = row.literal("tensor_view_shapes")
     if not is_sequence(shapes) or len(shapes) > len(parameters) or any(p.required for p in parameters[len(shapes) :]):
-        raise CaseError(
+        raise InputError(
             f"tensor_view_shapes must have a shape or None for each of {', '.join(p.name for p in parameters)}; "
             f"got {len(shapes) if is_sequence(shapes) else repr(shapes)}"
         )
@@ -66,7 +66,7 @@ def entries(row: Row, parameters: Sequence[Parameter]) -> dict[str, Entry]:
                 table[key] = (table[key],) if isinstance(table[key], int) else table[key]  # (64) for (64,)
                 table[key] = None if key != "shape" and table[key] in ((), []) else table[key]
             if table["dtype"] is None:
-                raise CaseError("it has a shape, but no dtype in tensor_dtypes")
+                raise InputError("it has a shape, but no dtype in tensor_dtypes")
             described[parameter.name] = make_entry(table)
     return described
 
@@ -76,7 +76,7 @@ def paths(row: Row, column: str, parameters: Sequence[Parameter]) -> dict[str, A
     value = row.literal(column)
     items = list(value) if is_sequence(value) else [value]
     if len(items) > len(parameters):
-        raise CaseError(f"{column} has {len(items)} items for {len(parameters)} tensors")
+        raise InputError(f"{column} has {len(items)} items for {len(parameters)} tensors")
     with about(column):
         files = {p.name: _only_member(item, False) for p, item in zip(parameters, items, strict=False)}
         return {name: make_entry({"file": file}).file for name, file in files.items() if file}
@@ -86,13 +86,13 @@ def _numbers(value: Any, column: str) -> list[float | None]:
     try:
         return [None if item is None else float(item) for item in (value if is_sequence(value) else [value])]
     except (TypeError, ValueError, OverflowError):
-        raise CaseError(f"{column} must hold numbers, got {value!r:.60}") from None
+        raise InputError(f"{column} must hold numbers, got {value!r:.60}") from None
 
 
 def _limits(value: Any, column: str) -> list[float | None]:
     limits = _numbers(value, column)
     if not all(limit is None or 0 <= limit < float("inf") for limit in limits):
-        raise CaseError(f"{column} must be finite and not negative, got {value!r:.60}")
+        raise InputError(f"{column} must be finite and not negative, got {value!r:.60}")
     return limits
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 from math import prod
 from pathlib import Path
 
-from quantemu.cases.dtypes import dtype_name, find_dtype
 from quantemu.cases.entries import Entry
-from quantemu.cases.errors import CaseError
-from quantemu.cases.reading import is_raw
 from quantemu.cases.tensors import CaseTensor
 from quantemu.formats import ELEMENTS, INT8, INT64, UINT8, UINT64
+from quantemu.io.arrays import is_raw
+from quantemu.io.dtypes import dtype_name, find_dtype
+from quantemu.io.errors import InputError
 
 _NAME = re.compile(r"(input|golden)_(\d+)_(\w+?)(__shape_\w*)?\.(bin|npy|pt)")
 
@@ -21,7 +21,7 @@ def files_of(folder: Path, kind: str) -> dict[int, Path | None]:
     for path in sorted(folder.iterdir()):
         if (match := _NAME.fullmatch(path.name)) and match[1] == kind:
             if int(match[2]) in found:
-                raise CaseError(f"{folder} has more than one file for {kind} {match[2]}; keep one")
+                raise InputError(f"{folder} has more than one file for {kind} {match[2]}; keep one")
             found[int(match[2])] = None if match[3].lower() == "none" else path
     return found
 
@@ -38,7 +38,7 @@ def informed(entry: Entry, tensor: CaseTensor) -> Entry:
     named = find_dtype(match[3])
     as_bytes = named in (INT8, UINT8) and tensor.bits <= 8
     if named is not tensor.dtype and not as_bytes and {named, tensor.dtype} != {INT64, UINT64}:
-        raise CaseError(f"the name {entry.file.name} says {dtype_name(named)}, but the tensor is {tensor}")
+        raise InputError(f"the name {entry.file.name} says {dtype_name(named)}, but the tensor is {tensor}")
     if ELEMENTS[tensor.dtype].bits == 4 and entry.packed is None:
         return replace(entry, packed=entry.file.stat().st_size != prod(tensor.buffer_shape))
     return entry

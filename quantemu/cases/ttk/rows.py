@@ -16,11 +16,11 @@ from quantemu.cases.arguments import carried_dtype, describe_argument
 from quantemu.cases.case import Case, folder_name
 from quantemu.cases.drafts import Changes, Draft
 from quantemu.cases.entries import Entry
-from quantemu.cases.errors import CaseError, about
 from quantemu.cases.operators import Kind, Operator, Parameter, find_operator
 from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.ttk import columns, data
 from quantemu.cases.ttk.table import Row
+from quantemu.io.errors import InputError, about
 
 _GROUP_LISTS = ("groupList", "groupIndexOptional")
 
@@ -34,7 +34,7 @@ def _data_folder(path: Path, row: Row, changes: Changes, alone: bool) -> Path | 
         return changes.data / name
     if data.is_data_folder(changes.data) and (alone or changes.data.resolve().name == name):
         return changes.data
-    raise CaseError(f"{changes.data / name} is not a folder of input_<i>_<dtype> files")
+    raise InputError(f"{changes.data / name} is not a folder of input_<i>_<dtype> files")
 
 
 def _input_files(folder: Path, parameters: Sequence[Parameter], present: Mapping[str, Entry]) -> dict[str, Path]:
@@ -45,7 +45,7 @@ def _input_files(folder: Path, parameters: Sequence[Parameter], present: Mapping
         if parameter.name not in present and parameter.kind is Kind.INPUT_LIST and file and position + 1 not in files:
             continue  # an empty list may take no position
         if file and parameter.name not in present:
-            raise CaseError(f"the csv has no {parameter.name}, but {file} is in its position")
+            raise InputError(f"the csv has no {parameter.name}, but {file} is in its position")
         if file:
             found[parameter.name] = file
         position += 1
@@ -79,16 +79,16 @@ def _seed(case: Case, names: Sequence[str], limits: Mapping[str, list[float]]) -
 def _attributes(row: Row) -> dict[str, Any]:
     attributes = row.literal("attributes") or {}
     if not isinstance(attributes, dict):
-        raise CaseError(f"attributes must be a dict, got {attributes!r:.60}")
+        raise InputError(f"attributes must be a dict, got {attributes!r:.60}")
     return attributes
 
 
 def _operator(row: Row) -> Operator:
     if row.overflow:
-        raise CaseError("the row has more cells than the header; put a cell that has commas in double quotes")
+        raise InputError("the row has more cells than the header; put a cell that has commas in double quotes")
     name = row.cells.get("api_name", "")
     if name.startswith("torch"):
-        raise CaseError(f"{name} makes this an end-to-end case; only aclnn cases can be run from a csv")
+        raise InputError(f"{name} makes this an end-to-end case; only aclnn cases can be run from a csv")
     return find_operator(name)
 
 
@@ -124,7 +124,7 @@ def load_row(path: Path, row: Row, changes: Changes, alone: bool) -> Case:
                 lacking[name] = tensor
     if lacking and (files or dumps or folder):
         first = next(iter(lacking))
-        raise CaseError(f"the case has data, but none for {', '.join(lacking)}; supply it with --tensor {first}=FILE")
+        raise InputError(f"the case has data, but none for {', '.join(lacking)}; supply it with --tensor {first}=FILE")
     draft = Draft(
         path,
         row.name,

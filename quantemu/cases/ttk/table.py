@@ -9,8 +9,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from quantemu.cases.errors import CaseError, unknown
-from quantemu.cases.text import read_text
+from quantemu.io.errors import InputError, unknown
+from quantemu.io.text import read_text
 
 _LARGEST = 64 << 20
 _REQUIRED = ("testcase_name", "api_name", "tensor_view_shapes", "tensor_dtypes")
@@ -41,7 +41,7 @@ class Row:
     def is_enabled(self) -> bool:
         text = self.cells.get("is_enabled", "")
         if text.lower() not in _SWITCH:
-            raise CaseError(f"line {self.line}: is_enabled must be True or False, got {text!r}")
+            raise InputError(f"line {self.line}: is_enabled must be True or False, got {text!r}")
         return _SWITCH[text.lower()]
 
     def literal(self, column: str) -> Any:
@@ -50,37 +50,37 @@ class Row:
         if text is None:
             return None
         if re.fullmatch(r"\d+,\d+(e-?\d+)?", text, re.IGNORECASE):
-            raise CaseError(f"{column} is {text!r}; write a decimal with a point, and a tuple in brackets")
+            raise InputError(f"{column} is {text!r}; write a decimal with a point, and a tuple in brackets")
         try:
             return ast.literal_eval(text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if re.match(r"[A-Za-z_./~\\]", text):
                 return text
-            raise CaseError(f"{column} is not a Python literal: {text!r:.100}") from None
+            raise InputError(f"{column} is not a Python literal: {text!r:.100}") from None
 
 
 def _columns(header: list[str]) -> list[str]:
     columns = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in header]
     if "op_name" in columns and "api_name" not in columns:
-        raise CaseError("it has op_name in place of api_name, so it holds kernel cases; only aclnn cases can be run")
+        raise InputError("it has op_name in place of api_name, so it holds kernel cases; only aclnn cases can be run")
     for column in _READ:
         if columns.count(column) > 1:
-            raise CaseError(f"the column {column} appears twice")
+            raise InputError(f"the column {column} appears twice")
     for column in set(columns) - set(_READ):
         # TTK has many columns that don't matter here, so only one that is a slip away from ours is an error.
         for near in get_close_matches(column, set(_READ) - set(columns), n=1, cutoff=0.9):
             raise unknown("column", column, [near])
     for column in _REQUIRED:
         if column not in columns:
-            raise CaseError(f"the column {column} is missing")
+            raise InputError(f"the column {column} is missing")
     return columns
 
 
-def read_rows(path: Path) -> list[Row]:
-    text = read_text(path, _LARGEST)
+def read_rows(path: Path, encoding: str | None) -> list[Row]:
+    text = read_text(path, _LARGEST, encoding)
     header = _HEADER.search(text)
     if header is None:
-        raise CaseError("no line has the column testcase_name, so this is not a TTK csv")
+        raise InputError("no line has the column testcase_name, so this is not a TTK csv")
     above = text.count("\n", 0, header.start())
     delimiter = header[2] or header[1] or ","
     reader = csv.reader(io.StringIO(text[header.start() :]), delimiter=delimiter, skipinitialspace=True)
@@ -99,5 +99,5 @@ def read_rows(path: Path) -> list[Row]:
             if len(filled) > 1:  # a lone cell is a heading
                 rows.append(Row(above + reader.line_num, filled, any(map(str.strip, cells[len(columns) :]))))
     except csv.Error as error:
-        raise CaseError(f"line {above + reader.line_num}: {error}") from None
+        raise InputError(f"line {above + reader.line_num}: {error}") from None
     return rows
