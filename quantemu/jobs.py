@@ -58,7 +58,10 @@ class IntegerSum(NamedTuple):
 
 
 class CubeSum(NamedTuple):
-    """The floating-point matrix unit's sum over all of k, by the named accumulator."""
+    """The floating-point matrix unit's sum over all of k, by the named accumulator.
+
+    A scale of 255 makes it NaN, even in the spare slot that an odd number of blocks leaves in the last pair.
+    """
 
     accumulator: str  # "truncating", "fp32" or "rounded"
     start: Floats | None = None  # (P, 1, n); None is +0
@@ -68,6 +71,7 @@ class CubeSum(NamedTuple):
     # float16 or bfloat16, (k / 32, n). Each element of b first becomes e4m3(T(b * scale)), where T is this
     # array's dtype and the cast to E4M3 gives NaN above 464.
     weight_scales: NDArray[Any] | None = None
+    accumulator_bits: int = 24  # the width of "truncating", from 16 to 24
 
 
 class BlockSum(NamedTuple):
@@ -81,6 +85,7 @@ class BlockSum(NamedTuple):
     start: Floats  # (P, 1, n)
     a_scales: Floats  # (P, m, G)
     b_scales: Floats  # (P, G, ceil(n / 128))
+    accumulator_bits: int = 24
 
 
 class SplitSum(NamedTuple):

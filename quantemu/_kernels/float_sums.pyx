@@ -1,5 +1,6 @@
 """The loops over k for floating-point operands. A packed band holds, for each chunk of k, a RowChunk for each row."""
 
+from libc.math cimport NAN
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
@@ -11,6 +12,7 @@ from quantemu._kernels.product cimport BY_BLOCK, Band, Product, block_scales, fi
 
 cdef enum:
     UNIT_SCALE = 127
+    NAN_SCALE = 255
 
 
 cdef int64_t packed_row_size(int64_t k) noexcept nogil:
@@ -66,6 +68,25 @@ cdef void pack_panel(const Product *product, const Band *band, const Matrix *b, 
     product.kernels.prepare_float_panel(&product.cube, scales, blocks, panel)
 
 
+cdef inline bint spare_is_nan(const Array *scales, int64_t problem, int64_t line, int64_t k) noexcept nogil:
+    return (scales.data != NULL
+            and <uint8_t>element(scales, problem, line, (k - 1) // (2 * BLOCK))[scales.stride[3]] == NAN_SCALE)
+
+
+cdef void apply_spare_scales(const Product *product, const Band *band, int64_t column, int columns,
+                             float *state) noexcept nogil:
+    """The chip reads MX scales in pairs, so a NaN in the slot after an odd number of blocks reaches the sum."""
+    cdef int row, i
+    for row in range(band.rows):
+        if spare_is_nan(&product.a_scales, band.problem, band.row + row, product.k):
+            for i in range(columns):
+                state[row * PANEL + i] = NAN
+    for i in range(columns):
+        if spare_is_nan(&product.b_scales, band.problem, column + i, product.k):
+            for row in range(band.rows):
+                state[row * PANEL + i] = NAN
+
+
 cdef void sum_panel(const Product *product, const Band *band, int64_t column, int columns, void *panel,
                     float *state) noexcept nogil:
     """Leave the band's sums with one panel of columns in `state`, PANEL to a row."""
@@ -108,3 +129,5 @@ cdef void sum_panel(const Product *product, const Band *band, int64_t column, in
                 tame &= kernels.float_tile(&product.cube, rows + row, min(<int>TILE_ROWS, band.rows - row), panel,
                                            columns, blocks, was_tame, state + row * PANEL)
             set_fp_mode(IEEE_MODE)
+    if product.kind != BY_BLOCK and ceil_div(product.k, BLOCK) % 2:
+        apply_spare_scales(product, band, column, columns, state)

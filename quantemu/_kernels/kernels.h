@@ -78,6 +78,7 @@ typedef struct {
 
 typedef struct {
     Accumulator accumulator;
+    int bits;   /* the truncating accumulator's width, and 24 for the others */
     int narrow; /* both formats have 4 bits, so a block's sum always fits float32 */
     const CodeTable *a, *b;
 } Cube;

@@ -53,7 +53,7 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct Cube:
         Accumulator accumulator
-        int narrow
+        int bits, narrow
         const CodeTable *a
         const CodeTable *b
 

@@ -29,6 +29,9 @@ cdef const CodeTable *table_of(object dtype, int exponent) except NULL:
 
 cdef int read_cube(object job, int exponent, Product *product) except -1:
     product.cube.accumulator = ACCUMULATORS[job.sum.accumulator]
+    product.cube.bits = job.sum.accumulator_bits if product.cube.accumulator == TRUNCATING else 24
+    if not 16 <= product.cube.bits <= 24:
+        raise ValueError(f"an accumulator has 16 to 24 bits, not {product.cube.bits}")
     product.cube.narrow = product.a.is_nibble and product.b.is_nibble
     product.cube.a, product.cube.b = table_of(job.a.dtype, 0), table_of(job.b.dtype, exponent)
     return 0
@@ -36,7 +39,7 @@ cdef int read_cube(object job, int exponent, Product *product) except -1:
 
 cdef int read_cube_sum(object job, int64_t problems, Product *product, list keep) except -1:
     cdef int64_t pairs = ceil_div(product.k, 2 * BLOCK)
-    _, start, a_scales, b_scales, exponent, weight_scales = job.sum
+    _, start, a_scales, b_scales, exponent, weight_scales, _ = job.sum
     read_cube(job, exponent, product)
     read_grid(start, 4, problems, 1, product.n, &product.start)
     read_array(a_scales, 1, 4, [problems, product.m, pairs, 2], &product.a_scales)

@@ -1,6 +1,7 @@
 """The floating-point matrix unit: three rules for adding a block of products to a running sum."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -13,23 +14,23 @@ from quantemu.reference.trace import Observer, ignore
 Accumulator = Callable[[Reals, Reals, Reals], dict[str, Reals]]
 
 
-def cut(values: Reals, lead: Reals) -> Reals:
-    """Truncate toward zero to the last bit that a float32 as large as `lead` has."""
-    return truncate(values, np.maximum(exponent_of(lead) - 23, -149))
+def cut(values: Reals, lead: Reals, bits: int = 24) -> Reals:
+    """Truncate toward zero to the last of `lead`'s first `bits` bits, or of a subnormal float32's if that is larger."""
+    return truncate(values, np.maximum(exponent_of(lead) - (bits - 1), -149))
 
 
 def _overflow(values: Reals) -> Reals:
     return np.where(np.abs(values) >= 2.0**128, np.copysign(np.inf, values), values)
 
 
-def truncating(acc: Reals, products: Reals, scale: Reals) -> dict[str, Reals]:
+def truncating(acc: Reals, products: Reals, scale: Reals, bits: int = 24) -> dict[str, Reals]:
     """Align terms to the largest and drop the bits that fall off: within the block, then against the running sum."""
     big = np.abs(products).max(axis=0)
-    s = cut(products, big).sum(axis=0)
-    t = _overflow(cut(s, s) * scale)
+    s = cut(products, big, bits).sum(axis=0)
+    t = _overflow(cut(s, s, bits) * scale)
     lead = np.maximum(np.abs(acc), np.abs(t))
-    u = cut(acc, lead) + cut(t, lead) + 0.0  # a sum of zero is +0
-    acc = _overflow(cut(u, u))
+    u = cut(acc, lead, bits) + cut(t, lead, bits) + 0.0  # a sum of zero is +0
+    acc = _overflow(cut(u, u, bits))
     return {"big": big, "s": s, "t": t, "u": u, "acc": np.where(np.abs(acc) < 2.0**-126, np.copysign(0.0, u), acc)}
 
 
@@ -55,6 +56,11 @@ def rounded(acc: Reals, products: Reals, scale: Reals) -> dict[str, Reals]:
 ACCUMULATORS: Mapping[str, Accumulator] = {"truncating": truncating, "fp32": fp32, "rounded": rounded}
 
 
+def with_width(accumulator: Accumulator, bits: int) -> Accumulator:
+    """Apply the option `accumulator_bits`, which only the truncating accumulator has."""
+    return partial(truncating, bits=bits) if accumulator is truncating else accumulator
+
+
 def scale_values(codes: Bytes) -> Reals:
     """Return the values of E8M0 codes."""
     return np.where(codes == 255, np.nan, np.ldexp(1.0, codes.astype(np.int32) - 127))
@@ -72,7 +78,8 @@ def cube(
 ) -> Floats:
     """Sum the products of a (rows, k) and b (columns, k) block by block.
 
-    `scales` are E8M0 codes, (rows, blocks) and (columns, blocks). `first_block` only numbers what is observed.
+    `scales` are E8M0 codes, (rows, blocks) and (columns, blocks), perhaps with a spare slot after the last block.
+    `first_block` only numbers what is observed.
     """
     acc = np.broadcast_to(np.asarray(start, np.float64), (len(a), len(b)))
     a, b = np.ascontiguousarray(a.T), np.ascontiguousarray(b.T)
@@ -86,4 +93,7 @@ def cube(
         for name, values in stages.items():
             observe(f"block {name}", values, first_block + block)
         acc = stages["acc"]
+    if scales is not None:
+        a_spare, b_spare = ((codes[:, block + 1 :] == 255).any(axis=1) for codes in scales)
+        acc = np.where(a_spare[:, None] | b_spare, np.nan, acc)
     return acc.astype(np.float32)

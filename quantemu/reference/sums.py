@@ -22,7 +22,7 @@ from quantemu.jobs import (
     OffsetSum,
     SplitSum,
 )
-from quantemu.reference.accumulators import ACCUMULATORS, Accumulator, cube
+from quantemu.reference.accumulators import ACCUMULATORS, Accumulator, cube, with_width
 from quantemu.reference.casts import narrow, round_to
 from quantemu.reference.exact import Reals
 from quantemu.reference.operands import read_values
@@ -46,7 +46,9 @@ def sum_products(
             total = cube_sum(a, b, job.sum, accumulators[job.sum.accumulator], window, observe)
         case BlockSum():
             is_integer = ELEMENTS[job.a.dtype].lowest is not None
-            accumulator = None if is_integer else accumulators[job.sum.accumulator]
+            accumulator = (
+                None if is_integer else with_width(accumulators[job.sum.accumulator], job.sum.accumulator_bits)
+            )
             total = block_sum(a, b, job.sum, accumulator, window, observe)
         case SplitSum():
             total = split_sum(a, b, job.sum, window, observe)
@@ -92,12 +94,13 @@ def cube_sum(
     a: Reals, b: Reals, rule: CubeSum, accumulator: Accumulator, window: Window, observe: Observer = ignore
 ) -> Floats:
     block_of = np.arange(a.shape[1]) // MX_BLOCK
+    accumulator = with_width(accumulator, rule.accumulator_bits)
     b = b * 2.0**rule.b_exponent
     if rule.weight_scales is not None:
         b = scale_weights(b, pick(rule.weight_scales, block_of, window.columns[:, None]))
     scales = None
     if rule.a_scales is not None and rule.b_scales is not None:
-        pair, slot = np.divmod(np.unique(block_of), 2)
+        pair, slot = np.divmod(np.arange((block_of[-1] | 1) + 1), 2)  # whole pairs
         scales = (
             pick(rule.a_scales, window.problem, window.rows[:, None], pair, slot),
             pick(rule.b_scales, window.problem, window.columns[:, None], pair, slot),

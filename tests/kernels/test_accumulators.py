@@ -156,3 +156,30 @@ def test_many_blocks(rng, accumulator, dtypes, kind):
     """Rare events: on Gaussian E4M3 data, one block in several hundred has a product cut."""
     shape = (1, 256, 384, 64)
     check(rng, dtypes, shape, CubeSum(accumulator), (kind, kind))
+
+
+@main_pairs
+@pytest.mark.parametrize("bits", [16, 19, 23])
+def test_narrower_accumulators(rng, accumulator, dtypes, bits):
+    shape = (1, 7, 35, 160)
+    for kind, scales, size in [
+        ("outliers", "usual", 1),
+        ("uniform", "underflow", 1e-38),
+        ("special", "overflow", 1e37),
+    ]:
+        rule = mx_sum(rng, shape, accumulator, (scales, scales))
+        check(
+            rng, dtypes, shape, rule._replace(start=floats(rng, (1, 1, 35), size), accumulator_bits=bits), (kind, kind)
+        )
+    check(rng, dtypes, shape, block_sum(rng, shape, accumulator)._replace(accumulator_bits=bits))
+
+
+@main_pairs
+@pytest.mark.parametrize("k", [1, 32, 33, 160, 192])
+def test_nan_in_the_last_scale_slot_spoils_its_row_or_column(rng, accumulator, dtypes, k):
+    a, b = element_codes(rng, dtypes[0], (1, 3, k)), element_codes(rng, dtypes[1], (1, 70, k))
+    a_scales, b_scales = (np.full((1, lines, -(-k // 64), 2), 127, np.uint8) for lines in (3, 70))
+    a_scales[0, 1, -1, 1] = b_scales[0, 66, -1, 1] = 255
+    job = job_from_codes(rng, a, b, dtypes, CubeSum(accumulator, None, a_scales, b_scales))
+    assert_matches_twin(job)
+    assert np.array_equal(np.isnan(job.out[0].view(np.float32)), (np.arange(3) == 1)[:, None] | (np.arange(70) == 66))

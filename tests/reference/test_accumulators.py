@@ -11,22 +11,22 @@ from support.kernel_data import ELEMENT_KINDS, SCALE_KINDS, floats
 from support.kernel_jobs import label
 
 from quantemu.formats import E2M1, E4M3, E5M2, HIF8, code_values
-from quantemu.reference.accumulators import ACCUMULATORS, cube
+from quantemu.reference.accumulators import ACCUMULATORS, cube, with_width
 from quantemu.reference.exact import round_sum
 
 TWO = Fraction(2)
 every_accumulator = pytest.mark.parametrize("name", ACCUMULATORS)
 
 
-def last_bit(value):
+def last_bit(value, width=24):
     """The weight of the last bit of a float32 as large as a fraction that is not zero."""
     exponent = value.numerator.bit_length() - value.denominator.bit_length()
     exponent -= abs(value) < TWO**exponent
-    return TWO ** max(exponent - 23, -149)
+    return TWO ** max(exponent - width + 1, -149)
 
 
-def cut(value, lead):
-    return math.trunc(value / last_bit(lead)) * last_bit(lead) if lead else Fraction(0)
+def cut(value, lead, width):
+    return math.trunc(value / last_bit(lead, width)) * last_bit(lead, width) if lead else Fraction(0)
 
 
 def as_float(value, sign):
@@ -37,28 +37,28 @@ def nearest(value):
     return as_float(round(value / last_bit(value)) * last_bit(value), value) if value else 0.0
 
 
-def model_block(name, acc, products, scale):
+def model_block(name, acc, products, scale, width):
     if name == "truncating":
         big = max(map(abs, products))
-        s = sum(cut(product, big) for product in products)
-        t = cut(s, s) * scale
+        s = sum(cut(product, big, width) for product in products)
+        t = cut(s, s, width) * scale
         if math.isinf(acc) or abs(t) >= TWO**128:
             return acc + as_float(t, t)
         lead = max(abs(Fraction(acc)), abs(t))
-        u = cut(Fraction(acc), lead) + cut(t, lead)
-        return as_float(cut(u, u) if abs(u) >= TWO**-126 else 0, u)
+        u = cut(Fraction(acc), lead, width) + cut(t, lead, width)
+        return as_float(cut(u, u, width) if abs(u) >= TWO**-126 else 0, u)
     s = Fraction(0)
     for product in products:
         s = Fraction(nearest(s + product)) if name == "fp32" else s + product
     return acc if math.isinf(acc) else nearest(Fraction(acc) + s * scale)
 
 
-def model(name, a, b, a_scales, b_scales, start):
+def model(name, a, b, a_scales, b_scales, start, width):
     acc = float(start)
     products = [Fraction(x) * Fraction(y) for x, y in zip(a, b, strict=True)]
     for block, begin in enumerate(range(0, len(products), 32)):
         scale = TWO ** (int(a_scales[block]) + int(b_scales[block]) - 254)
-        acc = acc if math.isnan(acc) else model_block(name, acc, products[begin : begin + 32], scale)
+        acc = acc if math.isnan(acc) else model_block(name, acc, products[begin : begin + 32], scale, width)
     return acc
 
 
@@ -67,20 +67,22 @@ def bits(values):
     return np.where(np.isnan(values), np.float32(np.nan), values).view(np.uint32).tolist()
 
 
-@every_accumulator
+@pytest.mark.parametrize(
+    ("name", "width"), [*((name, 24) for name in ACCUMULATORS), ("truncating", 16), ("truncating", 21)]
+)
 @pytest.mark.parametrize("dtypes", [(E4M3, E4M3), (E5M2, E5M2), (HIF8, HIF8), (E4M3, E2M1)], ids=label)
 @pytest.mark.parametrize(
     ("scales", "start_size"), [("equal", 0), ("uneven", 1), ("any line", 0), ("overflow", 1e37), ("underflow", 1e-38)]
 )
-def test_against_fractions(rng, name, dtypes, scales, start_size):
+def test_against_fractions(rng, name, width, dtypes, scales, start_size):
     kinds = [kind for kind_name, kind in ELEMENT_KINDS.items() if kind_name != "special"]
     a, b = (code_values(d)[np.stack([kind(rng, d, (70,)) for kind in kinds])].astype(np.float64) for d in dtypes)
     a_scales, b_scales = (SCALE_KINDS[scales](rng, (1, len(kinds), 2, 2)).reshape(-1, 4) for _ in range(2))
     start = floats(rng, (len(a), len(b)), start_size)
-    found = cube(a, b, ACCUMULATORS[name], start, (a_scales, b_scales))
+    found = cube(a, b, with_width(ACCUMULATORS[name], width), start, (a_scales, b_scales))
     for i in range(len(a)):
         for j in (i, i - 1, i - 4):
-            assert bits(found[i, j]) == bits(model(name, a[i], b[j], a_scales[i], b_scales[j], start[i, j]))
+            assert bits(found[i, j]) == bits(model(name, a[i], b[j], a_scales[i], b_scales[j], start[i, j], width))
 
 
 def one_output(name, a, b, start=0.0, scales=(127, 127)):

@@ -95,8 +95,8 @@ def mx_sum(rng, shape, accumulator, kinds=("usual", "usual")):
     scales = []
     for lines, kind in zip((m, n), kinds, strict=True):
         codes = SCALE_KINDS[kind](rng, (p, lines, ceil_div(k, 64), 2))
-        if ceil_div(k, 32) % 2:
-            codes[..., -1, 1] = 255  # the spare slot is never read
+        if ceil_div(k, 32) % 2:  # only 255 has an effect in the spare slot
+            codes[..., -1, 1] = rng.choice([0, 254, 255], (p, lines), p=[0.48, 0.48, 0.04])
         scales.append(side_input(rng, codes))
     return CubeSum(accumulator, None, *scales)
 

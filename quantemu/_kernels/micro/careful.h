@@ -1,9 +1,13 @@
 /* Each accumulator by its definition, for any values, scales and running sums. The fast kernels leave to it what is
    special or extreme, and the `rounded` accumulator has no other. */
 
+/* A mask of a float32's sign, exponent and first `bits` significant bits; and the last of those bits in 1. */
+INLINE int32_t leading_bits(int bits) { return -(1 << (24 - bits)); }
+INLINE float last_bit(int bits) { return float_of((128 - bits) << 23); }
+
 /* cut(s, s), where s is the sum of a block's cut products, in lanes whose elements are all finite.
    Needs TRUNCATING_MODE. */
-INLINE vf truncated_block_sum(const float *a_values, const uint8_t *a_codes, const vu16 *b_pairs)
+INLINE vf truncated_block_sum(int bits, const float *a_values, const uint8_t *a_codes, const vu16 *b_pairs)
 {
     vf products[BLOCK], biggest[4] = {{0}};
     UNROLLED for (int k = 0; k < BLOCK; k++) {
@@ -11,12 +15,12 @@ INLINE vf truncated_block_sum(const float *a_values, const uint8_t *a_codes, con
         biggest[k % 4] = larger_magnitude(biggest[k % 4], products[k]);
     }
     vi lead = maximum(maximum((vi)biggest[0], (vi)biggest[1]), maximum((vi)biggest[2], (vi)biggest[3])) & EXPONENT;
-    /* 2^23 / lead. For a lead of 0 this wraps to some finite number, which then multiplies only zeros. */
-    vf to_steps = (vf)((277u << 23) - (vu)lead);
+    /* 2^(bits - 1) / lead. For a lead of 0 this wraps to some finite number, which then multiplies only zeros. */
+    vf to_steps = (vf)(((253u + bits) << 23) - (vu)lead);
     vi sum = {0};
     UNROLLED for (int k = 0; k < BLOCK; k++)
         sum = wrapping_add(sum, to_integer(products[k] * to_steps));
-    return to_float(sum) * (vf)lead * 0x1p-23f;
+    return (vf)((vi)to_float(sum) & leading_bits(bits)) * (vf)lead * last_bit(bits);
 }
 
 INLINE vf sequential_block_sum(const float *a_values, const uint8_t *a_codes, const vu16 *b_pairs)
@@ -48,19 +52,19 @@ INLINE double block_scale(int a_scale, int b_scale)
     return wide_of((uint64_t)(a_scale + b_scale - 2 * UNIT_SCALE + 1023) << 52);
 }
 
-/* The sum to 24 bits of a float32 and an exact term of 24 bits; needs TRUNCATING_MODE. */
-INLINE float add_truncating(float sum, double term)
+/* The sum to `bits` bits of a float32 and an exact term; needs TRUNCATING_MODE. */
+INLINE float add_truncating(int bits, float sum, double term)
 {
     double size = __builtin_fabs(term), lead = __builtin_fabs(sum);
     if (!(lead < __builtin_inf() && size < 0x1p128))
         return sum + (size < 0x1p128 ? 0 : (float)(term * __builtin_inf()));
     lead = size > lead ? size : lead;
-    lead = lead > 0x1p-126 ? lead : 0x1p-126;
-    double step = wide_of(wide_bits(lead) >> 52 << 52) * 0x1p-23;
+    double step = wide_of(wide_bits(lead) >> 52 << 52) * last_bit(bits);
+    step = step > 0x1p-149 ? step : 0x1p-149;
     double total = ((int32_t)(sum / step) + (int32_t)(term / step)) * step;
     if (__builtin_fabs(total) >= 0x1p128)
         return (float)(total * __builtin_inf());
-    return __builtin_fabs(total) < 0x1p-126 ? (float)(total * 0) : (float)total;
+    return __builtin_fabs(total) < 0x1p-126 ? (float)(total * 0) : float_of(bits_of((float)total) & leading_bits(bits));
 }
 
 /* a + b, and in `error` what its rounding lost. */
@@ -110,9 +114,9 @@ INLINE void add_block(const Cube *cube, const RowChunk *row, int block, const vu
     vi special = ((vi)plain & EXPONENT) == EXPONENT;
 
     if (cube->accumulator == TRUNCATING) {
-        vf sums = (vf)choose(special, (vi)plain, (vi)truncated_block_sum(a_values, a_codes, b_pairs));
+        vf sums = (vf)choose(special, (vi)plain, (vi)truncated_block_sum(cube->bits, a_values, a_codes, b_pairs));
         for (int i = 0; i < LANES; i++)
-            state[i] = add_truncating(state[i], sums[i] * block_scale(row->scales[block], b_scales[i]));
+            state[i] = add_truncating(cube->bits, state[i], sums[i] * block_scale(row->scales[block], b_scales[i]));
         return;
     }
     double coarse[LANES] = {0}, fine[LANES] = {0};

@@ -4,6 +4,8 @@ typedef enum { NARROW, FIXED_POINT, SCALED_FLOATS, CODES_ONLY } Preparation;
 
 INLINE Preparation preparation(const Cube *cube)
 {
+    if (cube->bits != 24)
+        return CODES_ONLY;
     if (cube->narrow)
         return NARROW;
     if (cube->accumulator == TRUNCATING)

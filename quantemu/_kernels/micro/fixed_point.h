@@ -197,7 +197,7 @@ NOINLINE void redo_terms(const Cube *cube, const RowChunk *row, int b, const Fix
         vectors |= (unsigned)any_greater(block->depths[v], row->as.fixed.room + b * BLOCK) << v;
     for (; vectors; vectors &= vectors - 1) {
         int v = __builtin_ctz(vectors);
-        vf sum = truncated_block_sum(cube->a->values, row->codes + b * BLOCK, block->values[v]);
+        vf sum = truncated_block_sum(24, cube->a->values, row->codes + b * BLOCK, block->values[v]);
         terms[v] = sum * float_of(row->scales[b] << 23) * block->scales[v];
     }
 }

@@ -90,6 +90,7 @@ class GroupedMatmul:
             options.accumulator,
             a_scales=self.x_scale.array("xScaleOptional").view(np.uint8)[None, :m],
             b_scales=self.stored_weight_scale().array("weightScale").view(np.uint8).swapaxes(1, 2),
+            accumulator_bits=options.accumulator_bits,
         )
         scales = y_scale.view(np.uint8).reshape(1, m, n // MX_BLOCK)
         store = MxQuantize(self.y_dtype, self.rule, scales, options.mx_output_group)

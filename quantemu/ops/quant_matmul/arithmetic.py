@@ -1,6 +1,7 @@
 """Each row's arithmetic, rounding by rounding, as the sum, steps and store of a job."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -150,7 +151,8 @@ def _blocks(problem: Problem, inputs: Inputs) -> Recipe:
     start, steps = _MINUS_ZERO, _bias_step(inputs)
     if problem.target.chip is ASCEND_910B:  # here the bias goes in first
         start, steps = (_ZERO + steps[0].values if steps else _ZERO), ()
-    total = BlockSum(problem.target.options.accumulator, start, left, inputs.batched("x2Scale", 2))
+    options = problem.target.options
+    total = BlockSum(options.accumulator, start, left, inputs.batched("x2Scale", 2), options.accumulator_bits)
     return total, steps, _NARROW[problem.out_dtype]
 
 
@@ -163,21 +165,26 @@ def _a8w4(problem: Problem, inputs: Inputs) -> Recipe:
     return total, steps, _NARROW[problem.out_dtype]
 
 
+def _cube_sum(problem: Problem, **fields: Any) -> CubeSum:
+    options = problem.target.options
+    return CubeSum(options.accumulator, accumulator_bits=options.accumulator_bits, **fields)
+
+
 def _float_words(problem: Problem, inputs: Inputs) -> Recipe:
     scale = fixpipe_step("x2Scale", inputs.cut(inputs.words("x2Scale").low))
-    return CubeSum(problem.target.options.accumulator, inputs.float_bias()), (scale,), _NARROW[problem.out_dtype]
+    return _cube_sum(problem, start=inputs.float_bias()), (scale,), _NARROW[problem.out_dtype]
 
 
 def _float_dynamic(problem: Problem, inputs: Inputs) -> Recipe:
     steps = _vector_steps(inputs)
     if len(steps) == 2 and steps[0].values.size == steps[1].values.size == 1:
         steps = (fixpipe_step("x1Scale * x2Scale", inputs.cut(steps[1].values * steps[0].values), Role.BOTH_SCALES),)
-    return CubeSum(problem.target.options.accumulator), steps, _NARROW[problem.out_dtype]
+    return _cube_sum(problem), steps, _NARROW[problem.out_dtype]
 
 
 def _mx_sum(problem: Problem, inputs: Inputs) -> CubeSum:
     left, right = inputs.batched("x1Scale", 3).view(np.uint8), inputs.batched("x2Scale", 3).view(np.uint8)
-    return CubeSum(problem.target.options.accumulator, inputs.float_bias(), left, right.swapaxes(1, 2))
+    return _cube_sum(problem, start=inputs.float_bias(), a_scales=left, b_scales=right.swapaxes(1, 2))
 
 
 def _mx(problem: Problem, inputs: Inputs) -> Recipe:
@@ -193,7 +200,7 @@ def _mx_a8w4(problem: Problem, inputs: Inputs) -> Recipe:
 
 
 def _fp4_groups(problem: Problem, inputs: Inputs) -> Recipe:
-    total = CubeSum(problem.target.options.accumulator, weight_scales=inputs.array("x2Scale"))
+    total = _cube_sum(problem, weight_scales=inputs.array("x2Scale"))
     scale = fixpipe_step("yScale", inputs.cut(inputs.words("yScale").low))
     return total, (scale,), _NARROW[problem.out_dtype]
 

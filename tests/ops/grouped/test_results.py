@@ -108,12 +108,19 @@ def test_an_empty_call_returns_zeros(m, experts, n):
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(("dtype", "padding"), [(E4M3, 0x7F), (E2M1, 0xF)])
-def test_nz_padding_and_the_spare_scale_slot_are_not_read(dtype, padding, transposed):
+def test_nz_padding_and_a_finite_spare_scale_have_no_effect(dtype, padding, transposed):
     call = Experts.random([2, 2], k=70, x_dtype=dtype, weight_dtype=dtype)
     wanted, got = call.expected(), outputs(call)
-    call.x_scale[:, 1, 1] = call.weight_scale[:, 1, :, 1] = 255
+    call.x_scale[:, 1, 1] = call.weight_scale[:, 1, :, 1] = 254
     run(OPERATOR, *call.arguments(*got, transposed, weight=[call.nz_weight(transposed, padding)]))
     assert_owned_rows(got, wanted)
+
+
+def test_nan_in_the_spare_scale_slot_spoils_a_row_or_an_experts_column():
+    call = Experts.random([2, 2], k=70)
+    call.x_scale[0, 1, 1] = call.weight_scale[1, 1, 40, 1] = 255
+    _, scale = call.through_numpy()
+    assert np.array_equal(scale.reshape(4, 4) == 255, [[1, 1, 1, 1], [0, 0, 0, 0], [0, 1, 0, 0], [0, 1, 0, 0]])
 
 
 def test_scale_bytes_0_and_255_and_nan_codes():
