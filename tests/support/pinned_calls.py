@@ -10,6 +10,7 @@ from support.quant_matmul import A2, A5, BF16, E4M3, E5M2, E8M0, F16, F32, FP4, 
 from quantemu import aclnn, to_nz
 
 ACCUMULATORS = [{"accumulator": name} for name in ("truncating", "fp32", "rounded")]
+ACCUMULATORS += [{"accumulator_bits": 19}]
 INTEGER_OPTIONS = [{}, {"scale_order": "sequential"}, {"scale_order": "premultiplied"}, {"fixpipe_overflow": "inf"}]
 
 
