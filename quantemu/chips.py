@@ -36,10 +36,10 @@ SOCS: dict[str, tuple[Chip, str]] = {
 # Each option's values, the default first.
 OPTIONS: dict[str, tuple[str | int, ...]] = {
     "accumulator": ("truncating", "fp32", "rounded"),
-    "accumulator_bits": tuple(range(24, 15, -1)),
     "scale_order": ("auto", "sequential", "premultiplied"),
     "fixpipe_overflow": ("saturate", "inf"),
     "mx_output_group": (32, 64),
+    "accumulator_bits": tuple(range(24, 15, -1)),
 }
 
 
@@ -47,10 +47,10 @@ class Options(NamedTuple):
     """Choices where the chip's behaviour is not fully known. `OPTIONS` lists the values."""
 
     accumulator: str = "truncating"
-    accumulator_bits: int = 24
     scale_order: str = "auto"
     fixpipe_overflow: str = "saturate"
     mx_output_group: int = 32
+    accumulator_bits: int = 24
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,7 +35,7 @@ def test_unknown_names(name):
 
 
 def test_bad_options_change_nothing():
-    with pytest.raises(TypeError, match="accumulator_bits, scale_order"):
+    with pytest.raises(TypeError, match="accumulator, scale_order"):
         set_soc("A2", acumulator="fp32")
     with pytest.raises(ValueError, match="mx_output_group must be one of 32, 64, got 16"):
         set_soc("A2", mx_output_group=16)

@@ -62,7 +62,7 @@ def test_each_candidate_is_recognised_and_blames_no_other_question(key, tmp_path
 @pytest.mark.parametrize("kind", ["mx", "fp8"])
 def test_a_chip_that_differs_in_many_ways(kind, tmp_path):
     answers = {"width": "27 bits", "carries": "rounded", "signs": "toward minus infinity", "alignment": "by operands"}
-    answers |= {"bias": "last", "subnormals": "kept", "spare_slot": "read"} if kind == "mx" else {"block": "8"}
+    answers |= {"bias": "last", "subnormals": "kept", "spare_slot": "ignored"} if kind == "mx" else {"block": "8"}
     answers = {f"{kind}.{name}": answer for name, answer in answers.items()}
     write_probes(tmp_path, A5, only=[f"{kind}.*"])
     play_probes(tmp_path, answers)

@@ -27,7 +27,7 @@ class Unit(NamedTuple):
     infinities: str = "NaN"
     subnormals: str = "flushed"
     overflow: str = "each term"
-    spare_slot: str = "ignored"
+    spare_slot: str = "read"
 
 
 def _align(unit: Unit, values: Reals, exponent: np.ndarray[tuple[int, ...], np.dtype[np.int32]], bits: int) -> Reals:

@@ -131,7 +131,7 @@ _QUESTIONS = (
         ("each term", "only the sum", "saturates"),
         _cube("mx", [Terms({0: 1}, [128]), Terms({0: -1, 32: 1}, [127, 128])]),
     ),
-    Question(6, "mx.spare_slot", ("ignored", "read"), _cube("mx", [Terms({0: 1, 64: 1})], 96, spare_slot=255)),
+    Question(6, "mx.spare_slot", ("read", "ignored"), _cube("mx", [Terms({0: 1, 64: 1})], 96, spare_slot=255)),
     Question(6, "mxfp4.carries", _CARRIES, _cube("mxfp4", [Terms({0: 1, 32: (3, 1), 64: 1}, [0, -23])], 128)),
     *_plain_questions("fp8"),
     *_plain_questions("hif8"),
