@@ -31,7 +31,7 @@ OFFSET_GROUP = 256  # OffsetSum: elements along k that share a scale and an offs
 class Operand(NamedTuple):
     """Where the codes of P matrices lie. A line is a row of the left matrix or a column of the right one.
 
-    With (outer, inner) = (line, k) if `k_is_inner`, else (k, line), a code's position in `data` is
+    With (outer, inner) = (line, k) if `k_is_inner`, else (k, line), a code's position in its buffer is
 
         starts[p] + outer * outer_stride + inner // block * block_stride + inner % block * inner_stride
 
@@ -39,7 +39,7 @@ class Operand(NamedTuple):
     `inner * inner_stride`. This covers strided views, FRACTAL_NZ and 32-bit carriers alike.
     """
 
-    data: Bytes  # one dense axis
+    data: Bytes | tuple[Bytes, ...]  # one dense axis; or P such buffers, one for each problem
     dtype: DType
     bits: int  # 4 or 8; a 4-bit dtype held in 8 bits uses the low nibble
     starts: NDArray[np.int64]  # (P,)
@@ -49,12 +49,15 @@ class Operand(NamedTuple):
     block: int = 0
     block_stride: int = 0
 
+    def buffer(self, problem: int) -> Bytes:
+        return self.data[problem] if isinstance(self.data, tuple) else self.data
+
 
 class IntegerSum(NamedTuple):
     """The exact sum over all of k, plus the bias, clamped once to int32. Steps see f32() of it."""
 
     bias: Ints | None = None  # (P, 1, n)
-    shifts: Ints | None = None  # (n,); where not 0, the sum becomes clamp(sum >> shift, -32768, 32767)
+    shifts: Ints | None = None  # (P, 1, n); where not 0, the sum becomes clamp(sum >> shift, -32768, 32767)
 
 
 class CubeSum(NamedTuple):
@@ -68,8 +71,8 @@ class CubeSum(NamedTuple):
     a_scales: Bytes | None = None  # E8M0 codes, (P, m, ceil(k / 64), 2); both or neither
     b_scales: Bytes | None = None  # (P, n, ceil(k / 64), 2)
     b_exponent: int = 0  # every element of b is first multiplied by 2 ** b_exponent
-    # float16 or bfloat16, (k / 32, n). Each element of b first becomes e4m3(T(b * scale)), where T is this
-    # array's dtype and the cast to E4M3 gives NaN above 464.
+    # float16 or bfloat16, (P, k / 32, n). Each element of b first becomes e4m3(T(b * scale)), where T is
+    # this array's dtype and the cast to E4M3 gives NaN above 464.
     weight_scales: NDArray[Any] | None = None
     accumulator_bits: int = 24  # the width of "truncating", from 16 to 24
 
@@ -88,17 +91,27 @@ class BlockSum(NamedTuple):
     accumulator_bits: int = 24
 
 
-class SplitSum(NamedTuple):
-    """INT8 x INT4 by halves, hi = a >> 4 and lo = (a & 15) - 8. The result is f32(16 * H + L).
+class ChainSum(NamedTuple):
+    """Of integers by int4: the float16 running sum of each group's term, from the first group's.
 
-    For each half, every group's exact sum is shifted as in IntegerSum, multiplied in float32 by its scale and
-    narrowed to float16 with NaN as +0. H and L are the float16 running sums of those, from the first group's.
+    A term is the group's exact sum, shifted as in IntegerSum, multiplied in float32 by its scale and narrowed to
+    float16 with NaN as +0.
     """
 
-    group: int  # 256, or k for a single group
-    scales: Floats  # (G, n)
-    shifts: Ints | None  # (G, n)
+    group: int  # elements along k; the last group may be short
+    scales: Floats  # (P, G, n)
+    shifts: Ints | None  # (P, G, n)
     saturate: bool  # whether the narrowing, not the running sum, turns infinity into 65504
+
+
+class SplitSum(NamedTuple):
+    """INT8 x INT4 by halves: f32(16 * H + L), with H the ChainSum of a >> 4 and L that of (a & 15) - 8."""
+
+    group: int
+    scales: Floats
+    shifts: Ints | None
+    saturate: bool
+    wide: bool = False  # a term is f32(f16(sum) * scale) instead, never shifted or saturated, and H and L are float32
 
 
 class OffsetSum(NamedTuple):
@@ -107,11 +120,11 @@ class OffsetSum(NamedTuple):
     t = +0, then for each group of 256: t = f32(t + f32(f32(f32(sum) - f32(sum of a * offset)) * scale)).
     """
 
-    scales: Floats  # (G, n)
-    offsets: Floats  # (G, n)
+    scales: Floats  # (P, G, n)
+    offsets: Floats  # (P, G, n)
 
 
-Sum = IntegerSum | CubeSum | BlockSum | SplitSum | OffsetSum
+Sum = IntegerSum | CubeSum | BlockSum | ChainSum | SplitSum | OffsetSum
 
 
 class Op(Enum):
@@ -235,6 +248,7 @@ class MatmulJob(NamedTuple):
     store: Store
     out: NDArray[Any]  # (P, m, n); with `row_ends`, (1, m, n)
     # (P,). The problems share out one matrix's rows: p computes only rows row_ends[p - 1] to row_ends[p].
+    # An operator makes a problem of each group that has rows, so that idle experts cost nothing.
     row_ends: NDArray[np.int64] | None = None
 
 

@@ -8,7 +8,7 @@ from quantemu._kernels.micro cimport (
     BLOCK, CHUNK_BLOCKS, FLOAT_CHUNK, IEEE_MODE, PANEL, TILE_ROWS, TRUNCATING, TRUNCATING_MODE,
     Array, Kernels, Matrix, Prefetch, RowChunk, ceil_div, element, plan_prefetch, prefetch_some, set_fp_mode
 )
-from quantemu._kernels.product cimport BY_BLOCK, Band, Product, block_scales, fill_rows, gather_columns
+from quantemu._kernels.product cimport BY_BLOCK, Band, Product, block_scales, fill_rows, gather_columns, located
 
 cdef enum:
     UNIT_SCALE = 127
@@ -39,11 +39,10 @@ cdef inline void gather_mx_scales(const Product *product, const Array *scales, i
 
 
 cdef void pack_rows(const Product *product, const Band *band, int first, int end) noexcept nogil:
-    cdef Matrix a = product.a
+    cdef Matrix a = located(product.a, band.a)
     cdef uint8_t scales[CHUNK_BLOCKS]
     cdef int row, count
     cdef int64_t chunk, k
-    a.start = band.a_start
     for chunk in range(ceil_div(product.k, FLOAT_CHUNK)):
         k = chunk * FLOAT_CHUNK
         count = <int>min(<int64_t>FLOAT_CHUNK, product.k - k)
@@ -62,7 +61,8 @@ cdef void pack_panel(const Product *product, const Band *band, const Matrix *b, 
     product.kernels.fetch_float_panel(b, column, columns, k, count, panel)
     if product.weight_table != NULL:
         for block in range(blocks):
-            gather_columns(&product.scales, 0, k // BLOCK + block, column, columns, &weight_scales[block * PANEL])
+            gather_columns(&product.scales, band.problem, k // BLOCK + block, column, columns,
+                           &weight_scales[block * PANEL])
         product.kernels.rescale_weights(product.weight_table, weight_scales, product.weight_scale_type, blocks, panel)
     gather_mx_scales(product, &product.b_scales, band.problem, column, columns, k, blocks, scales, PANEL)
     product.kernels.prepare_float_panel(&product.cube, scales, blocks, panel)
@@ -91,7 +91,7 @@ cdef void sum_panel(const Product *product, const Band *band, int64_t column, in
                     float *state) noexcept nogil:
     """Leave the band's sums with one panel of columns in `state`, PANEL to a row."""
     cdef const Kernels *kernels = product.kernels
-    cdef Matrix b = product.b
+    cdef Matrix b = located(product.b, band.b)
     cdef Prefetch ahead
     cdef float row_scales[TILE_ROWS]
     cdef float *group_sums = state + band.rows * PANEL
@@ -100,7 +100,6 @@ cdef void sum_panel(const Product *product, const Band *band, int64_t column, in
     cdef int64_t chunk, k
     cdef int was_tame, tame = False
     cdef uint64_t mode = TRUNCATING_MODE if product.cube.accumulator == TRUNCATING else IEEE_MODE
-    b.start = band.b_start
     fill_rows(product, band, column, columns, state)
     for chunk in range(ceil_div(product.k, FLOAT_CHUNK)):
         k = chunk * FLOAT_CHUNK

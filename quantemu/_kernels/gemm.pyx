@@ -9,9 +9,8 @@ from libc.stdint cimport int64_t, uintptr_t
 
 from quantemu._kernels cimport float_sums, integer_sums
 from quantemu._kernels.epilogue cimport FINISH_ROWS, Epilogue, Tile, finish_tile, read_epilogue
-from quantemu._kernels.micro cimport PANEL, RAW, TILE_ROWS, Matrix, ceil_div, round_up
-from quantemu._kernels.product cimport BY_HALVES, Band, Product, read_product
-from quantemu._kernels.records cimport check_reach
+from quantemu._kernels.micro cimport PANEL, RAW, TILE_ROWS, ceil_div, round_up
+from quantemu._kernels.product cimport Band, Location, Product, locate, read_product, read_row_ends
 from quantemu._kernels.runtime cimport run_tasks, threads_for
 
 import numpy as np
@@ -29,11 +28,14 @@ cdef enum:
     WIDEST_SPAN = 32
     PACK_ROWS = 12
     ALIGNMENT = 64
-    WIDEST_INTEGER = 4  # bytes of a packed element: two halves of 16 bits
 
 cdef struct Work:
     Product product
     Epilogue epilogue
+    int64_t problems
+    Location *a
+    Location *b
+    int64_t *row_ends  # NULL if each problem has all m rows
     int span  # panels to a task
     # The wave
     Band bands[WAVE_BANDS]
@@ -48,7 +50,7 @@ def workspace_size(dtype, rows, k):
     """Return the bytes that `matmul` needs to pack a left operand of this dtype, on any code path."""
     cdef int64_t length = min(k, 1 << 56), size = float_sums.packed_row_size(length)
     if dtype is INT8 or dtype is INT4:
-        size = integer_sums.packed_row_size(length, WIDEST_INTEGER)
+        size = integer_sums.usual_row_size(length)
     return wave_size(round_up(size, ALIGNMENT), min(rows, 1 << 56)) + ALIGNMENT
 
 
@@ -86,15 +88,15 @@ cdef void multiply_task(const void *context, int64_t index, char *scratch) noexc
     cdef const Band *band = &work.bands[index // spans]
     cdef int columns = <int>min(<int64_t>work.span * PANEL, product.n - column), panel
     cdef float *state = <float *>(scratch + product.kernels.panel_size)
-    if integer_sums.is_streamed(product):
+    if integer_sums.is_streamed(product, band.rows):
         integer_sums.stream_panels(product, band, column, columns // PANEL, state)
     for panel in range(ceil_div(columns, PANEL)):
         multiply_panel(work, band, column + panel * PANEL, scratch, state + panel * band.rows * PANEL)
 
 
-cdef int choose_span(const Product *product, int threads) noexcept:
+cdef int choose_span(const Product *product, int64_t most_rows, int threads) noexcept:
     """A streamed ND matrix is read across panels, so its tasks are wide, and come in a multiple of the threads."""
-    if not integer_sums.is_streamed(product) or product.b.block:
+    if not integer_sums.is_streamed(product, most_rows) or product.b.block:
         return 1
     cdef int64_t panels = ceil_div(product.n, PANEL)
     return <int>ceil_div(panels, round_up(ceil_div(panels, WIDEST_SPAN), threads))
@@ -111,53 +113,44 @@ cdef int run_wave(Work *work, int threads) except -1:
     return 0
 
 
-cdef cnp.ndarray read_integers(object given, int64_t count):
-    """Return `count` aligned, dense int64 of our own, which no other thread can change once they are checked."""
-    cdef cnp.ndarray values = cnp.PyArray_FROM_OTF(given, cnp.NPY_INT64,
-                                                   cnp.NPY_ARRAY_CARRAY | cnp.NPY_ARRAY_ENSURECOPY)
-    return values if cnp.PyArray_SIZE(values) == count else np.broadcast_to(values, count).copy()
-
-
-cdef int check_operand(Matrix matrix, cnp.ndarray data, cnp.ndarray starts, int64_t lines, int64_t k) except -1:
-    cdef int64_t i
-    for i in range(cnp.PyArray_SIZE(starts)):
-        matrix.start = (<int64_t *>starts.data)[i]
-        check_reach(&matrix, cnp.PyArray_NBYTES(data), lines, k)
+cdef int decode(object job, Work *work, list keep) except -1:
+    """Check a job and describe it. `work` then points into the job's arrays, and into those added to `keep`."""
+    cdef Product *product = &work.product
+    cdef int64_t problems = len(job.out if job.row_ends is None else job.row_ends)
+    read_product(job, problems, product, keep)
+    read_epilogue(job, problems, problems if job.row_ends is None else 1, product.m, product.n, &work.epilogue, keep)
+    product.keep_integers = work.epilogue.store.encoding == RAW
+    cdef cnp.ndarray tables = cnp.PyArray_EMPTY(1, [problems * (2 * sizeof(Location) + 8)], cnp.NPY_UINT8, False)
+    keep.append(tables)
+    work.problems, work.a, work.row_ends = problems, <Location *>tables.data, NULL
+    work.b = work.a + problems
+    locate(job.a, product.a, problems, product.m, product.k, work.a)
+    locate(job.b, product.b, problems, product.n, product.k, work.b)
+    if job.row_ends is not None:
+        work.row_ends = <int64_t *>(work.b + problems)
+        read_row_ends(job.row_ends, problems, product.m, work.row_ends)
     return 0
+
+
+cdef inline (int64_t, int64_t) rows_of(const Work *work, int64_t problem) noexcept:
+    if work.row_ends == NULL:
+        return 0, work.product.m
+    return work.row_ends[problem - 1] if problem else 0, work.row_ends[problem]
 
 
 cdef bint holds(cnp.ndarray memory, int64_t size) noexcept:
     return cnp.PyArray_NBYTES(memory) >= size and cnp.PyArray_ISCARRAY(memory)
 
 
-def matmul(job, workspace=None):
-    """Carry out a MatmulJob. `workspace` is a byte array of `workspace_size`; without one, it is allocated."""
-    cdef Work work
-    cdef Product *product = &work.product
-    cdef list keep = []
-    a, b, row_ends = job.a, job.b, job.row_ends
-    cdef int64_t problems = len(job.out if row_ends is None else row_ends)
-    read_product(job, problems, product, keep)
-    read_epilogue(job, problems, problems if row_ends is None else 1, product.m, product.n, &work.epilogue, keep)
-    product.keep_integers = work.epilogue.store.encoding == RAW
-    cdef cnp.ndarray a_starts = read_integers(a.starts, problems), b_starts = read_integers(b.starts, problems)
-    check_operand(product.a, a.data, a_starts, product.m, product.k)
-    check_operand(product.b, b.data, b_starts, product.n, product.k)
+cdef int run(Work *work, object workspace) except -1:
+    cdef const Product *product = &work.product
+    cdef int64_t problem, row, end, total_rows = 0, tallest = 0, busy = 0
+    for problem in range(work.problems):
+        row, end = rows_of(work, problem)
+        total_rows, tallest, busy = total_rows + end - row, max(tallest, end - row), busy + (row < end)
 
-    cdef const int64_t *ends = NULL
-    cdef int64_t problem, row = 0, end, total_rows = problems * product.m
-    if row_ends is not None:
-        row_ends, total_rows = read_integers(row_ends, problems), 0
-        ends = <const int64_t *>cnp.PyArray_DATA(row_ends)
-        for problem in range(problems):
-            if not total_rows <= ends[problem] <= product.m:
-                raise ValueError(f"row_ends must rise from 0 to at most {product.m}, not {row_ends}")
-            total_rows = ends[problem]
-
-    cdef int halves = 2 if product.kind == BY_HALVES else 1
     cdef int64_t row_size = round_up(
-        float_sums.packed_row_size(product.k) if product.floats
-        else integer_sums.packed_row_size(product.k, halves * product.width), ALIGNMENT)
+        float_sums.packed_row_size(product.k) if product.floats else integer_sums.packed_row_size(product), ALIGNMENT)
     cdef int64_t size = wave_size(row_size, total_rows), used = 0
     if workspace is None or not holds(workspace, size + ALIGNMENT):
         workspace = np.empty(size + ALIGNMENT, np.uint8)
@@ -165,31 +158,36 @@ def matmul(job, workspace=None):
     packed += (-<uintptr_t>packed) % ALIGNMENT
 
     # Packing a panel costs about as much as multiplying it by eight rows.
-    cdef double products = (total_rows + 8.0 * problems) * product.n * product.k
+    cdef double products = (total_rows + 8.0 * busy) * product.n * product.k
     cdef int threads = threads_for(products / (50 if product.floats else 400))
-    cdef int64_t most_rows = min(BAND_ROWS // halves, max(1, WAVE_BYTES // row_size)), bands, rows
+    cdef int64_t most_rows = min(BAND_ROWS // (1 + product.split), max(1, WAVE_BYTES // row_size)), bands, rows
     if threads > 1:
         bands = ceil_div(TASKS_PER_THREAD * threads, ceil_div(product.n, PANEL))
         most_rows = min(most_rows, max(<int64_t>FEWEST_BAND_ROWS, round_up(ceil_div(total_rows, bands), TILE_ROWS)))
 
-    work.span = choose_span(product, threads)
+    work.span = choose_span(product, tallest, threads)
     work.band_count = work.band_rows = 0
-    for problem in range(problems):
-        if ends == NULL:
-            row, end = 0, product.m
-        else:
-            end = ends[problem]
+    for problem in range(work.problems):
+        row, end = rows_of(work, problem)
         while row < end:
             rows = round_up(ceil_div(end - row, ceil_div(end - row, most_rows)), TILE_ROWS)
             rows = min(rows, most_rows, end - row)
             if work.band_count == WAVE_BANDS or used + rows * row_size > size:
-                run_wave(&work, threads)
+                run_wave(work, threads)
                 used = 0
-            work.bands[work.band_count] = Band(problem, row, (<int64_t *>a_starts.data)[problem],
-                                               (<int64_t *>b_starts.data)[problem], <int>rows, packed + used)
+            work.bands[work.band_count] = Band(problem, row, work.a[problem], work.b[problem], <int>rows, packed + used)
             work.band_count += 1
             work.band_rows = max(work.band_rows, <int>rows)
             used += rows * row_size
             row += rows
     if work.band_count:
-        run_wave(&work, threads)
+        run_wave(work, threads)
+    return 0
+
+
+def matmul(job, workspace=None):
+    """Carry out a MatmulJob. `workspace` is a byte array of `workspace_size`; without one, it is allocated."""
+    cdef Work work
+    cdef list keep = []
+    decode(job, &work, keep)
+    run(&work, workspace)

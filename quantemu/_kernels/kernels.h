@@ -52,6 +52,7 @@ typedef struct {
     const float *offsets;        /* OFFSET */
     const int32_t *shifts;       /* SPLIT; may be NULL */
     int saturate;                /* SPLIT */
+    int wide;                    /* SPLIT, in fold_split alone: as jobs.SplitSum has it */
     int moderate;                /* SPLIT: there are no shifts, and no term can be NaN or overflow float16 */
 } Fold;
 

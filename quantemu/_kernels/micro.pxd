@@ -34,7 +34,7 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct Fold:
         FoldKind kind
-        int first, saturate, moderate
+        int first, saturate, wide, moderate
         float row_scales[TILE_ROWS]
         const float *scales
         const float *offsets

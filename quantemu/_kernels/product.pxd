@@ -1,5 +1,5 @@
 # A MatmulJob as the drivers see it.
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memset
 
 from quantemu._kernels.micro cimport (
@@ -7,7 +7,7 @@ from quantemu._kernels.micro cimport (
 )
 
 cdef enum SumKind:
-    WHOLE, BY_BLOCK, BY_HALVES, WITH_OFFSETS
+    WHOLE, BY_BLOCK, CHAINED, WITH_OFFSETS
 
 cdef enum:
     SCALE_BLOCK = 128
@@ -15,7 +15,7 @@ cdef enum:
 
 cdef struct Product:
     const Kernels *kernels
-    Matrix a, b
+    Matrix a, b  # but for their data and start, which are in a Location
     int64_t m, n, k
     SumKind kind
     bint floats
@@ -23,22 +23,35 @@ cdef struct Product:
     bint keep_integers
     Packing packing
     int width, chunk  # the bytes of a packed element, and how much of k a panel holds
+    int group  # how much of a chunk is summed before it joins the result
+    int64_t segment  # k is packed and swept in pieces this long: all of it, or groups that don't divide a chunk
     # Per column, indexed [problem, group, column].
     Array start, scales, offsets, shifts
     # Per block: as jobs.BlockSum or jobs.CubeSum has them.
     Array a_scales, b_scales
-    # BY_HALVES
-    bint one_group, saturate
+    # CHAINED
+    bint split, by_segment, saturate, wide
     # Floats
     Cube cube
     const CodeTable *weight_table
     Encoding weight_scale_type
 
+# Where one problem's matrix is.
+cdef struct Location:
+    const uint8_t *data
+    int64_t start
+
 # Consecutive rows of one problem. One task multiplies a band by a panel of columns.
 cdef struct Band:
-    int64_t problem, row, a_start, b_start
+    int64_t problem, row
+    Location a, b
     int rows
     char *packed
+
+
+cdef inline Matrix located(Matrix matrix, Location location) noexcept nogil:
+    matrix.data, matrix.start = location.data, location.start
+    return matrix
 
 
 cdef inline void gather_columns(const Array *array, int64_t problem, int64_t group, int64_t column, int columns,
@@ -77,3 +90,5 @@ cdef inline void block_scales(const Product *product, const Band *band, int row,
 
 
 cdef int read_product(object job, int64_t problems, Product *product, list keep) except -1
+cdef int locate(object operand, Matrix matrix, int64_t problems, int64_t lines, int64_t k, Location *to) except -1
+cdef int read_row_ends(object given, int64_t problems, int64_t m, int64_t *ends) except -1

@@ -6,7 +6,7 @@ from libc.string cimport memset
 
 from quantemu._kernels.micro cimport (
     BFLOAT16, BY_TABLE, FLOAT16, FLOAT32, INTEGER, RAW, REQUANTIZED, SMALL_FLOAT,
-    Array, Encoding, Matrix, MxRule, Store
+    Array, Encoding, MxRule, Store
 )
 
 import math
@@ -15,7 +15,7 @@ import numpy as np
 
 from quantemu import jobs
 from quantemu._kernels.tables import nearest_away_table
-from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT4
+from quantemu.formats import BF16, ELEMENTS, FP16, FP32
 
 cnp.import_array()
 
@@ -74,36 +74,6 @@ cdef int read_source(object given, int64_t *shape, Array *array, Encoding *encod
     shape[0], shape[1], shape[2] = given.shape
     encoding[0] = SOURCE_ENCODINGS[given.dtype]
     return read_array(given, given.itemsize, 3, shape, array)
-
-
-cdef int read_matrix(object operand, Matrix *matrix) except -1:
-    """Describe an Operand, all but its start."""
-    cdef cnp.ndarray data
-    (data, dtype, matrix.bits, _, matrix.k_is_inner,
-     matrix.outer_stride, matrix.inner_stride, matrix.block, matrix.block_stride) = operand
-    matrix.data = <const uint8_t *>data.data
-    matrix.is_nibble = ELEMENTS[dtype].bits == 4
-    matrix.is_int4 = dtype is INT4
-    if not cnp.PyArray_IS_C_CONTIGUOUS(data) or matrix.block < 0 or matrix.bits not in (8, 8 - 4 * matrix.is_nibble):
-        raise ValueError(f"an operand needs dense bytes that hold {dtype.name} codes of {matrix.bits} bits")
-    return 0
-
-
-cdef int check_reach(const Matrix *matrix, int64_t size, int64_t lines, int64_t k) except -1:
-    """Refuse a matrix that has a code outside `size` bytes. Doubles cannot overflow, and are exact where it counts."""
-    cdef int64_t last = (k if matrix.k_is_inner else lines) - 1, block = matrix.block if matrix.block else last + 1
-    cdef double outer = <double>((lines if matrix.k_is_inner else k) - 1) * matrix.outer_stride
-    cdef double lowest = 0, highest = 0, at
-    cdef int64_t inner, last_block = last // block * block
-    # A position is linear within a block and across blocks, so its extremes are at these corners.
-    for inner in (min(last, block - 1), max(last_block - 1, 0), last_block, last):
-        at = <double>(inner // block) * matrix.block_stride + <double>(inner % block) * matrix.inner_stride
-        lowest, highest = min(lowest, at), max(highest, at)
-    lowest += matrix.start + min(outer, 0.0)
-    highest += matrix.start + max(outer, 0.0)
-    if lowest < 0 or highest >= size * (8 // matrix.bits):
-        raise ValueError(f"an operand reaches codes {lowest:.0f} to {highest:.0f} of a buffer of {size} bytes")
-    return 0
 
 
 cdef int read_store(object given, Store *store) except -1:

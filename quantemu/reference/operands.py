@@ -18,7 +18,8 @@ def read_codes(operand: Operand, problem: int, lines: Indices, k: int) -> Bytes:
         position = position + inner // operand.block * operand.block_stride
         inner = inner % operand.block
     position = position + inner * operand.inner_stride
-    held = operand.data[position] if operand.bits == 8 else operand.data[position // 2] >> (position % 2 * 4)
+    data = operand.buffer(problem)
+    held = data[position] if operand.bits == 8 else data[position // 2] >> (position % 2 * 4)
     return np.asarray(held & (2 ** ELEMENTS[operand.dtype].bits - 1), np.uint8)
 
 

@@ -14,6 +14,7 @@ from quantemu.jobs import (
     SCALE_BLOCK,
     BlockSum,
     CastFloat,
+    ChainSum,
     CubeSum,
     Floats,
     IntegerSum,
@@ -50,6 +51,8 @@ def sum_products(
                 None if is_integer else with_width(accumulators[job.sum.accumulator], job.sum.accumulator_bits)
             )
             total = block_sum(a, b, job.sum, accumulator, window, observe)
+        case ChainSum():
+            total = chain_sum(a, b, job.sum, window, observe)
         case SplitSum():
             total = split_sum(a, b, job.sum, window, observe)
         case OffsetSum():
@@ -97,7 +100,7 @@ def cube_sum(
     accumulator = with_width(accumulator, rule.accumulator_bits)
     b = b * 2.0**rule.b_exponent
     if rule.weight_scales is not None:
-        b = scale_weights(b, pick(rule.weight_scales, block_of, window.columns[:, None]))
+        b = scale_weights(b, pick(rule.weight_scales, window.problem, block_of, window.columns[:, None]))
     scales = None
     if rule.a_scales is not None and rule.b_scales is not None:
         pair, slot = np.divmod(np.arange((block_of[-1] | 1) + 1), 2)  # whole pairs
@@ -132,22 +135,37 @@ def block_sum(
     return total
 
 
+def _chains(
+    parts: Mapping[str, NDArray[Any]], b: Reals, rule: ChainSum | SplitSum, window: Window, observe: Observer
+) -> list[Floats]:
+    """Return the running sum of each left matrix in `parts`, whose values are observed under its name."""
+    store = CastFloat(FP16, nan_to_zero=True, saturate=rule.saturate)
+    totals: dict[str, NDArray[Any]] = {}
+    for group, span in _groups(b.shape[1], rule.group):
+        scales = pick(rule.scales, window.problem, group, window.columns)
+        for part, elements in parts.items():
+            v = dot(elements[:, span], b[:, span])
+            if isinstance(rule, SplitSum) and rule.wide:
+                product = term = v.astype(np.float16).astype(np.float32) * scales
+            else:
+                if rule.shifts is not None:
+                    v = shift_down(v, pick(rule.shifts, window.problem, group, window.columns))
+                product = v.astype(np.float32) * scales
+                term = narrow(product, store).view(np.float16)
+            totals[part] = totals[part] + term if group else term
+            for name, values in {"sum": v, "product": product, "term": term, "total": totals[part]}.items():
+                observe(f"{part} {name}", values, group)
+    return [total.astype(np.float32) for total in totals.values()]
+
+
+def chain_sum(a: Reals, b: Reals, rule: ChainSum, window: Window, observe: Observer = ignore) -> Floats:
+    return _chains({"group": a}, b, rule, window, observe)[0]
+
+
 def split_sum(a: Reals, b: Reals, rule: SplitSum, window: Window, observe: Observer = ignore) -> Floats:
     whole = a.astype(np.int64)
-    halves = {"high": whole >> 4, "low": (whole & 15) - 8}
-    store = CastFloat(FP16, nan_to_zero=True, saturate=rule.saturate)
-    totals: dict[str, NDArray[np.float16]] = {}
-    for group, span in _groups(a.shape[1], rule.group):
-        for half, elements in halves.items():
-            v = dot(elements[:, span], b[:, span])
-            if rule.shifts is not None:
-                v = shift_down(v, pick(rule.shifts, group, window.columns))
-            product = v.astype(np.float32) * pick(rule.scales, group, window.columns)
-            term = narrow(product, store).view(np.float16)
-            totals[half] = totals[half] + term if group else term
-            for name, values in {"sum": v, "product": product, "term": term, "total": totals[half]}.items():
-                observe(f"{half} {name}", values, group)
-    return np.asarray(np.float32(16) * totals["high"].astype(np.float32) + totals["low"].astype(np.float32))
+    high, low = _chains({"high": whole >> 4, "low": (whole & 15) - 8}, b, rule, window, observe)
+    return np.float32(16) * high + low
 
 
 def offset_sum(a: Reals, b: Reals, rule: OffsetSum, window: Window, observe: Observer = ignore) -> Floats:
@@ -155,9 +173,9 @@ def offset_sum(a: Reals, b: Reals, rule: OffsetSum, window: Window, observe: Obs
     for group, span in _groups(a.shape[1], OFFSET_GROUP):
         v = dot(a[:, span], b[:, span]).astype(np.float32)
         row_sums = a[:, span].astype(np.int64).sum(axis=1, keepdims=True).astype(np.float32)
-        correction = row_sums * pick(rule.offsets, group, window.columns)
+        correction = row_sums * pick(rule.offsets, window.problem, group, window.columns)
         difference = v - correction
-        term = difference * pick(rule.scales, group, window.columns)
+        term = difference * pick(rule.scales, window.problem, group, window.columns)
         total = total + term
         stages = {"sum": v, "correction": correction, "difference": difference, "term": term, "total": total}
         for name, values in stages.items():

@@ -3,13 +3,23 @@
 import numpy as np
 import pytest
 from support.kernel_data import random_codes, sprinkle
-from support.kernel_jobs import block_sum, integer_sum, job_from_codes, label, offset_sum, split_sum, step, with_store
-from support.kernel_memory import LAYOUTS
+from support.kernel_jobs import (
+    block_sum,
+    chain_sum,
+    integer_sum,
+    job_from_codes,
+    label,
+    offset_sum,
+    split_sum,
+    step,
+    with_store,
+)
+from support.kernel_memory import LAYOUTS, choose
 from support.twins import assert_matches_twin
 
 from quantemu import _kernels
 from quantemu.formats import FP32, INT4, INT8
-from quantemu.jobs import CastFloat, IntegerSum, Op
+from quantemu.jobs import CastFloat, IntegerSum, Op, SplitSum
 
 INT32 = np.iinfo(np.int32)
 EXTREMES = {INT8: [0x80, 0x7F, 0xFF, 0x00], INT4: [0x8, 0x7, 0xF, 0x0]}
@@ -136,6 +146,22 @@ def test_split_sum(rng, group, k, size, odd, shifted, saturate):
     assert_matches_twin(
         random_job(rng, (INT8, INT4), shape, split_sum(rng, shape, group, size, odd, shifted, saturate))
     )
+
+
+@pytest.mark.parametrize("group", [2, 30, 32, 64, 96, 128, 256, 384, 512, 550])
+@pytest.mark.parametrize("kind", ["split", "wide", "int4 chain", "int8 chain"])
+def test_groups_of_any_length(rng, kind, group):
+    for rows, size, odd in [(4, 0.05, 0), (7, 60, 0.1)]:
+        shape = (2, rows, 70, choose(rng, [2 * group, 3 * group - 1, 1100]))
+        rule = chain_sum(rng, shape, group, size, odd, shifted=odd > 0)
+        if "chain" not in kind:
+            rule = SplitSum(*rule, wide=kind == "wide")
+        assert_matches_twin(random_job(rng, (INT4 if kind == "int4 chain" else INT8, INT4), shape, rule))
+
+
+def test_each_problem_has_its_own_shifts(rng):
+    shifts = rng.integers(0, 9, (3, 1, 70), dtype=np.int32)
+    assert_matches_twin(random_job(rng, (INT8, INT8), (3, 4, 70, 64), IntegerSum(None, shifts)))
 
 
 def test_a_long_split_sum_rounds_to_float32(rng):

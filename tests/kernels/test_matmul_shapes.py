@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.kernel_jobs import SUMS, grouped_job, label, matmul_job, with_gelu
-from support.kernel_memory import GUARD, LAYOUTS, PLAIN_LAYOUTS, choose, guarded
+from support.kernel_memory import GUARD, LAYOUTS, PLAIN_LAYOUTS, choose, fenced, guarded
 from support.twins import assert_matches_twin
 
 from quantemu import _kernels
@@ -74,6 +74,25 @@ def test_batches_with_shared_operands(rng, name):
     a = job.a._replace(starts=job.a.starts[[0, 0, 0, 1, 1, 1]])
     b = job.b._replace(starts=job.b.starts[[0, 1, 2, 0, 1, 2]])
     assert_matches_twin(job._replace(a=a, b=b))
+
+
+@every_sum
+def test_each_problem_may_have_a_buffer_of_its_own(rng, name):
+    job = grouped_job(rng, name, (1, 9, 0, 2), 130, 128, spare_rows=1)
+    buffers = tuple(fenced(rng, np.roll(job.b.data, 64 * problem)) for problem in range(4))
+    assert_matches_twin(job._replace(b=job.b._replace(data=buffers)))
+
+
+def test_a_short_buffer_in_a_list_is_refused(rng):
+    job = grouped_job(rng, "int8", (1, 1), 16, 32)
+    with pytest.raises(ValueError, match="a buffer of 5 bytes"):
+        _kernels.matmul(job._replace(b=job.b._replace(data=(job.b.data, job.b.data[:5]))))
+
+
+@pytest.mark.parametrize("layout", ["dense", "nz32"])
+@pytest.mark.parametrize("counts", [(1,) * 8, (1, 30, 2, 4, 5)], ids=label)
+def test_int8_groups_with_few_rows(rng, layout, counts):
+    assert_matches_twin(grouped_job(rng, "int8", counts, 200, 96, b_layout=(layout, False)))
 
 
 @pytest.mark.parametrize("name", ["int8", "mxfp8"])

@@ -10,6 +10,7 @@ from quantemu.jobs import (
     GELU,
     BlockSum,
     CastFloat,
+    ChainSum,
     ConvertJob,
     CubeSum,
     ExtremesJob,
@@ -102,9 +103,9 @@ def mx_sum(rng, shape, accumulator, kinds=("usual", "usual")):
 
 
 def weight_sum(rng, shape, accumulator, array_type=np.float16, size=20.0, odd=0.0):
-    _, _, n, k = shape
+    p, _, n, k = shape
     with np.errstate(all="ignore"):
-        scales = floats(rng, (ceil_div(k, 32), n), size, odd).astype(array_type)
+        scales = floats(rng, (p, ceil_div(k, 32), n), size, odd).astype(array_type)
     return CubeSum(accumulator, weight_scales=scattered(rng, scales))
 
 
@@ -114,16 +115,20 @@ def block_sum(rng, shape, accumulator="truncating", odd=0.0):
     return BlockSum(accumulator, *[side_input(rng, floats(rng, each, odd=odd)) for each in shapes])
 
 
-def split_sum(rng, shape, group=256, size=0.05, odd=0.0, shifted=False, saturate=True):
-    _, _, n, k = shape
-    groups = (ceil_div(k, group), n)
+def chain_sum(rng, shape, group=256, size=0.05, odd=0.0, shifted=False, saturate=True):
+    p, _, n, k = shape
+    groups = (p, ceil_div(k, group), n)
     shifts = scattered(rng, rng.choice(np.array([0, 0, 1, 2, 5, 16], np.int32), groups)) if shifted else None
-    return SplitSum(group, scattered(rng, floats(rng, groups, size, odd)), shifts, saturate)
+    return ChainSum(group, side_input(rng, floats(rng, groups, size, odd)), shifts, saturate)
+
+
+def split_sum(*arguments):
+    return SplitSum(*chain_sum(*arguments))
 
 
 def offset_sum(rng, shape, odd=0.0):
-    _, _, n, k = shape
-    return OffsetSum(*[scattered(rng, floats(rng, (ceil_div(k, 256), n), odd=odd)) for _ in range(2)])
+    p, _, n, k = shape
+    return OffsetSum(*[scattered(rng, floats(rng, (p, ceil_div(k, 256), n), odd=odd)) for _ in range(2)])
 
 
 # Every kind of sum: the operands' dtypes, a maker that takes (rng, (problems, m, n, k)), and what k is a multiple of.
@@ -133,6 +138,7 @@ SUMS = {
     "int8 blocks": (INT8, INT8, block_sum, 1),
     "split": (INT8, INT4, split_sum, 256),
     "split whole": (INT8, INT4, lambda rng, shape: split_sum(rng, shape, shape[3]), 1),
+    "chain": (INT4, INT4, lambda rng, shape: chain_sum(rng, shape, choose(rng, [64, 90])), 1),
     "offset": (INT4, INT4, offset_sum, 256),
     "mxfp8": (E4M3, E4M3, lambda rng, shape: mx_sum(rng, shape, "truncating"), 1),
     "mxfp8 fp32": (E4M3, E5M2, lambda rng, shape: mx_sum(rng, shape, "fp32"), 1),
@@ -187,10 +193,11 @@ def matmul_job(rng, name, shape, a_layout=("dense", True), b_layout=None):
     return job_from_codes(rng, a, b, dtypes, make_sum(rng, shape), a_layout, b_layout)
 
 
-def grouped_job(rng, name, counts, n, k, spare_rows=0):
+def grouped_job(rng, name, counts, n, k, spare_rows=0, b_layout=None):
     """Return a job whose problems share out the rows of one matrix."""
-    job = matmul_job(rng, name, (len(counts), sum(counts) + spare_rows, n, k))
-    rule = job.sum._replace(a_scales=job.sum.a_scales[:1]) if isinstance(job.sum, CubeSum) else job.sum
+    job = matmul_job(rng, name, (len(counts), sum(counts) + spare_rows, n, k), b_layout=b_layout)
+    scales = getattr(job.sum, "a_scales", None)
+    rule = job.sum if scales is None else job.sum._replace(a_scales=scales[:1])
     a = job.a._replace(starts=np.repeat(job.a.starts[:1], len(counts)))
     out = guarded_codes(rng, (1, job.m, n), 32)
     return job._replace(a=a, sum=rule, out=out, row_ends=np.cumsum(counts, dtype=np.int64))

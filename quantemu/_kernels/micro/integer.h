@@ -145,11 +145,17 @@ static void integer_tile(Packing packing, const char *packed, int padded, const 
 #undef CALL
 }
 
-/* FOLD_SPLIT, for sums that were gathered over several chunks. */
+/* FOLD_SPLIT, for a group's sums that FOLD_ADD has gathered. */
 static void fold_split(const int32_t *sums, int rows, const Fold *fold, float *state)
 {
-    for (int at = 0; at < rows * PANEL; at += LANES)
-        store(state + at, (vi)add_split_group((vf)load(state + at), load(sums + at), fold, at % PANEL));
+    for (int at = 0; at < rows * PANEL; at += LANES) {
+        vf total = (vf)load(state + at);
+        if (fold->wide)
+            total += round_to_float16(to_float(load(sums + at))) * (vf)load(fold->scales + at % PANEL);
+        else
+            total = add_split_group(total, load(sums + at), fold, at % PANEL);
+        store(state + at, (vi)total);
+    }
 }
 
 /* tile[r] = 16 * state[2r] + state[2r + 1]. The two may begin at the same address. */
