@@ -13,7 +13,7 @@ from quantemu._kernels.micro cimport (
     Fold, FoldKind, Kernels, Matrix, Prefetch, RowSums, ThinRows, ceil_div, plan_prefetch, prefetch_some, round_up
 )
 from quantemu._kernels.product cimport (
-    CHAINED, GROUP, SCALE_BLOCK, WHOLE, WITH_OFFSETS,
+    CHAINED, GROUP, SCALE_BLOCK, SHORTEST_GROUP, WHOLE, WITH_OFFSETS,
     Band, Product, block_scales, fill_rows, gather_columns, located, repeat_first_row
 )
 
@@ -23,7 +23,7 @@ cdef enum:
     LARGEST_GROUP_SUM = GROUP * 8 * 8  # of int4 products
     LARGEST_FLOAT16 = 65504
     WIDEST_ELEMENT = 4  # bytes, when packed: two halves of 16 bits
-    MOST_PARTS = MAX_CHUNK // BLOCK  # groups in a chunk
+    MOST_PARTS = MAX_CHUNK // SHORTEST_GROUP  # groups in a chunk
 
 
 cdef int64_t usual_row_size(int64_t k) noexcept nogil:

@@ -12,6 +12,7 @@ cdef enum SumKind:
 cdef enum:
     SCALE_BLOCK = 128
     GROUP = 256
+    SHORTEST_GROUP = 64  # that may share a chunk, since a row's own sums are taken over whole vectors
 
 cdef struct Product:
     const Kernels *kernels
