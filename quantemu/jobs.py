@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.formats import DType
+from quantemu.formats import BF16, FP16, DType
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -133,7 +133,16 @@ class Op(Enum):
     MULTIPLY = 0  # f32(t * v)
     ADD = 1  # f32(t + v)
     DIVIDE = 2  # f32(t / v)
-    GELU = 3  # the vector unit's tanh GELU of t, rounded to bfloat16
+    DIVIDE_INTO = 3  # f32(v / t)
+    MINIMUM = 4  # v if t >= v, else t; so a NaN passes through
+    MAXIMUM = 5  # v if t <= v, else t; with v = +0 this is ReLU
+    SILU = 6  # ftz(f32(ftz(t) / d)), where d = f32(1 + f32(exp(f32(t * v)))) and ftz makes a subnormal a signed zero
+    SIGMOID = 7  # ftz(f32(1 / d))
+    GATE = 8  # f32(t * v), where `values` is like a ConvertJob's x and first goes through the step's own `steps`
+    # These have no operand.
+    GELU = 9  # the vector unit's tanh GELU of t, rounded to bfloat16
+    ROUND_FLOAT16 = 10  # ties to even, and overflow gives infinity
+    ROUND_BFLOAT16 = 11
 
 
 class Role(Enum):
@@ -156,14 +165,18 @@ class Step(NamedTuple):
 
     name: str  # what the value is, for people who trace a result
     op: Op
-    values: Floats = np.broadcast_to(np.float32(0), ())  # (P, ceil(m / tile[0]), ceil(n / tile[1]))
+    values: NDArray[Any] = np.broadcast_to(np.float32(0), ())  # float32 (P, ceil(m / tile[0]), ceil(n / tile[1]))
     factor: Floats | None = None  # (P, m, 1)
     tile: tuple[int, int] = (1, 1)  # rows and columns that share a value; columns are 1 or a multiple of 64
     role: Role = Role.CONSTANT
     fixpipe: bool = False  # Fixpipe does it, with a value cut to 10 fraction bits, and not the vector unit
+    steps: tuple["Step", ...] = ()  # GATE's; none of them is a GATE
+    exact_divide: bool = False  # the chip promises a correctly rounded quotient here, and not just 1 ULP
 
 
 GELU = Step("GELU", Op.GELU, role=Role.ACTIVATION)
+RELU = Step("0", Op.MAXIMUM, role=Role.ACTIVATION)
+ROUND_TO = {FP16: Step("float16", Op.ROUND_FLOAT16), BF16: Step("bfloat16", Op.ROUND_BFLOAT16)}
 
 
 class Rounding(Enum):
@@ -190,6 +203,9 @@ class Quantize(NamedTuple):
 
     dtype: DType
     rounding: Rounding = Rounding.NEAREST_EVEN
+    # False is for 8-bit floats, rounded to nearest. NaN then gives 0x7F, or 0x80 in HiFloat8, and an overflow gives
+    # the signed infinity, or NaN in E4M3.
+    saturate: bool = True
 
 
 class Requantize(NamedTuple):
@@ -204,9 +220,9 @@ class StoreInt32(NamedTuple):
 
 
 class ScaleRule(Enum):
-    FLOOR = 0  # max(E(amax) - emax, 0); a scale byte of 0 flushes the block to signed zeros
-    CEILING = 1  # E(amax * inverse_limit), plus 1 if that product is not a power of two; no flush
-    CARRY = 2  # max(((bfloat16 bits of amax + carry) >> 7) - emax, 0); flushes as FLOOR does
+    FLOOR = 0  # max(E(amax) - emax, 0)
+    CEILING = 1  # E(amax * inverse_limit), plus 1 if that product is not a power of two
+    CARRY = 2  # max(((bfloat16 bits of amax + carry) >> 7) - emax, 0)
 
 
 class MxRule(NamedTuple):
@@ -218,9 +234,10 @@ class MxRule(NamedTuple):
     rule: ScaleRule
     inverse_limit: float = 0.0  # CEILING; a float32 value
     subnormal_carry: bool = True  # CEILING: a subnormal product above 2 ** -127 gives b = 1, not 0
-    lowest_amax: float = 0.0  # CEILING: a floor on an amax that is not zero; a float32 value
+    lowest_amax: float = 0.0  # a floor on an amax that is not zero; a float32 value
     carry: int = 0  # CARRY
     truncate_amax: bool = False  # CARRY: amax goes to bfloat16 by truncation, not to nearest even
+    flush_below: float = np.inf  # FLOOR, CARRY: if b is 0 and amax is below this, the codes are signed zeros
 
 
 class MxQuantize(NamedTuple):
@@ -233,6 +250,24 @@ class MxQuantize(NamedTuple):
 
 
 Store = CastFloat | Quantize | Requantize | StoreInt32 | MxQuantize
+
+
+class RowQuantize(NamedTuple):
+    """Store each row with one float32 scale, which follows from amax, its largest magnitude (NaN if it has one).
+
+    The codes are cast(steps(t / scale)), or cast(steps(t * multiplier)) if there is one.
+    """
+
+    cast: Quantize
+    scales: Floats  # output, (P, m), with the P of the job's `out`
+    scale: tuple[Step, ...]  # the steps from amax to the scale; each has a single value
+    multiplier: tuple[Step, ...] | None = None  # and from amax to the multiplier
+    steps: tuple[Step, ...] = ()
+    exact_divide: bool = False  # as in Step, for t / scale
+
+    @property
+    def dtype(self) -> DType:
+        return self.cast.dtype
 
 
 class MatmulJob(NamedTuple):
@@ -253,12 +288,13 @@ class MatmulJob(NamedTuple):
 
 
 class ConvertJob(NamedTuple):
-    """out = store(steps(x)), element by element."""
+    """out = store(steps(x))."""
 
-    x: NDArray[Any]  # float16, bfloat16 or float32; exactly (P, m, n)
+    x: NDArray[Any]  # float16, bfloat16, float32, or int32 whose f32() is taken; exactly the shape of `out`
     steps: tuple[Step, ...]
-    store: CastFloat | Quantize | MxQuantize
-    out: NDArray[Any]  # (P, m, n)
+    store: CastFloat | Quantize | MxQuantize | RowQuantize
+    out: NDArray[Any]  # (P, m, n); with `row_ends`, (1, m, n)
+    row_ends: NDArray[np.int64] | None = None  # as in MatmulJob
 
 
 class ExtremesJob(NamedTuple):

@@ -1,14 +1,15 @@
 """A job's steps and store: decoding them, and taking a tile through them."""
 
 cimport numpy as cnp
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
 from libc.string cimport memset
 
 from quantemu._kernels.micro cimport (
-    BLOCK, NEAREST_EVEN, PANEL, REQUANTIZED, Kernels, Step, Store, ceil_div, element
+    BLOCK, GATE, MULTIPLY, NEAREST_EVEN, PANEL, REQUANTIZED, Array, Encoding, Kernels, Op, Source, Step, Store,
+    ceil_div, element
 )
 from quantemu._kernels.product cimport gather_columns
-from quantemu._kernels.records cimport read_grid, read_mx_rule, read_output, read_store
+from quantemu._kernels.records cimport read_grid, read_mx_rule, read_output, read_source, read_store
 
 import numpy as np
 
@@ -16,29 +17,47 @@ from quantemu import jobs
 
 cnp.import_array()
 
+cdef enum:
+    ALIGNMENT = 64
+
 cdef object MxQuantize = jobs.MxQuantize
+
+
+cdef int add_step(object given, int64_t problems, int64_t m, int64_t n, Program *program, list keep) except -1:
+    cdef int at = program.count
+    cdef int64_t rows, columns
+    cdef int64_t shape[3]
+    if at == MAX_STEPS:
+        raise ValueError(f"a job has at most {MAX_STEPS} steps")
+    cdef Step *step = &program.steps[at]
+    program.count += 1
+    _, op, values, factor, tile, _, _, own_steps, _ = given
+    step.op = op._value_
+    if step.op == GATE:
+        read_source(values, shape, &step.values, &program.gate_encodings[at])
+        read_grid(values, values.itemsize, problems, m, n, &step.values)
+        program.gate_lengths[at] = len(own_steps)
+        for own in own_steps:
+            if own.op is op:
+                raise ValueError("a gate's own steps cannot hold another gate")
+            add_step(own, problems, m, n, program, keep)
+        return 0
+    step.tile_rows, step.tile_columns = tile
+    if step.tile_rows < 1 or step.tile_columns < 1 or (1 < step.tile_columns < n and step.tile_columns % PANEL):
+        raise ValueError(f"a step's tile must be 1 or a multiple of {PANEL} wide, not {tile}")
+    rows, columns = ceil_div(m, step.tile_rows), ceil_div(n, step.tile_columns)
+    read_grid(<cnp.ndarray?>values, 4, problems, rows, columns, &step.values)
+    if step.values.stride[2] not in (0, 4):
+        keep.append(np.ascontiguousarray(values))
+        read_grid(keep[len(keep) - 1], 4, problems, rows, columns, &step.values)
+    return read_grid(factor, 4, problems, m, 1, &step.factor)
 
 
 cdef int read_steps(object steps, int64_t problems, int64_t m, int64_t n, Program *program, list keep) except -1:
     """Describe the steps. Copies that they point to are added to `keep`."""
-    cdef Step *step
-    cdef int64_t rows, columns
-    if len(steps) > MAX_STEPS:
-        raise ValueError(f"a job has at most {MAX_STEPS} steps, not {len(steps)}")
     program.count = 0
-    for _, op, values, factor, tile, _, _ in steps:
-        step = &program.steps[program.count]
-        program.count += 1
-        step.op = op._value_
-        step.tile_rows, step.tile_columns = tile
-        if step.tile_rows < 1 or step.tile_columns < 1 or (1 < step.tile_columns < n and step.tile_columns % PANEL):
-            raise ValueError(f"a step's tile must be 1 or a multiple of {PANEL} wide, not {tile}")
-        rows, columns = ceil_div(m, step.tile_rows), ceil_div(n, step.tile_columns)
-        read_grid(<cnp.ndarray?>values, 4, problems, rows, columns, &step.values)
-        if step.values.stride[2] not in (0, 4):
-            keep.append(np.ascontiguousarray(values))
-            read_grid(keep[len(keep) - 1], 4, problems, rows, columns, &step.values)
-        read_grid(factor, 4, problems, m, 1, &step.factor)
+    for step in steps:
+        add_step(step, problems, m, n, program, keep)
     return 0
 
 
@@ -62,10 +81,43 @@ cdef int read_epilogue(object job, int64_t problems, int64_t matrices, int64_t m
     return read_output(job.out, epilogue.store.bits, matrices, m, n, &epilogue.out)
 
 
+cdef void load_tile(const Kernels *kernels, const Array *x, Encoding encoding, const Tile *tile) noexcept nogil:
+    cdef Source source = Source(element(x, tile.problem, tile.row, tile.column), x.stride[1], x.stride[2], encoding)
+    kernels.load_tile(&source, tile.rows, tile.columns, tile.values)
+
+
+cdef void combine(const Kernels *kernels, Op op, const float *operands, int row_stride, int column_stride,
+                  const Tile *tile) noexcept nogil:
+    """Apply an operation whose operands are the tile's own. Their strides count floats."""
+    cdef Step step
+    memset(&step, 0, sizeof(Step))
+    step.op, step.tile_rows, step.tile_columns, step.values.data = op, 1, 1, <char *>operands
+    step.values.stride[1], step.values.stride[2] = 4 * row_stride, 4 * column_stride
+    kernels.apply_step(&step, 0, 0, 0, tile.rows, PANEL, tile.values)
+
+
+cdef void apply_gate(const Kernels *kernels, const Program *program, int at, const Tile *tile) noexcept nogil:
+    cdef char memory[4 * FINISH_ROWS * PANEL + ALIGNMENT]
+    cdef Tile other = tile[0]
+    other.values = <float *>(memory + (-<uintptr_t>memory) % ALIGNMENT)
+    load_tile(kernels, &program.steps[at].values, program.gate_encodings[at], &other)
+    apply_steps(kernels, program, at + 1, at + 1 + program.gate_lengths[at], &other)
+    combine(kernels, MULTIPLY, other.values, PANEL, 1, tile)
+
+
+cdef void apply_steps(const Kernels *kernels, const Program *program, int at, int end, const Tile *tile) noexcept nogil:
+    while at < end:
+        if program.steps[at].op == GATE:
+            apply_gate(kernels, program, at, tile)
+            at += program.gate_lengths[at]
+        else:
+            kernels.apply_step(&program.steps[at], tile.problem, tile.row, tile.column, tile.rows, tile.columns,
+                               tile.values)
+        at += 1
+
+
 cdef void apply_program(const Kernels *kernels, const Program *program, const Tile *tile) noexcept nogil:
-    cdef int i
-    for i in range(program.count):
-        kernels.apply_step(&program.steps[i], tile.problem, tile.row, tile.column, tile.rows, tile.columns, tile.values)
+    apply_steps(kernels, program, 0, program.count, tile)
 
 
 cdef void scale_blocks(const Kernels *kernels, const Epilogue *epilogue, const Tile *tile) noexcept nogil:

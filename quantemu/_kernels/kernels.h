@@ -104,7 +104,9 @@ typedef struct {
 
 /* ---- Steps and stores ---- */
 
-typedef enum { MULTIPLY, ADD, DIVIDE, GELU } Op;
+typedef enum {
+    MULTIPLY, ADD, DIVIDE, DIVIDE_INTO, MINIMUM, MAXIMUM, SILU, SIGMOID, GATE, GELU, ROUND_FLOAT16, ROUND_BFLOAT16
+} Op;
 
 typedef struct {
     Op op;
@@ -122,6 +124,7 @@ typedef struct {
     int nan_to_zero, saturate;       /* FLOAT32, FLOAT16, BFLOAT16 */
     float lowest, largest;           /* INTEGER, SMALL_FLOAT */
     int fraction_bits, min_exponent; /* SMALL_FLOAT */
+    float nan;                       /* SMALL_FLOAT, BY_TABLE: what is encoded in place of a NaN */
     const uint8_t *table;            /* BY_TABLE: the code for each value of a float32's top 13 bits */
     const int32_t *offsets, *is_signed; /* REQUANTIZED: PANEL entries each */
 } Store;
@@ -131,10 +134,10 @@ typedef enum { FLOOR, CEILING, CARRY } ScaleRule;
 typedef struct {
     ScaleRule rule;
     int emax, subnormal_carry, carry, truncate_amax;
-    float inverse_limit, lowest_amax;
+    float inverse_limit, lowest_amax, flush_below;
 } MxRule;
 
-/* Rows of float32, float16 or bfloat16 in a caller's array. */
+/* Rows of float32, float16, bfloat16 or int32 (INTEGER) in a caller's array. */
 typedef struct {
     const char *data;
     ptrdiff_t row_stride, column_stride;

@@ -61,7 +61,7 @@ cdef extern from "kernels.h" nogil:
         pass
 
     ctypedef enum Op:
-        pass
+        MULTIPLY, DIVIDE, GATE
 
     ctypedef struct Step:
         Op op
@@ -78,7 +78,7 @@ cdef extern from "kernels.h" nogil:
         Encoding encoding
         Rounding rounding
         int bits, nan_to_zero, saturate, fraction_bits, min_exponent
-        float lowest, largest
+        float lowest, largest, nan
         const uint8_t *table
         const int32_t *offsets
         const int32_t *is_signed
@@ -89,7 +89,7 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct MxRule:
         ScaleRule rule
         int emax, subnormal_carry, carry, truncate_amax
-        float inverse_limit, lowest_amax
+        float inverse_limit, lowest_amax, flush_below
 
     ctypedef struct Source:
         const char *data

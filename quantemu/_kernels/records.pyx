@@ -15,12 +15,15 @@ import numpy as np
 
 from quantemu import jobs
 from quantemu._kernels.tables import nearest_away_table
-from quantemu.formats import BF16, ELEMENTS, FP16, FP32
+from quantemu.formats import BF16, E4M3, E5M2, ELEMENTS, FP16, FP32
 
 cnp.import_array()
 
 cdef dict FLOAT_ENCODINGS = {FP32: FLOAT32, FP16: FLOAT16, BF16: BFLOAT16}
 cdef dict SOURCE_ENCODINGS = {np.dtype(ELEMENTS[dtype].array_type): code for dtype, code in FLOAT_ENCODINGS.items()}
+SOURCE_ENCODINGS[np.dtype(np.int32)] = INTEGER
+# The values that the code after the largest, and 0x7F, would have if they were finite.
+cdef dict UNSATURATED = {E4M3: (480, 480), E5M2: (65536, 114688)}
 cdef object CastFloat = jobs.CastFloat, Requantize = jobs.Requantize, StoreInt32 = jobs.StoreInt32
 
 
@@ -68,9 +71,9 @@ cdef char *dense_bytes(object given, int64_t size) except? NULL:
 
 
 cdef int read_source(object given, int64_t *shape, Array *array, Encoding *encoding) except -1:
-    """Describe a float array of rank 3, and report its shape."""
+    """Describe a float or int32 array of rank 3, and report its shape."""
     if given.ndim != 3 or given.dtype not in SOURCE_ENCODINGS:
-        raise ValueError(f"a job's x must be a native float array of rank 3, not {given.dtype} {given.shape}")
+        raise ValueError(f"a job's x must be a native float or int32 array of rank 3, not {given.dtype} {given.shape}")
     shape[0], shape[1], shape[2] = given.shape
     encoding[0] = SOURCE_ENCODINGS[given.dtype]
     return read_array(given, given.itemsize, 3, shape, array)
@@ -89,7 +92,7 @@ cdef int read_store(object given, Store *store) except -1:
         store.encoding = FLOAT_ENCODINGS[dtype]
         store.bits = 32 if store.encoding == FLOAT32 else 16
     else:
-        dtype, rounding = given
+        dtype, rounding, saturate = given
         element = ELEMENTS[dtype]
         store.rounding, store.bits, store.largest = rounding._value_, element.bits, element.largest
         if element.lowest is not None:
@@ -99,16 +102,20 @@ cdef int read_store(object given, Store *store) except -1:
         elif element.fraction_bits is not None:
             store.encoding, store.fraction_bits = SMALL_FLOAT, element.fraction_bits
             store.min_exponent = element.min_exponent
+            if not saturate:
+                store.largest, store.nan = UNSATURATED[dtype]
         elif rounding is jobs.Rounding.NEAREST_AWAY:
             store.encoding = BY_TABLE
-            store.table = <const uint8_t *>cnp.PyArray_DATA(nearest_away_table(dtype))
+            store.table = <const uint8_t *>cnp.PyArray_DATA(nearest_away_table(dtype, saturate))
+            store.nan = 0 if saturate else math.nan
         else:
             raise ValueError(f"{dtype.name} rounds ties away from zero only, not by {rounding.name}")
     return 0
 
 
 cdef int read_mx_rule(object given, object dtype, MxRule *rule) except -1:
-    kind, rule.inverse_limit, rule.subnormal_carry, rule.lowest_amax, rule.carry, rule.truncate_amax = given
+    (kind, rule.inverse_limit, rule.subnormal_carry, rule.lowest_amax, rule.carry, rule.truncate_amax,
+     rule.flush_below) = given
     rule.rule = kind._value_
     rule.emax = math.frexp(ELEMENTS[dtype].largest)[1] - 1
     return 0

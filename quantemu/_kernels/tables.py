@@ -37,14 +37,17 @@ def code_table(dtype: DType, exponent: int = 0) -> NDArray[np.void]:
 
 
 @cache
-def nearest_away_table(dtype: DType) -> NDArray[np.uint8]:
-    """Return the saturating cast, ties away from zero, for each value of a float32's top 13 bits.
+def nearest_away_table(dtype: DType, saturate: bool = True) -> NDArray[np.uint8]:
+    """Return the cast, ties away from zero, for each value of a float32's top 13 bits.
 
     Those bits decide it for a format with at most three fraction bits. Zero has one code, with no sign.
     """
     magnitudes = code_values(dtype)[:128]
+    if not saturate:  # infinity is rounded to as the value that its code would otherwise have
+        magnitudes = np.where(np.isinf(magnitudes), np.float32(49152), magnitudes)
     codes = np.flatnonzero(np.isfinite(magnitudes))
     codes = codes[np.argsort(magnitudes[codes])]
     midpoints = (magnitudes[codes[:-1]] + magnitudes[codes[1:]]) / np.float32(2)
     positive = codes[np.searchsorted(midpoints.view(np.uint32) >> 19, np.arange(4096), side="right")]
+    positive[(0x7F800000 >> 19) + 1 :] = 0x80  # NaN
     return np.concatenate([positive, np.where(positive, positive | 0x80, 0)]).astype(np.uint8)

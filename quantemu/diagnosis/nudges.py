@@ -3,7 +3,7 @@
 import numpy as np
 
 from quantemu.jobs import Floats
-from quantemu.reference.gelu import Operation, exp32, gelu
+from quantemu.reference.activations import Operation, exp32, gelu
 
 NUDGES = (0, 1, -1)
 

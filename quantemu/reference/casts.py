@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.formats import ELEMENTS, HIF8, DType, code_values
+from quantemu.formats import E4M3, E5M2, ELEMENTS, HIF8, DType, code_values
 from quantemu.jobs import Bytes, CastFloat, Floats, Ints, Quantize, Rounding
 from quantemu.reference.exact import Reals, exponent_of
 
@@ -22,6 +22,9 @@ _TO_INTEGER: Mapping[Rounding, Callable[[Reals], Reals]] = {
     Rounding.UP: np.ceil,
     Rounding.TOWARD_ZERO: np.trunc,
 }
+
+# The lowest magnitude that rounds past the largest value, the code that it gets, and NaN's code.
+_UNSATURATED = {E4M3: (np.nextafter(464, 465), 0x7F, 0x7F), E5M2: (61440, 0x7C, 0x7F), HIF8: (40960, 0x6F, 0x80)}
 
 
 @np.errstate(all="ignore")
@@ -52,7 +55,12 @@ def quantize(values: Floats | Reals, store: Quantize) -> Codes:
     assert element.largest is not None
     exact = np.where(np.isnan(values), 0.0, np.asarray(values, np.float64))
     if element.lowest is None:
-        return _small_float(np.clip(exact, -element.largest, element.largest), store)
+        codes = _small_float(np.clip(exact, -element.largest, element.largest), store)
+        if store.saturate:
+            return codes
+        lowest_overflow, overflow, nan = _UNSATURATED[store.dtype]
+        codes = np.where(np.abs(exact) >= lowest_overflow, overflow | codes & 0x80, codes)
+        return np.where(np.isnan(values), nan, codes).astype(np.uint8)
     integers = _TO_INTEGER[store.rounding](np.clip(exact, element.lowest, element.largest)).astype(np.int64)
     return np.asarray(integers % 2**element.bits, f"uint{max(element.bits, 8)}")
 

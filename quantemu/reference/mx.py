@@ -24,14 +24,14 @@ def scale_bytes(amax: Floats, rule: MxRule, dtype: DType) -> Bytes:
     largest = ELEMENTS[dtype].largest
     assert largest is not None
     emax = math.frexp(largest)[1] - 1
+    amax = np.where(amax == 0, amax, np.maximum(amax, np.float32(rule.lowest_amax)))
     if rule.rule is ScaleRule.FLOOR:
         scale = _bits(amax) // _FRACTION - emax
     elif rule.rule is ScaleRule.CARRY:
         narrowed = _bits(amax if rule.truncate_amax else round_to(amax, ml_dtypes.bfloat16)) >> 16
         scale = ((narrowed + rule.carry) >> 7) - emax
     else:
-        floored = np.where(amax == 0, amax, np.maximum(amax, np.float32(rule.lowest_amax)))
-        exponent, fraction = np.divmod(_bits(floored * np.float32(rule.inverse_limit)), _FRACTION)
+        exponent, fraction = np.divmod(_bits(amax * np.float32(rule.inverse_limit)), _FRACTION)
         normal_carry = (exponent > 0) & (exponent < 254) & (fraction > 0)
         subnormal_carry = (exponent == 0) & (fraction > _FRACTION // 2) & rule.subnormal_carry
         scale = exponent + (normal_carry | subnormal_carry)
@@ -53,7 +53,7 @@ def quantize_blocks(
     scale = scales[..., owner]
     multiplier = np.ldexp(1.0, 127 - scale.astype(np.int32))
     if rule.rule is not ScaleRule.CEILING:
-        multiplier[scale == 0] = 0.0
+        multiplier[(scale == 0) & (amax[..., owner] < rule.flush_below)] = 0.0
     multiplier[scale == 255] = np.nan
     scaled = values.astype(np.float64) * multiplier
     codes = quantize(scaled, store)

@@ -1,11 +1,13 @@
 """Carry out whole jobs, a window at a time."""
 
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from quantemu.formats import FP32
 from quantemu.jobs import (
     MX_BLOCK,
     Bytes,
@@ -19,10 +21,12 @@ from quantemu.jobs import (
     MxQuantize,
     Quantize,
     Requantize,
+    RowQuantize,
     Store,
     StoreInt32,
 )
 from quantemu.reference.accumulators import ACCUMULATORS, Accumulator
+from quantemu.reference.activations import EXACT, ChipMath
 from quantemu.reference.casts import Codes, narrow, quantize, requantize, to_bytes
 from quantemu.reference.mx import quantize_blocks
 from quantemu.reference.steps import apply_steps
@@ -32,13 +36,17 @@ from quantemu.reference.trace import Observer, Window, ignore
 _ROWS, _COLUMNS = 64, 128  # a block's products for a window of this size stay in cache
 
 
+def _row_spans(job: MatmulJob | ConvertJob, m: int) -> list[tuple[int, int]]:
+    return [(0, m)] * len(job.out) if job.row_ends is None else list(pairwise([0, *job.row_ends]))
+
+
+def _matrix(job: MatmulJob | ConvertJob, window: Window) -> int:
+    return window.problem if job.row_ends is None else 0
+
+
 def windows(job: MatmulJob) -> Iterator[Window]:
     """Cover every output that a job writes. No MX group is split."""
-    if job.row_ends is None:
-        spans = [(0, job.m)] * len(job.out)
-    else:
-        spans = list(zip([0, *job.row_ends[:-1]], job.row_ends, strict=True))
-    for problem, (begin, end) in enumerate(spans):
+    for problem, (begin, end) in enumerate(_row_spans(job, job.m)):
         for row in range(begin, end, _ROWS):
             for column in range(0, job.n, _COLUMNS):
                 rows, columns = np.arange(row, min(row + _ROWS, end)), np.arange(column, min(column + _COLUMNS, job.n))
@@ -86,7 +94,7 @@ def write(job: MatmulJob | ConvertJob, window: Window, codes: Codes, scales: Byt
     data = to_bytes(codes, getattr(job.store, "dtype", None))
     first = int(window.columns[0])
     begin = first * data.shape[1] // len(window.columns)
-    matrix = window.problem if len(job.out) > 1 else 0
+    matrix = _matrix(job, window)
     job.out[matrix].view(np.uint8)[window.rows, begin : begin + data.shape[1]] = data
     if isinstance(job.store, MxQuantize):
         assert scales is not None
@@ -102,17 +110,48 @@ def matmul(job: MatmulJob, workspace: object = None) -> None:
 
 
 @np.errstate(all="ignore")
-def _stepped(job: ConvertJob | ExtremesJob, problem: int) -> tuple[Floats, Window]:
-    _, m, n = job.x.shape
-    window = Window(problem, np.arange(m), np.arange(n))
-    return apply_steps(job.x[problem].astype(np.float32), job.steps, window), window
+def stepped(
+    job: ConvertJob | ExtremesJob, window: Window, observe: Observer = ignore, math: ChipMath = EXACT
+) -> Floats:
+    """Return a window of x after the job's steps."""
+    return apply_steps(window.take(job.x).astype(np.float32), job.steps, window, observe, math)
+
+
+@np.errstate(all="ignore")
+def scale_rows(
+    values: Floats,
+    store: RowQuantize,
+    window: Window,
+    observe: Observer = ignore,
+    math: ChipMath = EXACT,
+) -> tuple[Floats, Floats]:
+    """Return whole rows as they go to the cast, and their scales as a column."""
+    amax, column = np.abs(values).max(axis=1, keepdims=True), window._replace(columns=window.columns[:1])
+    scales = apply_steps(amax, store.scale, column, math=math)
+    observe("the row's largest magnitude", amax, None)
+    observe("the row's scale", scales, None)
+    if store.multiplier is None:
+        scaled = values / scales if store.exact_divide else math.divide(values, scales)
+    else:
+        multipliers = apply_steps(amax, store.multiplier, column, math=math)
+        observe("the row's multiplier", multipliers, None)
+        scaled = values * multipliers
+    observe("scaled", scaled, None)
+    return apply_steps(scaled, store.steps, window, observe, math), scales
 
 
 def convert(job: ConvertJob) -> None:
     """Carry out a `ConvertJob`."""
-    for problem in range(len(job.out)):
-        values, window = _stepped(job, problem)
-        write(job, window, *encode(values, job.store, window))
+    store, (_, m, n) = job.store, job.x.shape
+    for problem, (begin, end) in enumerate(_row_spans(job, m)):
+        window = Window(problem, np.arange(begin, end), np.arange(n))
+        if begin == end or not n:
+            continue
+        values = stepped(job, window)
+        if isinstance(store, RowQuantize):
+            values, scales = scale_rows(values, store, window)
+            store.scales[_matrix(job, window), begin:end].view(np.uint32)[...] = narrow(scales[:, 0], CastFloat(FP32))
+        write(job, window, *encode(values, store.cast if isinstance(store, RowQuantize) else store, window))
 
 
 def _rank(bits: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -123,7 +162,7 @@ def _rank(bits: NDArray[np.int32]) -> NDArray[np.int32]:
 def extremes(job: ExtremesJob) -> None:
     """Carry out an `ExtremesJob`."""
     problems, m, n = job.x.shape
-    values = np.stack([_stepped(job, problem)[0] for problem in range(problems)])
+    values = np.stack([stepped(job, Window(problem, np.arange(m), np.arange(n))) for problem in range(problems)])
 
     def over_tiles(reduction: np.ufunc, array: NDArray[Any]) -> NDArray[Any]:
         by_rows = reduction.reduceat(array, np.arange(0, m, job.tile[0]), axis=1)

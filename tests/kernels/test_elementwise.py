@@ -7,6 +7,7 @@ from support.kernel_data import ODD_FLOATS, floats, sprinkle
 from support.kernel_jobs import (
     FLOAT_TYPES,
     MX_DTYPES,
+    PLAIN_OPS,
     STEP_FORMS,
     convert_job,
     extremes_job,
@@ -14,14 +15,15 @@ from support.kernel_jobs import (
     label,
     mx_job,
     mx_rules,
+    mx_store,
     random_steps,
     step,
 )
-from support.kernel_memory import ceil_div, choose
+from support.kernel_memory import ceil_div, choose, guarded, scattered
 from support.twins import assert_matches_twin
 
-from quantemu.formats import BF16, E2M1, E4M3, FP32, INT4, INT8
-from quantemu.jobs import CastFloat, Op, Quantize, Rounding
+from quantemu.formats import BF16, E2M1, E4M3, FP16, FP32, INT4, INT8
+from quantemu.jobs import ROUND_TO, CastFloat, Op, Quantize, Rounding, RowQuantize, Step
 
 every_input = pytest.mark.parametrize("array_type", FLOAT_TYPES, ids=label)
 every_view = pytest.mark.parametrize("view", ["dense", "transposed", "reversed", "spaced", "unaligned"])
@@ -40,13 +42,51 @@ def test_convert_shapes_and_views(rng, array_type, view):
             assert_matches_twin(convert_job(rng, inputs(rng, shape, array_type, view), steps, store))
 
 
-@pytest.mark.parametrize("op", Op, ids=label)
+@pytest.mark.parametrize("op", PLAIN_OPS, ids=label)
 @pytest.mark.parametrize("form", STEP_FORMS, ids=label)
 def test_step_forms(rng, op, form):
     for shape in [(2, 131, 70), (1, 4, 4300)]:
         x, steps = inputs(rng, shape, np.float32, odd=0.1), (step(rng, shape, op, form, odd=0.1),)
         assert_matches_twin(convert_job(rng, x, steps, CastFloat(FP32)))
         assert_matches_twin(extremes_job(x, steps, (1, 64)))
+
+
+def row_store(rng, shape, cast):
+    scale, multiplier = (random_steps(rng, (1, 1, 1), 2) for _ in range(2))
+    inverted = (*multiplier, Step("1", Op.DIVIDE_INTO, np.ones(1, np.float32)))
+    rounding = choose(rng, [(), (ROUND_TO[FP16],), (ROUND_TO[BF16],)])
+    return RowQuantize(cast, guarded(shape[:2], np.float32), scale, choose(rng, [None, inverted]), rounding)
+
+
+@every_input
+@every_view
+def test_rows_and_blocks_that_find_their_own_scales(rng, array_type, view):
+    for shape in [(1, 1, 2), (3, 5, 70), (2, 19, 64), (1, 9, 9000), (1, 2, 70002)]:
+        x, steps = inputs(rng, shape, array_type, view, odd=0.2 / shape[2]), random_steps(rng, shape, rng.integers(3))
+        cast = choose(rng, [Quantize(INT8), Quantize(E4M3, saturate=False), Quantize(E2M1, Rounding.UP)])
+        assert_matches_twin(convert_job(rng, x, steps, row_store(rng, shape, cast)))
+        assert_matches_twin(convert_job(rng, x, steps, mx_store(shape, choose(rng, MX_DTYPES))))
+
+
+@pytest.mark.parametrize("counts", [[0], [3, 0, 17, 1], [1] * 40, [0, 150, 0]], ids=str)
+def test_problems_that_share_out_rows(rng, counts):
+    shape = (1, sum(counts) + 2, 130)
+    x, steps = inputs(rng, shape, np.float16, odd=0.001), random_steps(rng, (len(counts), *shape[1:]), 3)
+    for store in (CastFloat(BF16), mx_store(shape), row_store(rng, shape, Quantize(INT8))):
+        assert_matches_twin(convert_job(rng, x, steps, store)._replace(row_ends=np.cumsum(counts)))
+
+
+@pytest.mark.parametrize("array_type", [*FLOAT_TYPES, np.int32], ids=label)
+@every_view
+def test_gates_have_inputs_and_steps_of_their_own(rng, array_type, view):
+    for shape in [(1, 1, 1), (2, 19, 131)]:
+        if array_type is np.int32:
+            a, b = (scattered(rng, rng.integers(-(2**31), 2**31, shape, np.int32), view) for _ in range(2))
+        else:
+            a, b = (inputs(rng, shape, array_type, view) for _ in range(2))
+        gates = Step("b", Op.GATE, b, steps=random_steps(rng, shape, 3)), Step("a", Op.GATE, a)
+        steps = (*random_steps(rng, shape, 1), *gates, *random_steps(rng, shape, 1))
+        assert_matches_twin(convert_job(rng, a, steps, CastFloat(FP32)))
 
 
 @every_input

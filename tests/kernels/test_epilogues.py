@@ -6,6 +6,7 @@ from support.kernel_data import ODD_FLOATS, floats
 from support.kernel_jobs import (
     MX_DTYPES,
     NARROW_STORES,
+    PLAIN_OPS,
     QUANTIZE_STORES,
     STEP_FORMS,
     SUMS,
@@ -40,7 +41,7 @@ def wide_floats(rng, shape):
     return floats(rng, shape, 2.0 ** rng.integers(-28, 20, shape), odd=0.2)
 
 
-@pytest.mark.parametrize("op", Op, ids=label)
+@pytest.mark.parametrize("op", PLAIN_OPS, ids=label)
 @pytest.mark.parametrize("form", STEP_FORMS, ids=label)
 def test_step_forms(rng, op, form):
     for shape in [(2, 3, 17), (2, 135, 200)]:

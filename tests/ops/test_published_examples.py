@@ -16,7 +16,7 @@ import quantemu
 from quantemu import _kernels, aclnn
 from quantemu.formats import E1M2, E2M1, E4M3, E8M0, code_values
 from quantemu.jobs import ConvertJob, Quantize
-from quantemu.reference.gelu import gelu_quotient
+from quantemu.reference.activations import gelu_quotient
 from quantemu.reference.run import evaluate, windows
 
 F32 = np.float32

@@ -5,7 +5,7 @@ from support.gelu_examples import GELU_CHECKSUM, GELU_STEPS, gelu_checksum
 
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2
 from quantemu.jobs import MxRule, Quantize, ScaleRule
-from quantemu.reference.gelu import gelu
+from quantemu.reference.activations import gelu
 from quantemu.reference.mx import quantize_blocks, scale_bytes
 
 FLOOR = MxRule(ScaleRule.FLOOR)

@@ -10,7 +10,8 @@ from quantemu.jobs import CastFloat, Quantize, Rounding
 CHECKED_STORES = [
     *[CastFloat(dtype) for dtype in (FP32, FP16, BF16)],
     *[Quantize(dtype) for dtype in (INT8, UINT8, INT4, INT32, E4M3, E5M2, E2M1, E1M2)],
-    Quantize(HIF8, Rounding.NEAREST_AWAY),
+    *[Quantize(HIF8, Rounding.NEAREST_AWAY, saturate) for saturate in (True, False)],
+    *[Quantize(dtype, saturate=False) for dtype in (E4M3, E5M2)],
 ]
 
 
@@ -37,11 +38,15 @@ def library_codes(values, store):
     unsigned = f"uint{max(element.bits, 8)}"
     if isinstance(store, CastFloat):
         return np.where(np.isnan(values), np.float32(np.nan), values).astype(element.array_type).view(unsigned)
-    values = np.where(np.isnan(values), np.float32(0), values)
+    is_nan = np.isnan(values)
+    values = np.where(is_nan, np.float32(0), values)
     if element.lowest is not None:
         nearest = np.rint(values.astype(np.float64)).clip(element.lowest, element.largest)
         return nearest.astype(np.int64).astype(element.array_type).view(unsigned) & (2**element.bits - 1)
     array_type = element.array_type
     if array_type is np.uint8:
         array_type = getattr(pytest.importorskip("en_dtypes"), element.name)
+    if not store.saturate:
+        nan = np.uint8(0x80 if store.dtype is HIF8 else 0x7F)
+        return np.where(is_nan, nan, values.astype(array_type).view(np.uint8))
     return values.clip(-element.largest, element.largest).astype(array_type).view(np.uint8)

@@ -8,7 +8,7 @@ from support.quantizer_formulas import cast, mx_quantize
 import quantemu
 from quantemu import aclnn
 from quantemu.formats import E1M2, E2M1, E4M3, E8M0, ELEMENTS, INT64, DType, code_values
-from quantemu.reference.gelu import gelu
+from quantemu.reference.activations import gelu
 
 OPERATOR = "aclnnGroupedMatmulActivationQuantWeightNz"
 

@@ -40,7 +40,8 @@ NARROW_STORES = [
 ]
 QUANTIZE_STORES = [
     *[Quantize(dtype, rounding) for dtype in (INT8, UINT8, INT4, INT32, *MX_DTYPES) for rounding in Rounding],
-    Quantize(HIF8, Rounding.NEAREST_AWAY),
+    *[Quantize(HIF8, Rounding.NEAREST_AWAY, saturate) for saturate in (True, False)],
+    *[Quantize(dtype, saturate=False) for dtype in (E4M3, E5M2)],
 ]
 
 
@@ -55,9 +56,12 @@ def mx_rules(dtype):
     inverse = float(np.float32(1 / ELEMENTS[dtype].largest))
     rules = [
         MxRule(ScaleRule.FLOOR),
+        *[MxRule(ScaleRule.FLOOR, flush_below=limit) for limit in (0.0, 2.0**-126)],
         MxRule(ScaleRule.CEILING, inverse),
         MxRule(ScaleRule.CEILING, inverse, lowest_amax=0.3125),
     ]
+    if dtype is E4M3:
+        rules += [MxRule(ScaleRule.CARRY, carry=0x1F, truncate_amax=True, lowest_amax=2.0**-118)]
     if dtype is E2M1:
         rules += [MxRule(ScaleRule.CEILING, float(np.float32(1 / limit)), subnormal_carry=False) for limit in (8, 11)]
         rules += [MxRule(ScaleRule.CARRY, carry=c, truncate_amax=cut) for c in (0x1F, 0x3F) for cut in (False, True)]
@@ -79,11 +83,13 @@ def step(rng, shape, op, form, size=1.0, odd=0.0):
     return Step(label(form), op, side_input(rng, values), factor, tile)
 
 
+ARITHMETIC = (Op.MULTIPLY, Op.ADD, Op.DIVIDE)
+PLAIN_OPS = [op for op in Op if op is not Op.GATE]
 STEP_FORMS = ("tensor", "problem", "row", "column", "element", "factor", (1, 64), (128, 1), (3, 128), (64, 192))
 
 
 def random_steps(rng, shape, count, odd=0.0):
-    return tuple(step(rng, shape, choose(rng, list(Op)), choose(rng, STEP_FORMS), odd=odd) for _ in range(count))
+    return tuple(step(rng, shape, choose(rng, ARITHMETIC), choose(rng, STEP_FORMS), odd=odd) for _ in range(count))
 
 
 def integer_sum(rng, shape):

@@ -28,6 +28,31 @@ INLINE float flush_subnormal(float value)
     return float_of(bits & EXPONENT ? bits : bits & ~MAGNITUDE);
 }
 
+/* 1 + exp(u). Past 100 the exponential is infinite, or too small to change the sum. A NaN counts as infinite. */
+INLINE float one_plus_exp(float u)
+{
+    return 1 + (float)exponential(float_of(least(bits_of(u) & MAGNITUDE, bits_of(100)) | (bits_of(u) & ~MAGNITUDE)));
+}
+
+/* One row of SiLU, where the dividends are the values themselves, or of the sigmoid, where they are 1. */
+INLINE void divide_by_one_plus_exp(float *restrict values, const float *restrict exponents, int is_sigmoid)
+{
+    for (int i = 0; i < PANEL; i++) {
+        float quotient = (is_sigmoid ? 1 : flush_subnormal(values[i])) / one_plus_exp(exponents[i]);
+        int32_t nan = -((bits_of(exponents[i]) & MAGNITUDE) > EXPONENT) & QUIET_NAN;
+        values[i] = float_of(bits_of(flush_subnormal(quotient)) | nan);
+    }
+}
+
+/* Round each value to float16 or bfloat16. */
+INLINE void round_values(float *values, int count, Encoding type)
+{
+    for (int at = 0; at < count; at += LANES) {
+        vf value = bounded((vf)load(values + at), EXPONENT, QUIET_NAN);
+        store(values + at, type == FLOAT16 ? (vi)round_to_float16(value) : round_to_bfloat16((vi)value));
+    }
+}
+
 /* Replace each value by its GELU, rounded to bfloat16. `count` is a multiple of PANEL. */
 static void gelu(float *values, int count)
 {
@@ -36,10 +61,7 @@ static void gelu(float *values, int count)
         float c = values[i];
         /* The chip fuses this multiply-add. Going through float64 changes no bfloat16 result. */
         float u = (float)((double)linear * c + (double)(c * c * c)) * outer;
-        /* Past 100 the exponential is infinite, or too small to change the divisor. A NaN shows through c. */
-        u = float_of(least(bits_of(u) & MAGNITUDE, bits_of(100)) | (bits_of(u) & ~MAGNITUDE));
-        values[i] = flush_subnormal(flush_subnormal(c) / (1 + (float)exponential(u)));
+        values[i] = flush_subnormal(flush_subnormal(c) / one_plus_exp(u));
     }
-    for (int at = 0; at < count; at += LANES)
-        store(values + at, round_to_bfloat16((vi)bounded((vf)load(values + at), EXPONENT, QUIET_NAN)));
+    round_values(values, count, BFLOAT16);
 }

@@ -39,7 +39,7 @@ INLINE vi encode_small_float(vf value, const Store *format, Rounding rounding)
 {
     int fraction_bits = format->fraction_bits;
     int32_t smallest_normal = (127 + format->min_exponent) << 23;
-    vi bits = (vi)bounded(value, bits_of(format->largest), 0);
+    vi bits = (vi)bounded(value, bits_of(format->largest), bits_of(format->nan));
     vi magnitude = bits & MAGNITUDE, binade = maximum(bits & EXPONENT, splat(smallest_normal)), steps;
     if (rounding == NEAREST_EVEN) {
         /* A float whose last bit is the format's step in this binade rounds, and counts the steps, in one addition. */
@@ -53,12 +53,12 @@ INLINE vi encode_small_float(vf value, const Store *format, Rounding rounding)
     return (steps + ((binade - smallest_normal) >> (23 - fraction_bits))) | sign;
 }
 
-INLINE vi encode_by_table(vf value, const uint8_t *table)
+INLINE vi encode_by_table(vf value, const Store *format)
 {
-    vu index = (vu)bounded(value, EXPONENT, 0) >> 19;
+    vu index = (vu)bounded(value, EXPONENT, bits_of(format->nan)) >> 19;
     vi codes;
     UNROLLED for (int i = 0; i < LANES; i++)
-        codes[i] = table[index[i]];
+        codes[i] = format->table[index[i]];
     return codes;
 }
 
@@ -97,7 +97,7 @@ static void encode_tile(const Store *given, const float *tile, int rows, char *o
     case FLOAT32: EACH(1, 4, store(to, (vi)BOUNDED(0, EXPONENT - 1)));
     case FLOAT16: EACH(1, 2, store_float16(to, BOUNDED(0, bits_of(65504))));
     case BFLOAT16: EACH(2, 2, store(to, narrow_to_halves(AS_BFLOAT16(0), AS_BFLOAT16(1))));
-    case BY_TABLE: AS_BYTES(encode_by_table(VALUE(i), format.table));
+    case BY_TABLE: AS_BYTES(encode_by_table(VALUE(i), &format));
     case REQUANTIZED:
         AS_BYTES(requantize(VALUE(i), format.offsets + at + i * LANES, format.is_signed + at + i * LANES) & 0xFF);
     case SMALL_FLOAT:

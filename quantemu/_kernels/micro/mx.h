@@ -4,9 +4,9 @@
 INLINE vi choose_scales(const MxRule *rule, vi amax, vf *multipliers)
 {
     vi special = amax >= EXPONENT, scales;
-    amax &= ~special;
+    vi is_kept = amax >= bits_of(rule->flush_below);
+    amax = maximum(amax & ~special, (amax != 0) & bits_of(rule->lowest_amax));
     if (rule->rule == CEILING) {
-        amax = maximum(amax, (amax != 0) & bits_of(rule->lowest_amax));
         vi ratio = (vi)((vf)amax * rule->inverse_limit);
         vi threshold = (ratio < 1 << 23) & (rule->subnormal_carry ? 0x400000 : 0x7FFFFF);
         scales = minimum((ratio >> 23) - ((ratio & 0x7FFFFF) > threshold), splat(254));
@@ -17,7 +17,7 @@ INLINE vi choose_scales(const MxRule *rule, vi amax, vf *multipliers)
     }
     vi multiplier = maximum((254 - scales) << 23, splat(bits_of(0x1p-127f)));
     if (rule->rule != CEILING)
-        multiplier &= scales != 0;
+        multiplier &= (scales != 0) | is_kept;
     *multipliers = (vf)choose(special, splat(QUIET_NAN), multiplier);
     return scales | (special & 255);
 }

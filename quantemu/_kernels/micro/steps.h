@@ -6,7 +6,7 @@
 static void load_tile(const Source *source, int rows, int columns, float *tile)
 {
     Encoding encoding = source->encoding;
-    int width = encoding == FLOAT32 ? 4 : 2;
+    int width = encoding == FLOAT32 || encoding == INTEGER ? 4 : 2;
     ptrdiff_t stride = source->column_stride;
     char staging[4 * PANEL];
     for (int r = 0; r < rows; r++, tile += PANEL) {
@@ -23,6 +23,8 @@ static void load_tile(const Source *source, int rows, int columns, float *tile)
         for (int at = 0; at < PANEL; at += LANES)
             if (encoding == FLOAT32)
                 store(tile + at, load(from + 4 * at));
+            else if (encoding == INTEGER)
+                store(tile + at, (vi)to_float(load(from + 4 * at)));
             else if (encoding == FLOAT16)
                 store(tile + at, (vi)load_float16(from + 2 * at));
             else
@@ -30,13 +32,15 @@ static void load_tile(const Source *source, int rows, int columns, float *tile)
     }
 }
 
-/* Apply a step to the tile whose corner is at (row, column) of a problem. */
+/* Apply a step to the tile whose corner is at (row, column) of a problem. The drivers turn a GATE into others. */
 static void apply_step(const Step *given, int64_t problem, int64_t row, int64_t column, int rows, int columns,
                        float *tile)
 {
-    if (given->op == GELU) {
-        gelu(tile, rows * PANEL);
-        return;
+    switch (given->op) {
+    case GELU: gelu(tile, rows * PANEL); return;
+    case ROUND_FLOAT16: round_values(tile, rows * PANEL, FLOAT16); return;
+    case ROUND_BFLOAT16: round_values(tile, rows * PANEL, BFLOAT16); return;
+    default: break;
     }
     const Step step = *given;
     const ptrdiff_t *stride = step.values.stride;
@@ -60,8 +64,20 @@ static void apply_step(const Step *given, int64_t problem, int64_t row, int64_t 
             EACH_VECTOR(v) results[v] *= operands[v];
         } else if (step.op == ADD) {
             EACH_VECTOR(v) results[v] += operands[v];
-        } else {
+        } else if (step.op == DIVIDE) {
             EACH_VECTOR(v) results[v] /= operands[v];
+        } else if (step.op == DIVIDE_INTO) {
+            EACH_VECTOR(v) results[v] = operands[v] / results[v];
+        } else if (step.op == MINIMUM) {
+            EACH_VECTOR(v) results[v] = (vf)choose(results[v] >= operands[v], (vi)operands[v], (vi)results[v]);
+        } else if (step.op == MAXIMUM) {
+            EACH_VECTOR(v) results[v] = (vf)choose(results[v] <= operands[v], (vi)operands[v], (vi)results[v]);
+        } else {
+            EACH_VECTOR(v) store(staging + v * LANES, (vi)(results[v] * operands[v]));
+            if (step.op == SILU)
+                divide_by_one_plus_exp(tile, staging, 0);
+            else
+                divide_by_one_plus_exp(tile, staging, 1);
         }
     }
 }

@@ -12,7 +12,7 @@ from quantemu.diagnosis.slices import problems, stored_dtype, take_depth, take_r
 from quantemu.formats import ELEMENTS, FP32, DType
 from quantemu.jobs import MX_BLOCK, CastFloat, ConvertJob, Floats, MatmulJob, MxJob, MxQuantize, Quantize
 from quantemu.layouts import unpack_nibbles
-from quantemu.reference.gelu import gelu_quotient
+from quantemu.reference.activations import gelu_quotient
 from quantemu.reference.trace import Indices
 
 

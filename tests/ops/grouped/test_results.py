@@ -22,7 +22,7 @@ from support.operator_calls import (
 import quantemu
 from quantemu import aclnn, reference
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, E8M0, ELEMENTS
-from quantemu.reference.gelu import gelu
+from quantemu.reference.activations import gelu
 
 E8M0_TYPE, E4M3_TYPE = ml_dtypes.float8_e8m0fnu, ml_dtypes.float8_e4m3fn
 FP8_OUTPUTS = [(dtype, scale_alg, 0.0) for dtype in (E4M3, E5M2) for scale_alg in (0, 1)]

@@ -1,6 +1,7 @@
-"""The vector unit's GELU: c / (1 + exp(-1.596 * (c + 0.044715 * c ** 3))), rounding by rounding."""
+"""The vector unit's activations, rounding by rounding."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -31,7 +32,7 @@ def flush(values: Floats) -> Floats:
 def gelu_quotient(
     c: Floats, observe: Observer = ignore, exp: Callable[[Floats], Floats] = exp32, divide: Operation = np.divide
 ) -> Floats:
-    """Return GELU as float32, before it is rounded to bfloat16."""
+    """Return c / (1 + exp(-1.596 * (c + 0.044715 * c ** 3))) as float32, before it is rounded to bfloat16."""
     c3 = c * c * c
     t = round_sum(float(P) * c.astype(np.float64), c3.astype(np.float64))
     u = t * Q
@@ -50,3 +51,23 @@ def gelu(
     v = round_to(gelu_quotient(c, observe, exp, divide), ml_dtypes.bfloat16)
     observe("gelu v", v, None)
     return v
+
+
+class ChipMath(NamedTuple):
+    """The two operations that a chip may get wrong by 1 ULP. The emulator's are correctly rounded."""
+
+    exp: Callable[[Floats], Floats] = exp32
+    divide: Operation = np.divide
+
+
+EXACT = ChipMath()
+
+
+@np.errstate(all="ignore")
+def logistic(dividend: Floats, exponent: Floats, observe: Observer = ignore, math: ChipMath = EXACT) -> Floats:
+    """Return dividend / (1 + exp(exponent)), which is SiLU of t for (t, -t) and the sigmoid for (1, -t)."""
+    e = math.exp(exponent)
+    d = np.float32(1) + e
+    for name, values in {"the exponent": exponent, "exp of that": e, "plus 1": d}.items():
+        observe(name, values, None)
+    return flush(math.divide(flush(dividend), d))
