@@ -16,7 +16,7 @@ from quantemu.cases.operators import Kind, Operator, find_operator
 from quantemu.cases.tensors import ND, NZ, CaseTensor
 from quantemu.cases.writing import encode_tensor, suffix_of
 from quantemu.chips import OPTIONS
-from quantemu.io.atomic import write_files
+from quantemu.io.atomic import Content, write_files
 from quantemu.io.dtypes import dtype_name
 from quantemu.io.errors import InputError, about, unknown
 from quantemu.io.text import read_text
@@ -135,7 +135,7 @@ def _inline(table: Mapping[str, Any]) -> Any:
     return tomlkit.value(f"{{ {pairs} }}")
 
 
-def case_files(case: Case, form: str = "bin", comment: str = "") -> dict[str, bytes]:
+def case_files(case: Case, form: str = "bin", comment: str = "") -> dict[str, Content]:
     """Return the contents of case.toml and of the inputs' files, by file name."""
     files, inputs = {}, {}
     for name, tensor in case.inputs.items():

@@ -14,7 +14,7 @@ from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.text import read_json
 from quantemu.cases.writing import encode_tensor, suffix_of
 from quantemu.chips import Options
-from quantemu.io.atomic import refuse_to_touch, write_files
+from quantemu.io.atomic import Content, refuse_to_touch, write_files
 from quantemu.io.errors import InputError, about
 
 VERSION = 1
@@ -34,12 +34,18 @@ def _inputs(case: Case) -> dict[str, Any]:
     return {name: descriptor_table(tensor) | {"sha256": _digest(tensor.data)} for name, tensor in case.inputs.items()}
 
 
-def _record(case: Case, name: str, content: bytes, beside: Mapping[Path, bytes]) -> bytes:
-    record = {
+def _source(case: Case, folder: Path) -> str | None:
+    """Return the way from a result to the file that describes its case, which stays true if both move together."""
+    return Path(os.path.relpath(case.files[0].resolve(), folder.resolve())).as_posix() if case.files else None
+
+
+def _record(case: Case, name: str, path: Path, content: Content, beside: Mapping[Path, Content]) -> dict[str, Any]:
+    return {
         "kind": _KIND,
         "version": VERSION,
         "quantemu": quantemu.__version__,
         "case": case.name,
+        "source": _source(case, path.parent),
         "operator": case.operator,
         "soc": case.soc,
         "options": Options(**case.options)._asdict(),
@@ -50,7 +56,6 @@ def _record(case: Case, name: str, content: bytes, beside: Mapping[Path, bytes])
         "files": {path.name: _digest(content) for path, content in beside.items()},
         "output": {"name": name, **descriptor_table(case.outputs[name]), "sha256": _digest(content)},
     }
-    return json.dumps(record, indent=2).encode() + b"\n"
 
 
 def read_record(path: StrPath) -> dict[str, Any]:
@@ -67,13 +72,26 @@ def read_record(path: StrPath) -> dict[str, Any]:
     return record
 
 
-def _written_before(case: Case, path: Path) -> set[Path]:
+def _is_same_case(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """Whether two records are of one case, which may have been edited since, or else of the very same call."""
+    keys = ["operator", "attributes", "inputs"]
+    if old.get("source") and new["source"]:
+        if old["source"] == new["source"] and (old.get("case") == new["case"] or new["source"].endswith(".toml")):
+            return True
+        keys += ["soc", "options"]
+    elif new["source"] == f"../{CASE_FILE}" and old.get("case") == new["case"]:  # version 0.1.0 recorded no source
+        return True
+    same_output = {**old["output"], "sha256": ""} == {**new["output"], "sha256": ""}
+    return same_output and all(old.get(key) == new[key] for key in keys)
+
+
+def _written_before(path: Path, new: Mapping[str, Any]) -> set[Path]:
     """Return the files that an earlier run of a case left for an output, unless they have changed since."""
     try:
         record = read_record(record_path(path))
     except InputError:
         return set()
-    if record.get("case") != case.name and record.get("inputs") != _inputs(case):
+    if not _is_same_case(record, new):
         return set()
     beside = record["files"] if isinstance(record.get("files"), dict) else {}
     digests = {path.parent / name: digest for name, digest in beside.items()} | {path: record["output"].get("sha256")}
@@ -113,8 +131,9 @@ def save_results(
             content = encode_tensor(tensor, name, path.suffix)
         if path.name.lower() in {file.name.lower() for file in contents}:
             raise InputError(f"{name} and another tensor would both be written to {path}")
-        contents |= {path: content, record_path(path): _record(case, name, content, beside)}
-        ours |= _written_before(case, path)
+        record = _record(case, name, path, content, beside)
+        contents |= {path: content, record_path(path): json.dumps(record, indent=2).encode() + b"\n"}
+        ours |= _written_before(path, record)
     refuse_to_touch(contents, case.files)
     for path in contents:
         # Even one with the same bytes, which may be a device's: with a record beside it, the next run would replace it.

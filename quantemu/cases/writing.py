@@ -11,7 +11,7 @@ from quantemu.cases.case import StrPath
 from quantemu.cases.tensors import ND, CaseTensor
 from quantemu.formats import E1M2, E2M1, HIF8, INT4, INT8, UINT8
 from quantemu.io.arrays import ENCODERS, Stored
-from quantemu.io.atomic import write_files
+from quantemu.io.atomic import Content, write_files
 from quantemu.io.errors import InputError, unknown
 
 FORMS = ("bin", "npy", "safetensors", "pt")
@@ -32,14 +32,14 @@ def _for_torch(stored: Stored) -> Stored:
     return Stored(stored.codes, UINT8) if stored.dtype in (E2M1, E1M2, HIF8) else stored
 
 
-def encode_tensor(tensor: CaseTensor, name: str, suffix: str) -> bytes:
+def encode_tensor(tensor: CaseTensor, name: str, suffix: str) -> Content:
     """A raw file holds the device's bytes. The others hold the logical array, or an NZ tensor's blocks."""
     if tensor.data is None:
         raise InputError(f"{name} has no data to write")
     encode = ENCODERS.get(suffix.lower())
     if encode is None:
         raw.check_suffix(suffix)
-        return tensor.data.tobytes()
+        return np.ascontiguousarray(tensor.data).data
     if tensor.is_nz:
         tensor = replace(CaseTensor(tensor.dtype, tensor.buffer_shape, format=ND), data=tensor.data)
     stored = Stored(np.array(tensor.codes(), order="C"), tensor.dtype)

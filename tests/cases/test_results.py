@@ -50,6 +50,20 @@ def test_a_record_has_the_chip_the_options_and_the_version(case):
         read_record(file)
 
 
+def test_an_edited_case_replaces_its_result(case, tmp_path):
+    save(case, tmp_path / "out")
+    edited = case.with_inputs(x=new_case("grouped-mxfp8", m=4, k=64, n=64, seed=1).inputs["x"])
+    assert save(edited, tmp_path / "out")["y"].read_bytes() == edited.run()["y"].data.tobytes()
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"attributes": {"scaleAlg": 1}}, {"options": {"accumulator": "fp32"}}])
+def test_a_case_of_the_same_name_from_another_file_replaces_nothing(case, change, tmp_path):
+    twin = new_case("grouped-mxfp8", m=4, k=64, n=64, experts=2, **change)
+    save(case, tmp_path / "out")
+    with pytest.raises(CaseError, match="not an earlier result of this case"):
+        save(load_case(save_case(twin, tmp_path / "other" / "case")), tmp_path / "out")
+
+
 def test_an_earlier_result_is_replaced(case):
     save(case)
     other = case.with_options(mx_output_group=64)
