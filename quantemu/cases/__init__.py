@@ -4,7 +4,7 @@ from quantemu.cases.case import Case, Tolerance
 from quantemu.cases.case_file import case_files, save_case
 from quantemu.cases.drafts import Found
 from quantemu.cases.installation import describe_installation
-from quantemu.cases.loading import find_cases, load_case, read_dump, read_tensor
+from quantemu.cases.loading import file_dtype, find_cases, load_case, read_dump, read_tensor
 from quantemu.cases.modes import MODES, new_case
 from quantemu.cases.results import read_record, save_results
 from quantemu.cases.tensors import CaseTensor
@@ -22,6 +22,7 @@ __all__ = [
     "Tolerance",
     "case_files",
     "describe_installation",
+    "file_dtype",
     "find_cases",
     "load_case",
     "new_case",

@@ -37,6 +37,14 @@ def checked_soc(name: str) -> str:
         raise InputError(str(error)) from None
 
 
+def chosen_soc(asked: str | None = None) -> str | None:
+    """Return the SoC that is asked for, or else the process's."""
+    try:
+        return chips.soc_name(asked) if asked else chips.get_soc()
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     checked = {}
     for name, value in options.items():

@@ -1,5 +1,6 @@
 """A case as its file describes it, before any tensor is read."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -9,14 +10,17 @@ from typing import Any, NamedTuple
 from quantemu import chips
 from quantemu.cases import shapes
 from quantemu.cases.arguments import describe_argument
-from quantemu.cases.attributes import checked_attributes
+from quantemu.cases.attributes import checked_attributes, chosen_soc
 from quantemu.cases.case import Case
 from quantemu.cases.entries import Entry
-from quantemu.cases.inputs import is_of_weight, read_input
+from quantemu.cases.inputs import open_input
 from quantemu.cases.operators import Operator
 from quantemu.cases.tensors import CaseTensor
+from quantemu.errors import QuantemuWarning
 from quantemu.formats import DType
 from quantemu.io.errors import InputError, about, unknown
+
+_LARGE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -28,15 +32,13 @@ class Changes:
     tensors: Mapping[str, Entry] = field(default_factory=dict)
     data: Path | None = None  # a TTK data folder
     encoding: str | None = None
+    attributes: Mapping[str, Any] = field(default_factory=dict)
 
     def target(self, operator: Operator, soc: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
         """Return a Case's `soc` and `options`. A file that names no chip follows the process's choice."""
         if soc := self.soc or soc:
             return {"soc": soc, "options": {**options, **self.options}}
-        try:
-            soc = chips.get_soc() or operator.only_chip
-        except ValueError as error:
-            raise InputError(str(error)) from None
+        soc = chosen_soc() or operator.only_chip
         if soc is None:
             raise InputError(
                 "no chip is named, and the chips give different bits: pass --soc Ascend910B or --soc Ascend950"
@@ -52,6 +54,14 @@ class Found(NamedTuple):
     name: str
     load: Callable[[], Case]
     skipped: str | None = None  # why its file says not to run it
+
+
+def check_if_large(case: Case) -> None:
+    """Raise if the chip refuses a call whose inputs would take long to fill. A small one loads, and can be mended."""
+    if any(max(tensor.desc.size, tensor.nbytes) > _LARGE for tensor in case.inputs.values()):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", QuantemuWarning)  # running the case gives them
+            case.check()
 
 
 def selected(names: Sequence[str], select: str | None, what: str) -> list[str]:
@@ -77,6 +87,9 @@ class Draft:
 
     def load(self, changes: Changes, ready: Mapping[str, CaseTensor] | None = None) -> Case:
         """Read the tensors. `ready` are inputs that need no reading."""
+        if changes.attributes:
+            changed = replace(self, attributes={**self.attributes, **changes.attributes})
+            return changed.load(replace(changes, attributes={}), ready)
         operator = self.operator
         target = changes.target(operator, self.soc, self.options)
         entries = dict(self.inputs)
@@ -84,11 +97,11 @@ class Draft:
             if name not in operator.inputs:
                 raise unknown("input", name, operator.inputs)
             entries[name] = entries.get(name, Entry()).updated(entry)
-        inputs = self._read_inputs(entries, changes, ready or {})
+        inputs, fills = self._open_inputs(entries, changes, ready or {})
         outputs = self._describe_outputs(inputs)
         dumps = {name: entry.dump for name, entry in self.outputs.items() if entry.dump}
         named = [entry.file for entry in (*self.inputs.values(), *changes.tensors.values()) if entry.file]
-        return Case(
+        case = Case(
             operator.name,
             inputs=inputs,
             outputs=outputs,
@@ -99,28 +112,34 @@ class Draft:
             result_names={name: str(entry.file) for name, entry in self.outputs.items() if entry.file},
             **target,
         )
+        check_if_large(case)
+        for name, fill in fills.items():
+            with about(name):
+                inputs[name] = fill()
+        return replace(case, inputs=inputs)
 
-    def _read_inputs(
+    def _open_inputs(
         self, entries: Mapping[str, Entry], changes: Changes, ready: Mapping[str, CaseTensor]
-    ) -> dict[str, CaseTensor]:
+    ) -> tuple[dict[str, CaseTensor], dict[str, Callable[[], CaseTensor]]]:
         inputs: dict[str, CaseTensor] = {}
+        fills = {}
         for name, parameter in self.operator.inputs.items():
             if name in ready:
                 inputs[name] = ready[name]
             elif name in entries:
                 left: DType | None = inputs["x1"].dtype if "x1" in inputs else None
                 with about(name):
-                    inputs[name] = read_input(
+                    inputs[name], fills[name] = open_input(
                         self.operator,
                         name,
                         entries[name],
                         left,
-                        either_way=name in changes.tensors and is_of_weight(self.operator, name),
+                        supplied=changes.tensors.get(name),
                         n_first=bool(self.attributes.get("transposeX2")),
                     )
             elif parameter.required:
                 raise InputError(f"{self.operator.name} needs the input {name}")
-        return inputs
+        return inputs, fills
 
     def _describe_outputs(self, inputs: Mapping[str, CaseTensor]) -> dict[str, CaseTensor]:
         outputs: dict[str, CaseTensor] = {}

@@ -1,5 +1,6 @@
 """What a user says of one tensor, in a case file or after --tensor."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -25,7 +26,7 @@ class Entry:
     file: Path | None = None
     key: str | None = None
     values: Any = None
-    layout: str | None = None  # "device" or "logical"
+    layout: str | None = None  # "device" or "logical"; a TTK file's is "storage", the device's in a shape that fits
     swap_axes: bool | None = None
     packed: bool | None = None
     dump: Path | None = None
@@ -42,6 +43,8 @@ class Entry:
         """Put another file in this entry's place. What was said of the old file holds for one of the same form."""
         same_form = self.file is not None and other.file is not None and self.file.suffix == other.file.suffix
         kept = self if same_form else replace(self, key=None, values=None, layout=None, swap_axes=None, packed=None)
+        if other.transposed is not None or other.strides is not None:
+            kept = replace(kept, transposed=None, strides=None)
         return replace(kept, **{name: value for name, value in vars(other).items() if value is not None})
 
 
@@ -121,11 +124,11 @@ def _typed(key: str, text: str) -> Any:
 def parse_entry(text: str) -> Entry:
     """Read `FILE[:KEY][,key=value...]`, in which a shape is written as 16x256."""
     table: dict[str, Any] = {}
-    while not Path(text).exists() and (setting := re.fullmatch(r"(.+),\s*(\w+)=([^,/]*)", text)):
+    while not os.path.exists(text) and (setting := re.fullmatch(r"(.+),\s*(\w+)=([^,/]*)", text)):
         text, key, value = setting.groups()
         table[key] = _typed(key, value)
     file, colon, key = text.rpartition(":")
-    if colon and not Path(text).exists() and with_home(file).exists():
+    if colon and not os.path.exists(text) and with_home(file).exists():
         text, table["key"] = file, key
     entry = make_entry({**table, "file": text}, tuple(key for key in INPUT_KEYS if key != "values"))
     assert entry.file is not None

@@ -1,7 +1,9 @@
 """Turning an entry into an input tensor."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -19,7 +21,9 @@ from quantemu.io.dtypes import code_type, dtype_name, is_integer
 from quantemu.io.errors import InputError, about
 
 _WEIGHT_SCALES = ("x2Scale", "weightScale")
-_CHECKPOINT_KEY = re.compile(r"\.weight(_scale\w*)?$")
+_CHECKPOINT_KEY = re.compile(r"(^|\.)weight(_scale\w*)?$")
+_SCALES = ("x2Scale", "yScale", "scale", "weightScale")
+_SMALLEST_WORD = 1 << 23  # the bits of the smallest normal float32
 
 
 def is_of_weight(operator: Operator, name: str) -> bool:
@@ -72,50 +76,89 @@ def _completed(entry: Entry, stored: Stored) -> Entry:
     return replace(entry, dtype=dtype, shape=shape)
 
 
-def read_input(
+def _check_scale_words(stored: Stored, tensor: CaseTensor) -> None:
+    if tensor.dtype not in (INT64, UINT64) or stored.dtype is None or not is_integer(stored.dtype):
+        return
+    numbers = stored.codes.view(f"i{stored.codes.itemsize}")
+    largest = max(int(numbers.max(initial=0)), -int(numbers.min(initial=0)))
+    if 0 < largest < _SMALLEST_WORD:
+        raise InputError(
+            f"a 64-bit scale is a word that holds a float32's bits, but these are plain integers up to {largest}; "
+            "give float32 scales, or pack them with quantemu.trans_quant_param"
+        )
+
+
+def _check_order_shows(
+    stored: Stored, tensor: CaseTensor, entry: Entry, carried: DType | None, name: str, supplied: bool, n_first: bool
+) -> None:
+    """Refuse a square weight or scale that may be in a checkpoint's order as well as in the argument's."""
+    # A supplied one is doubtful because an oblong one would be turned to fit.
+    doubtful = not n_first if stored.key != name and _CHECKPOINT_KEY.search(stored.key) else supplied
+    packed_square = stored.codes.shape != tensor.shape and len(set(stored.codes.shape[-2:])) == 1
+    if (doubtful or packed_square) and reading.fits_both_ways(stored, tensor, entry.packed, carried):
+        for_checkpoint, for_other = ("false", "true") if n_first else ("true", "false")
+        raise InputError(
+            "it is square, so its shape doesn't show the order of its axes: "
+            f"say swap_axes={for_checkpoint} for a checkpoint's [N, K], or swap_axes={for_other} for [K, N]"
+        )
+
+
+def open_input(
     operator: Operator,
     name: str,
     entry: Entry,
     left: DType | None = None,
     *,
-    either_way: bool = False,
+    supplied: Entry | None = None,
     n_first: bool = False,
     from_checkpoint: bool = False,
-) -> CaseTensor:
-    """Read one input. `left` is the dtype of x1, and `n_first` says that a weight argument is [N, K].
+) -> tuple[CaseTensor, Callable[[], CaseTensor]]:
+    """Return an input's descriptor, and a function that fills it.
 
-    With `either_way`, a file whose matrix axes fit only when swapped is swapped.
+    `left` is the dtype of x1, and `n_first` says that a weight argument is [N, K]. `supplied` is the part of the entry
+    that the caller gave in place of the case's own; such a weight may have its matrix axes in either order.
     """
-    if entry.file is None:
-        if entry.values is None:
-            if entry.dtype is None or entry.shape is None or 0 not in entry.shape:
-                raise InputError("it needs a file or values")
-            return replace(describe_argument(operator, name, entry, left), data=np.zeros(0, np.uint8))
-        stored = _from_values(entry, name)
-        return reading.fit(stored, describe_argument(operator, name, _completed(entry, stored), left), entry)
-    with about(entry.file):
-        if is_raw(entry.file):
+    if entry.file is not None and is_raw(entry.file):
+        with about(entry.file):
             entry.file.stat()
             if entry.dtype is None or entry.shape is None:
                 raise InputError("a raw file has no header, so it needs a dtype and a shape")
-            tensor = describe_argument(operator, name, entry, left)
             if from_checkpoint and entry.layout is None and entry.swap_axes is None:
                 raise InputError(
                     "raw bytes don't show their order: say swap_axes=true for a checkpoint's [N, K], "
                     "layout=logical for [K, N], or layout=device for the chip's own bytes"
                 )
-            return reading.read_raw(entry, tensor, carried_dtype(operator, name, tensor.dtype))
-        stored = read_array(entry.file, entry.key, name)
+            tensor = describe_argument(operator, name, entry, left)
+        return tensor, about(entry.file)(
+            partial(reading.read_raw, entry, tensor, carried_dtype(operator, name, tensor.dtype))
+        )
+    if entry.file is None and entry.values is None:
+        if entry.dtype is None or entry.shape is None or 0 not in entry.shape:
+            raise InputError("it needs a file or values")
+        tensor = describe_argument(operator, name, entry, left)
+        return tensor, partial(replace, tensor, data=np.zeros(0, np.uint8))
+    subject = entry.file or "values"
+    with about(subject):
+        stored = _from_values(entry, name) if entry.file is None else read_array(entry.file, entry.key, name)
         tensor = describe_argument(operator, name, _completed(entry, stored), left)
-        carried = carried_dtype(operator, name, tensor.dtype) if tensor.shape else None
-        if entry.swap_axes is None and entry.layout is None and is_of_weight(operator, name):
-            # A checkpoint is [N, K]. Any other file is in the argument's order, unless packing hides that too.
-            foreign = (from_checkpoint or _CHECKPOINT_KEY.search(stored.key)) and not n_first
-            hidden = stored.codes.shape != tensor.shape and len(set(stored.codes.shape[-2:])) == 1
-            if (foreign or hidden) and reading.fits_both_ways(stored, tensor, entry.packed, carried):
-                for_checkpoint, for_other = ("false", "true") if n_first else ("true", "false")
-                raise InputError(
-                    "it is square, so its shape doesn't show the order of its axes: "
-                    f"say swap_axes={for_checkpoint} for a checkpoint's [N, K], or swap_axes={for_other} for [K, N]"
-                )
-        return reading.fit(stored, tensor, entry, carried, either_way)
+    carried = carried_dtype(operator, name, tensor.dtype) if tensor.shape and entry.file else None
+
+    @about(subject)
+    def fill() -> CaseTensor:
+        if (
+            supplied
+            and supplied.dtype is None
+            and stored.dtype is INT8
+            and tensor.bits == 8
+            and not is_integer(tensor.dtype)
+        ):
+            wanted = dtype_name(tensor.dtype)
+            raise InputError(f"{wanted} is needed, but the file holds int8; if those are its bits, say dtype={wanted}")
+        if entry.layout not in ("device", "storage") and name in _SCALES:
+            _check_scale_words(stored, tensor)
+        of_weight = entry.file is not None and is_of_weight(operator, name)
+        if of_weight and entry.swap_axes is None and entry.layout is None:
+            _check_order_shows(stored, tensor, entry, carried, name, supplied is not None, n_first)
+        return reading.fit(stored, tensor, entry, carried, either_way=of_weight and supplied is not None)
+
+    return tensor, fill

@@ -7,13 +7,13 @@ import numpy as np
 
 import quantemu
 from quantemu import _kernels, chips
-from quantemu.cases.attributes import checked_soc
+from quantemu.cases.attributes import checked_soc, chosen_soc
 from quantemu.cases.modes import MODES
 
 
 def describe_installation(soc: str | None = None) -> dict[str, Any]:
     """Return what `quantemu info` shows. With `soc`, only that chip's modes are listed."""
-    chosen = checked_soc(soc) if soc else chips.get_soc()
+    chosen = chosen_soc(soc)
     return {
         "version": 1,
         "quantemu": quantemu.__version__,

@@ -12,6 +12,7 @@ from quantemu.cases.case_file import CASE_FILE, read_case_file
 from quantemu.cases.drafts import Changes, Found, selected
 from quantemu.cases.entries import DESCRIPTOR_KEYS, Entry, parse_entry
 from quantemu.cases.tensors import CaseTensor
+from quantemu.formats import DType
 from quantemu.io.arrays import is_raw, read_array
 from quantemu.io.errors import InputError, about, listing, unknown
 
@@ -71,11 +72,13 @@ def find_cases(
     tensors: Mapping[str, StrPath] | None = None,
     data: StrPath | None = None,
     encoding: str | None = None,
+    attributes: Mapping[str, Any] | None = None,
 ) -> list[Found]:
     """List the cases of a case file, a TTK csv or data folder, or an msprobe dump, without reading their tensors.
 
-    `select` is a name or a pattern with wildcards. `soc` and `options` overrule the file's. `tensors` supplies or
-    replaces inputs, each as a path or as a string `FILE[:KEY][,key=value...]`. `data` is a TTK csv's data folder.
+    `select` is a name or a pattern with wildcards. `soc`, `options` and `attributes` overrule the file's.
+    `tensors` supplies or replaces inputs, each as a path or as a string `FILE[:KEY][,key=value...]`. `data` is a TTK
+    csv's data folder, and `encoding` that of a case file or csv that is not UTF-8.
     """
     entries = {}
     for name, source in (tensors or {}).items():
@@ -83,7 +86,9 @@ def find_cases(
             entries[name] = _entry(source)
     with about(path):
         found = _find(
-            Path(path), select, Changes(soc, options or {}, entries, None if data is None else Path(data), encoding)
+            Path(path),
+            select,
+            Changes(soc, options or {}, entries, None if data is None else Path(data), encoding, attributes or {}),
         )
         if all(case.skipped for case in found):
             reasons = listing(f"{case.name} is skipped because {case.skipped}" for case in found)
@@ -100,9 +105,19 @@ def load_case(
     tensors: Mapping[str, StrPath] | None = None,
     data: StrPath | None = None,
     encoding: str | None = None,
+    attributes: Mapping[str, Any] | None = None,
 ) -> Case:
     """Read one case with its tensors. The arguments are those of `find_cases`, and must leave only one."""
-    found = find_cases(path, select=select, soc=soc, options=options, tensors=tensors, data=data, encoding=encoding)
+    found = find_cases(
+        path,
+        select=select,
+        soc=soc,
+        options=options,
+        tensors=tensors,
+        data=data,
+        encoding=encoding,
+        attributes=attributes,
+    )
     found = [case for case in found if not case.skipped]
     if len(found) > 1:
         raise InputError(f"{path}: it has {len(found)} cases; pick one with --case: {listing(c.name for c in found)}")
@@ -117,9 +132,19 @@ def read_tensor(source: StrPath, like: CaseTensor, name: str = "") -> CaseTensor
         for key in DESCRIPTOR_KEYS:
             if getattr(entry, key) is not None:
                 raise InputError(f"{key} cannot be set here: the file is read as {like}")
+        informed = ttk.informed(entry, like)
         if is_raw(entry.file):
-            return reading.read_raw(ttk.informed(entry, like), like)
+            return reading.read_raw(informed, like)
         return reading.fit(read_array(entry.file, entry.key, name), like, entry)
+
+
+def file_dtype(source: StrPath, name: str = "") -> DType | None:
+    """Return the dtype that a file's header or TTK name gives, if either does. The arguments are `read_tensor`'s."""
+    entry = _entry(source)
+    assert entry.file is not None
+    with about(entry.file):
+        stored = None if is_raw(entry.file) else read_array(entry.file, entry.key, name).dtype
+        return ttk.named_dtype(entry.file) if stored is None else stored
 
 
 def read_dump(case: Case, name: str, source: StrPath | None = None) -> CaseTensor:

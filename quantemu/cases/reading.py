@@ -86,14 +86,20 @@ def fits_both_ways(stored: Stored, tensor: CaseTensor, packed: bool | None, carr
     return bool(straight and swapped and not np.array_equal(straight.codes(), swapped.codes()))
 
 
-def _as_device(stored: Stored, tensor: CaseTensor, any_shape: bool) -> CaseTensor | None:
+def _as_device(stored: Stored, tensor: CaseTensor, layout: str | None) -> CaseTensor | None:
     """Take an array as the buffer itself, if it is flat or has the buffer's shape."""
     codes, buffer = stored.codes, tensor.buffer_shape
-    any_shape = any_shape or codes.ndim == 1
-    if codes.size == prod(buffer) and (any_shape or codes.shape == buffer):
+    any_shape = layout == "device" or codes.ndim == 1
+    # TTK's storage has the view's shape unless the row gives another.
+    shapes = [buffer, tensor.shape] if layout == "storage" and not tensor.storage_shape else [buffer]
+    if codes.size == prod(buffer) and (any_shape or _squeezed(codes.shape) in map(_squeezed, shapes)):
         return replace(tensor, data=pack(as_codes(stored, tensor.dtype), tensor.dtype))
     as_bytes = stored.dtype in _PACKING if tensor.bits == 4 else stored.dtype is UINT8
-    if as_bytes and codes.nbytes == tensor.nbytes and (any_shape or codes.shape[:-1] == buffer[:-1]):
+    if (
+        as_bytes
+        and codes.nbytes == tensor.nbytes
+        and (any_shape or codes.shape[:-1] in [shape[:-1] for shape in shapes])
+    ):
         return replace(tensor, data=pack(codes, UINT8))
     return None
 
@@ -105,20 +111,22 @@ def fit(
 
     `carried` is the 4-bit dtype inside a 32-bit carrier. With `either_way` the matrix axes may be in either order.
     """
-    if entry.layout != "device":
+    is_memory = entry.layout in ("device", "storage")
+    if not is_memory:
         for swap in (False, True) if either_way and entry.swap_axes is None else (bool(entry.swap_axes),):
             if filled := _as_logical(stored, tensor, swap, entry.packed, carried):
                 return filled
     # The buffer of a transposed view has the shape of a mistake, so only `layout` makes it count.
-    may_be_buffer = entry.layout == "device" or stored.codes.ndim == 1 or tensor.is_nz or not tensor.is_transposed
+    may_be_buffer = is_memory or stored.codes.ndim == 1 or tensor.is_nz or not tensor.is_transposed
     if entry.layout != "logical" and not entry.swap_axes and may_be_buffer:
-        filled = _as_device(stored, tensor, entry.layout == "device")
+        filled = _as_device(stored, tensor, entry.layout)
         if filled:
             return filled
     needed = f"{tensor}" + (f", stored as {list(tensor.buffer_shape)}," if tensor.is_nz else "")
     message = f"the file holds {stored_name(stored)}, but {needed} is needed"
     if stored.codes.ndim > 1 and _as_logical(stored, tensor, not entry.swap_axes, entry.packed, carried):
-        message += f". Likely cause: its axes are in the other order: say swap_axes={str(not entry.swap_axes).lower()}"
+        remedy = "" if is_memory else f": say swap_axes={str(not entry.swap_axes).lower()}"
+        message += f". Likely cause: its axes are in the other order{remedy}"
     raise InputError(message)
 
 

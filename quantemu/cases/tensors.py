@@ -146,7 +146,9 @@ class CaseTensor:
             if self.desc.byte_range[0] < 0:
                 raise InputError(f"the strides {list(self.desc.strides)} reach before the start of the buffer")
             buffer = np.zeros(prod(self.buffer_shape), unsigned)
-            if codes.size:
+            if codes.size and not any(codes.strides) and self.desc.overlaps_itself:  # one value, however vast the view
+                buffer[...] = codes.flat[0]
+            elif codes.size:
                 strides = [stride * unsigned.itemsize for stride in self.desc.live_strides]
                 view: NDArray[Any] = np.ndarray(self.shape, unsigned, buffer, self.offset * unsigned.itemsize, strides)
                 view[...] = codes

@@ -1,6 +1,5 @@
 """quantemu new."""
 
-import ast
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,20 +7,14 @@ from typing import Annotated, Any
 import typer
 
 from quantemu.cli.failures import printable
-from quantemu.cli.shared import Force, Form, Options, Soc, pairs
+from quantemu.cli.shared import Force, Form, Options, Soc, attribute_values, pairs
+from quantemu.io.errors import InputError
 
 
 def _shape(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"\d+([x,]\d+)*", text):
-        raise ValueError(f"--batch takes sizes such as 4 or 2x3, got {text!r}")
+        raise InputError(f"--batch takes sizes such as 4 or 2x3, got {text!r}")
     return tuple(map(int, re.split("[x,]", text)))
-
-
-def _value(text: str) -> Any:
-    try:
-        return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, RecursionError):
-        return {"true": True, "false": False}.get(text, text)
 
 
 def _shaping(*names: str, **settings: Any) -> Any:
@@ -68,7 +61,7 @@ def new(
         soc=soc,
         seed=seed,
         dtypes={name: None if dtype == "none" else dtype for name, dtype in pairs(dtypes, "--dtype").items()},
-        attributes={name: _value(text) for name, text in pairs(attributes, "--attribute").items()},
+        attributes=attribute_values(attributes),
         options=pairs(options, "--option"),
         m=m,
         k=k,

@@ -9,6 +9,7 @@ import typer
 
 from quantemu.cli import failures
 from quantemu.cli.shared import (
+    Attributes,
     CasePath,
     Data,
     Encoding,
@@ -23,6 +24,7 @@ from quantemu.cli.shared import (
     load_arguments,
 )
 from quantemu.cli.tables import title
+from quantemu.io.errors import InputError
 
 if TYPE_CHECKING:
     from quantemu.cases import Case
@@ -53,6 +55,7 @@ def run(
     soc: Soc = None,
     options: Options = None,
     tensors: Tensors = None,
+    attributes: Attributes = None,
     data: Data = None,
     encoding: Encoding = None,
     force: Force = False,
@@ -62,10 +65,10 @@ def run(
     from quantemu.cases import find_cases, save_results
     from quantemu.cases.case import folder_name
 
-    found = find_cases(path, **load_arguments(select, soc, options, tensors, data, encoding))
+    found = find_cases(path, **load_arguments(select, soc, options, tensors, data, encoding, attributes))
     wanted = sum(not case.skipped for case in found)
     if tensors and wanted > 1:
-        raise ValueError(f"--tensor is for one case, but {path} has {wanted}; pick one with --case")
+        raise InputError(f"--tensor is for one case, but {path} has {wanted}; pick one with --case")
 
     def run_one(case: "Case") -> dict[str, Path]:
         folder = out / folder_name(case.name) if out and wanted > 1 else out

@@ -1,5 +1,6 @@
 """Arguments that several commands take."""
 
+import ast
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +12,7 @@ import typer
 
 from quantemu.chips import OPTIONS
 from quantemu.cli import failures
+from quantemu.io.errors import InputError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -54,6 +56,10 @@ Tensors = Annotated[
         help="Supply or replace an input, as in x2=w.npy. FILE may go on as :KEY and as ,swap_axes=true.",
     ),
 ]
+Attributes = Annotated[
+    list[str] | None,
+    typer.Option("--attribute", metavar="NAME=VALUE", help="Set an attribute, as in transposeX2=true."),
+]
 Data = Annotated[Path | None, typer.Option("--data", metavar="FOLDER", help="The data folder of a TTK csv.")]
 Encoding = Annotated[
     str | None, typer.Option("--encoding", metavar="NAME", help="That of a text file that is not UTF-8, such as gbk.")
@@ -68,10 +74,20 @@ def pairs(items: list[str] | None, option: str) -> dict[str, str]:
     for item in items or ():
         name, equals, value = item.partition("=")
         if not (name.strip() and equals and value):
-            raise ValueError(f"{option} takes NAME=VALUE, got {item!r}")
+            raise InputError(f"{option} takes NAME=VALUE, got {item!r}")
         if read.setdefault(name.strip(), value) != value:
-            raise ValueError(f"{option} gives {name} twice")
+            raise InputError(f"{option} gives {name} twice")
     return read
+
+
+def attribute_values(items: list[str] | None) -> dict[str, Any]:
+    def value(text: str) -> Any:
+        try:
+            return ast.literal_eval(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            return {"true": True, "false": False}.get(text, text)
+
+    return {name: value(text) for name, text in pairs(items, "--attribute").items()}
 
 
 def load_arguments(
@@ -81,10 +97,18 @@ def load_arguments(
     tensors: list[str] | None,
     data: Path | None,
     encoding: str | None = None,
+    attributes: list[str] | None = None,
 ) -> dict[str, Any]:
     """Return the keyword arguments of `load_case` and `find_cases`."""
     given = {"options": pairs(options, "--option"), "tensors": pairs(tensors, "--tensor")}
-    return {"select": select, "soc": soc, "data": data, "encoding": encoding, **given}
+    return {
+        "select": select,
+        "soc": soc,
+        "data": data,
+        "encoding": encoding,
+        "attributes": attribute_values(attributes),
+        **given,
+    }
 
 
 def open_case(
@@ -95,11 +119,12 @@ def open_case(
     tensors: list[str] | None,
     data: Path | None,
     encoding: str | None = None,
+    attributes: list[str] | None = None,
 ) -> "Case":
     """Load the one case that the shared arguments name."""
     from quantemu.cases import load_case
 
-    return load_case(path, **load_arguments(select, soc, options, tensors, data, encoding))
+    return load_case(path, **load_arguments(select, soc, options, tensors, data, encoding, attributes))
 
 
 def working(text: str) -> AbstractContextManager[object]:

@@ -13,8 +13,9 @@ _HOW = "save it as UTF-8, or give its encoding, as in --encoding gbk or --encodi
 def read_bytes(path: Path, limit: int) -> bytes:
     """Return the contents of a file or a pipe that has at most `limit` bytes."""
     with path.open("rb") as file:
-        raw = file.read(limit + 1) if path.stat().st_size <= limit else None
-    if raw is None or len(raw) > limit:
+        size = path.stat().st_size  # 0 for a pipe
+        raw = b"" if size > limit else file.read(size or limit + 1)
+    if max(size, len(raw)) > limit:
         raise InputError(f"the file is larger than the limit of {limit >> 20} MiB for its kind")
     return raw
 

@@ -209,3 +209,40 @@ def test_a_square_checkpoint_weight_is_not_guessed_at(tmp_path):
     with pytest.raises(CaseError, match=r"square.*swap_axes=true"):
         with_checkpoint(case, tmp_path, arrays)
     assert_same_inputs(case, with_checkpoint(case, tmp_path, arrays, ":layer.weight,swap_axes=true"))
+
+
+@pytest.mark.parametrize("file", ["w.npy", "w.safetensors"])
+def test_no_square_weight_is_guessed_at_where_an_oblong_one_would_be_turned(tmp_path, file):
+    case = new_case("int8-bf16", soc="A2", k=32, n=32)
+    write_tensor(tmp_path / file, CaseTensor.from_array(case.inputs["x2"].array().T), "weight")
+    path = save_case(case, tmp_path / "case")
+    with pytest.raises(CaseError, match=r"square.*swap_axes=true"):
+        load_case(path, tensors={"x2": tmp_path / file})
+    assert_same_inputs(case, load_case(path, tensors={"x2": f"{tmp_path / file},swap_axes=true"}))
+
+
+def test_an_int8_weight_is_not_taken_for_fp8_unless_told(tmp_path):
+    case = new_case("mx")
+    np.save(tmp_path / "w.npy", case.inputs["x2"].codes().view(np.int8))
+    with pytest.raises(CaseError, match="say dtype=float8_e4m3fn"):
+        load_case(save_case(case, tmp_path), tensors={"x2": tmp_path / "w.npy"})
+    assert_same_inputs(case, load_case(tmp_path, tensors={"x2": f"{tmp_path}/w.npy,dtype=e4m3"}))
+
+
+@pytest.mark.parametrize("scale", ['{ values = [1, 2, 1], dtype = "uint64" }', '"s.npy"'])
+def test_plain_integers_are_not_scale_words(write, tmp_path, scale):
+    np.save(tmp_path / "s.npy", np.int64([1, -2, 1]))
+    with pytest.raises(CaseError, match="plain integers up to 2"):
+        load_case(write(CASE.replace('{ values = [0.5, 2, 1], dtype = "float32" }', scale)))
+
+
+def test_a_vast_call_is_checked_before_it_is_filled(write):
+    vast = "{ values = 1, dtype = 'int8', shape = [1000000, 1000000000] }"
+    text = CASE.replace('"x1.npy"', vast).replace('{ file = "权重.bin", dtype = "int8", shape = [3, 2] }', vast)
+    with pytest.raises(quantemu.AclnnError):
+        load_case(write(text))
+
+
+def test_an_attribute_can_be_overruled(write):
+    case = load_case(write(CASE.replace("transposeX2 = true", "")), attributes={"transposeX2": True})
+    assert product(case) == PRODUCT

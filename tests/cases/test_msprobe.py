@@ -186,6 +186,7 @@ def test_ways_to_name_a_call(rng, tmp_path):
         (lambda call: call["input_kwargs"].update(bais=1), "did you mean 'bias'"),
         (lambda call: call["input_kwargs"].update(bias=1), "bias must be a tensor"),
         (lambda call: call["input_kwargs"].update(x1_dtype="int8"), "x1_dtype"),
+        (lambda call: call["input_kwargs"].update(x1_dtype={}), "lost x1_dtype.* --attribute x1_dtype="),
         (lambda call: call["input_kwargs"].update(group_sizes=[1]), "group_sizes must be"),
         (lambda call: call["input_kwargs"].pop("output_dtype"), r"give int8 \[5, 48\], but the dump's output is bf"),
     ],

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -220,3 +221,54 @@ def test_a_remark_of_several_lines_may_mention_an_operator(tmp_path):
 def test_a_row_in_one_cell_is_not_dropped_as_a_note(tmp_path, row):
     with pytest.raises(CaseError, match="line 3: the whole row is in its first cell"):
         load_text(tmp_path, f"{CSV}{row}\n")
+
+
+def test_later_columns_of_attributes_win(tmp_path):
+    text = CSV.replace("'transposeX2': True", "'transposeX2': False").replace("remark", "attributes9")
+    assert load_text(tmp_path, text.replace("按通道量化", "{'transposeX2':True}")).attributes["transposeX2"]
+
+
+def test_an_attribute_that_is_no_parameter_is_named_and_ignored(tmp_path):
+    with pytest.warns(quantemu.QuantemuWarning, match="'note' is ignored"):
+        load_text(tmp_path, CSV.replace("{'transposeX2'", "{'note': 1, 'transposeX2'"))
+
+
+@pytest.mark.parametrize("folder", ["m_2-e5aae2185cf5", "manual_data/m_2-e5aae2185cf5", "m=2"])
+def test_the_folder_of_a_name_that_is_no_file_name(folder, tmp_path):
+    case = replace(new_case("int8-bf16", soc="A2"), name="m=2")
+    write_ttk_data(tmp_path / folder, case)
+    for path in (write_csv(tmp_path / "a.csv", [ttk_row(case), SEEDED]), tmp_path / folder):
+        assert_reproduces_its_dumps(load_case(path, soc="A2", select="m=2"))
+
+
+def test_a_file_of_another_shape_is_not_reshaped(tmp_path):
+    case = new_case("int8-bf16", soc="A2", m=4)
+    folder = write_ttk_data(tmp_path / case.name, case)
+    path = write_csv(tmp_path / "a.csv", [ttk_row(case)])
+    golden = next(folder.glob("golden*")).rename(folder / "golden_0_bf16__shape_64x4.bin")
+    with pytest.raises(CaseError, match="says the shape 64x4"):
+        read_dump(load_case(path, soc="A2"), "out", golden)
+    (folder / "input_1_int8.bin").unlink()
+    np.save(folder / "input_1_int8.npy", case.inputs["x2"].array().T)
+    with pytest.raises(CaseError, match="its axes are in the other order"):
+        load_case(path, soc="A2")
+
+
+@pytest.mark.parametrize(
+    ("limits", "wanted"),
+    [("(nan,nan)", {"nan"}), ("(inf,inf)", {"inf"}), ("(1,1,nan,-inf,float('inf'))", {"1.0", "nan", "inf", "-inf"})],
+)
+def test_ranges_with_nan_and_infinity(limits, wanted, tmp_path):
+    row = SEEDED | {"input_data_ranges": f"((0,1),(0,1),{limits})"}
+    scales = load_case(write_csv(tmp_path / "a.csv", [row]), soc="A2").inputs["x1Scale"].array()
+    assert set(map(str, scales)) == wanted
+
+
+def test_seeding_needs_little_more_than_the_tensors(tmp_path):
+    shapes = SEEDED["tensor_view_shapes"].replace("(8,", "(200000,")
+    path = write_csv(tmp_path / "a.csv", [SEEDED | {"tensor_view_shapes": shapes}])
+    tracemalloc.start()
+    size = load_case(path, soc="A2").inputs["x1"].nbytes
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * size

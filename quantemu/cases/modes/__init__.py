@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from quantemu import _kernels, chips
-from quantemu.cases.attributes import checked_soc, is_int
+from quantemu.cases.attributes import chosen_soc, is_int
 from quantemu.cases.case import Case
 from quantemu.cases.modes import grouped, matmul, quantizers
 from quantemu.cases.modes.request import Mode, Request, names_of
@@ -21,7 +21,7 @@ MODES = {mode.name: mode for mode in (*matmul.MODES, *grouped.MODES, *quantizers
 
 
 def _soc(mode: Mode, asked: str | None) -> str:
-    soc = checked_soc(asked) if asked else chips.get_soc()
+    soc = chosen_soc(asked)
     if soc is None and len(mode.chips) > 1:
         raise InputError("the chips give different bits: pass --soc Ascend910B or --soc Ascend950")
     if soc is not None and chips.SOCS[soc][0] not in mode.chips:

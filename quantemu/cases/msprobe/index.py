@@ -13,6 +13,7 @@ from quantemu.layouts import Shape
 
 _LARGEST = 512 << 20
 _POSITIONAL = ("x1", "x2", "scale")
+LOST = object()  # msprobe writes {} for a torch.dtype under most keywords
 _PAIRS = {"float4_e2m1fn_x2": E2M1, "float4_e1m2fn_x2": E1M2}
 
 
@@ -39,7 +40,7 @@ class Call:
         arguments = {}
         for name, item in {**dict(zip(_POSITIONAL, args, strict=False)), **kwargs}.items():
             with about(name):
-                arguments[name] = self._value(item)
+                arguments[name] = LOST if item == {} else self._value(item)
         return {name: value for name, value in arguments.items() if value is not None}
 
     def output(self) -> Listed | None:
@@ -58,7 +59,10 @@ class Call:
         if not isinstance(item, dict):
             return item
         if "shape" not in item:
-            return _dtype(item.get("value")) if item.get("type") == "torch.dtype" else item.get("value")
+            value = item.get("value")
+            if item.get("type") != "torch.dtype" or value in (None, "None"):
+                return None if item.get("type") == "torch.dtype" else value
+            return int(value) if str(value).isdecimal() else _dtype(value)
         # Only the name counts: the dump was made on another machine.
         file = self.folder / PureWindowsPath(str(item.get("data_name"))).name
         shape = make_entry({"shape": item["shape"] or []}).shape

@@ -6,7 +6,7 @@ from dataclasses import replace
 from quantemu import layouts
 from quantemu.cases.elements import as_codes, stored_name
 from quantemu.cases.entries import Entry
-from quantemu.cases.inputs import read_input
+from quantemu.cases.inputs import open_input
 from quantemu.cases.msprobe.index import Listed
 from quantemu.cases.operators import OPERATORS
 from quantemu.cases.tensors import NZ, CaseTensor
@@ -80,10 +80,10 @@ def _dumped(name: str, listed: Listed, transposed: bool) -> CaseTensor:
 
 
 def _supplied(name: str, listed: Listed | None, entry: Entry, transposed: bool, left: DType) -> CaseTensor:
+    given = entry
     if listed is not None:
         entry = Entry(dtype=listed.dtype, shape=_value_shape(listed, transposed), transposed=transposed).updated(entry)
-    of_weight = name in ("x2", "scale")
-    tensor = read_input(V5, PARAMETERS[name], entry, left, either_way=of_weight, from_checkpoint=name == "x2")
+    tensor = open_input(V5, PARAMETERS[name], entry, left, supplied=given, from_checkpoint=name == "x2")[1]()
     return CaseTensor.from_array(tensor.codes(), tensor.dtype, transposed=tensor.is_transposed)
 
 

@@ -11,13 +11,13 @@ from quantemu.cases.attributes import checked_options, checked_soc
 from quantemu.cases.case import Case
 from quantemu.cases.drafts import Changes
 from quantemu.cases.entries import Entry
-from quantemu.cases.msprobe.index import Call, Listed
+from quantemu.cases.msprobe.index import LOST, Call, Listed
 from quantemu.cases.msprobe.operands import PARAMETERS, V5, read_operands
 from quantemu.cases.tensors import NZ, CaseTensor, last_matrix_axis
 from quantemu.errors import AclnnError
 from quantemu.formats import E1M2, E2M1, E8M0, FP32, HIF8, INT4, UINT8, DType
 from quantemu.io.arrays import Stored, to_torch
-from quantemu.io.dtypes import code_type
+from quantemu.io.dtypes import code_type, find_dtype
 from quantemu.io.errors import InputError, unknown
 from quantemu.tensor import Tensor
 from quantemu.torch import NpuError, quant_matmul_call
@@ -59,6 +59,8 @@ def _split(arguments: Mapping[str, Any]) -> tuple[dict[str, Listed], dict[str, A
             raise unknown("argument", name, (*PARAMETERS, *_KEYWORDS))
         if (name in PARAMETERS) != isinstance(value, Listed):
             raise InputError(f"{name} must {'' if name in PARAMETERS else 'not '}be a tensor, got {value!r:.60}")
+        if value is LOST:
+            raise InputError(f"the dump lost {name}, as msprobe does with a torch.dtype; say --attribute {name}=DTYPE")
         if name in PARAMETERS:
             listed[name] = value
         else:
@@ -81,11 +83,12 @@ def _supplied(changes: Changes) -> dict[str, Entry]:
 def load_call(call: Call, changes: Changes) -> Case:
     target = changes.target(V5, None, {})
     soc = checked_soc(target["soc"])
+    supplied = _supplied(changes)
+    given_keywords = {name: find_dtype(v) if isinstance(v, str) else v for name, v in changes.attributes.items()}
     try:
-        listed, keywords = _split(call.arguments())
+        listed, keywords = _split(call.arguments() | given_keywords)
     except AclnnError as error:
         raise InputError(str(error)) from None
-    supplied = _supplied(changes)
     given, nz = read_operands(listed, supplied, chips.SOCS[soc][0])
     c0 = nz_block(given["x2"].dtype, given["x1"].dtype) if nz else 0
     tensors = {name: _torch_tensor(tensor, c0 if name == "x2" else 0) for name, tensor in given.items()}

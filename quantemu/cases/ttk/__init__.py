@@ -3,17 +3,16 @@
 from functools import partial
 from pathlib import Path
 
-from quantemu import chips
-from quantemu.cases.attributes import checked_soc
+from quantemu.cases.attributes import chosen_soc
 from quantemu.cases.case import Case, folder_name
 from quantemu.cases.drafts import Changes, Found, selected
 from quantemu.cases.ttk.columns import allowed_socs
-from quantemu.cases.ttk.data import informed, is_data_folder
+from quantemu.cases.ttk.data import folder_names, informed, is_data_folder, named_dtype
 from quantemu.cases.ttk.rows import load_row
 from quantemu.cases.ttk.table import Row, read_rows
 from quantemu.io.errors import InputError, about
 
-__all__ = ["find_csv", "find_rows", "informed", "is_data_folder"]
+__all__ = ["find_csv", "find_rows", "informed", "is_data_folder", "named_dtype"]
 
 
 def _load(path: Path, row: Row, changes: Changes, alone: bool) -> Case:
@@ -40,7 +39,7 @@ def find_rows(path: Path, select: str | None, changes: Changes) -> list[Found]:
         other = seen.setdefault(folder_name(row.name), row)
         if other.cells != row.cells:
             raise InputError(f"lines {other.line} and {row.line} are both named {row.name!r}; rename one")
-    soc = checked_soc(changes.soc) if changes.soc else chips.get_soc()
+    soc = chosen_soc(changes.soc)
     return [
         Found(
             row.name,
@@ -61,8 +60,9 @@ def find_csv(folder: Path, encoding: str | None) -> tuple[Path, str | None]:
                 names = [row.name for row in read_rows(path, encoding)]
             except (InputError, OSError):
                 continue  # some other table
-            if name in names or (place == folder and len(names) == 1):
-                matches.append((path, name if name in names else None))
+            own = next((row for row in names if name in folder_names(row)), None)
+            if own or (place == folder and len(names) == 1):
+                matches.append((path, own))
         if len(matches) > 1:
             raise InputError(f"{matches[0][0]} and {matches[1][0]} both describe it; name one, with --data {folder}")
         if matches:

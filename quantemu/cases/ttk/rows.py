@@ -4,6 +4,7 @@ import unicodedata
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,31 +14,34 @@ import numpy as np
 from quantemu import _kernels, chips
 from quantemu.cases import random_data
 from quantemu.cases.arguments import carried_dtype, describe_argument
-from quantemu.cases.case import Case, folder_name
+from quantemu.cases.case import Case
 from quantemu.cases.drafts import Changes, Draft
 from quantemu.cases.entries import Entry
 from quantemu.cases.operators import Kind, Operator, Parameter, find_operator
 from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.ttk import columns, data
-from quantemu.cases.ttk.table import Row
+from quantemu.cases.ttk.table import ATTRIBUTE_COLUMNS, Row
 from quantemu.io.errors import InputError, about
+from quantemu.ops.plan import warn
 
 _GROUP_LISTS = ("groupList", "groupIndexOptional")
 
 
 def _data_folder(path: Path, row: Row, changes: Changes, alone: bool) -> Path | None:
     """`alone` says that no other row is wanted, so that a folder of any name can be this row's."""
-    name = folder_name(row.name)
-    if changes.data is None:
-        return path.parent / name if data.is_data_folder(path.parent / name) else None
-    if data.is_data_folder(changes.data / name):
-        return changes.data / name
-    if data.is_data_folder(changes.data) and (alone or changes.data.resolve().name == name):
+    names = data.folder_names(row.name)
+    roots = [path.parent, path.parent / "manual_data"] if changes.data is None else [changes.data]
+    for folder in (root / name for root in roots for name in names):
+        if data.is_data_folder(folder):
+            return folder
+    if changes.data is None or (data.is_data_folder(changes.data) and (alone or changes.data.resolve().name in names)):
         return changes.data
-    raise InputError(f"{changes.data / name} is not a folder of input_<i>_<dtype> files")
+    raise InputError(f"{changes.data / names[0]} is not a folder of input_<i>_<dtype> files")
 
 
-def _input_files(folder: Path, parameters: Sequence[Parameter], present: Mapping[str, Entry]) -> dict[str, Path]:
+def _input_files(
+    folder: Path, parameters: Sequence[Parameter], present: Mapping[str, Entry], outputs: int
+) -> dict[str, Path]:
     files = data.files_of(folder, "input")
     found, position = {}, 0
     for parameter in parameters:
@@ -49,6 +53,8 @@ def _input_files(folder: Path, parameters: Sequence[Parameter], present: Mapping
         if file:
             found[parameter.name] = file
         position += 1
+    for file in (file for index, file in files.items() if file and index >= position + outputs):
+        raise InputError(f"the csv has only {position + outputs} tensors, but there is {file}")
     return found
 
 
@@ -76,10 +82,20 @@ def _seed(case: Case, names: Sequence[str], limits: Mapping[str, list[float]]) -
     return replace(case.with_inputs(**made), seeded=tuple(names))
 
 
-def _attributes(row: Row) -> dict[str, Any]:
-    attributes = row.literal("attributes") or {}
-    if not isinstance(attributes, dict):
-        raise InputError(f"attributes must be a dict, got {attributes!r:.60}")
+def _attributes(row: Row, operator: Operator) -> dict[str, Any]:
+    """Merge the columns of attributes, of which the later win. TTK ignores a key that is no parameter."""
+    attributes = {}
+    for column in ATTRIBUTE_COLUMNS:
+        table = row.literal(column) or {}
+        if not isinstance(table, dict):
+            raise InputError(f"{column} must be a dict, got {table!r:.60}")
+        attributes |= table
+    known = {name.lower(): name for name in (*operator.attributes, *operator.inputs)}
+    for key in [key for key in attributes if key not in known.values()]:
+        for near in get_close_matches(str(key).lower().replace("_", ""), known, n=1, cutoff=0.7):
+            raise InputError(f"unknown attribute {key!r}; did you mean {known[near]!r}?")
+        warn(f"{row.name}: the attribute {key!r} is ignored, since {operator.name} has no such parameter")
+        del attributes[key]
     return attributes
 
 
@@ -101,12 +117,13 @@ def load_row(path: Path, row: Row, changes: Changes, alone: bool) -> Case:
     operator = _operator(row)
     inputs, outputs = list(operator.inputs.values()), list(operator.outputs.values())
     entries = columns.entries(row, inputs + outputs)
-    attributes = _attributes(row)
+    attributes = _attributes(row, operator)
     files = {n: path.parent / f for n, f in columns.paths(row, "manual_tensor_binaries", inputs + outputs).items()}
+    files |= {n: path.parent / f for n, f in columns.paths(row, "manual_input_binaries", inputs).items()}
     dumps = {n: path.parent / f for n, f in columns.paths(row, "manual_golden_binaries", outputs).items()}
     others: list[Path] = []
     if folder := _data_folder(path, row, changes, alone):
-        files |= _input_files(folder, inputs, entries)
+        files |= _input_files(folder, inputs, entries, len(outputs))
         dumps |= _golden_files(folder, outputs, len(inputs))
         others = list(folder.iterdir())
     lacking: dict[str, CaseTensor] = {}
@@ -117,7 +134,7 @@ def load_row(path: Path, row: Row, changes: Changes, alone: bool) -> Case:
             if name in changes.tensors:
                 continue
             if name in files and tensor.desc.size:
-                entries[name] = data.informed(replace(entries[name], file=files[name], layout="device"), tensor)
+                entries[name] = data.informed(replace(entries[name], file=files[name], layout="storage"), tensor)
             elif values is not None:
                 entries[name] = replace(entries[name], values=values)
             elif tensor.desc.size:

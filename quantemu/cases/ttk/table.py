@@ -14,17 +14,30 @@ from quantemu.io.text import read_text
 
 _LARGEST = 64 << 20
 _REQUIRED = ("testcase_name", "api_name", "tensor_view_shapes", "tensor_dtypes")
+ATTRIBUTE_COLUMNS = ("attributes", *(f"attributes{number}" for number in range(1, 10)))
 _READ = (
+    *ATTRIBUTE_COLUMNS,
     *_REQUIRED,
-    *("tensor_formats", "tensor_storage_shapes", "tensor_view_strides", "tensor_view_offsets", "attributes"),
+    *("tensor_formats", "tensor_storage_shapes", "tensor_view_strides", "tensor_view_offsets"),
     *("input_data_ranges", "precision_tolerances", "absolute_precision", "is_enabled", "soc_series"),
-    *("manual_tensor_binaries", "manual_golden_binaries"),
+    *("manual_tensor_binaries", "manual_input_binaries", "manual_golden_binaries"),
 )
 # The header is the first line with the column of names, and the separator is whatever stands next to that.
 _HEADER = re.compile(r"""^(?:.*([,;\t|]))?[ "]*testcase[_ -]?name[ "]*([,;\t|])?.*$""", re.IGNORECASE | re.MULTILINE)
 # An operator's name between separators and then a tuple, unlike a remark that mentions the operator.
 _WHOLE_ROW = re.compile(r"""(^|[,;\t|])[ "]*aclnn\w+[ "]*[,;\t|].*\([ (]*\d""", re.MULTILINE)
 _SWITCH = {"": True, "true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+class _NonFinite(ast.NodeTransformer):
+    """Makes literals of nan, inf and float("inf"), which TTK takes."""
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(float(node.id)) if node.id.lower() in ("nan", "inf") else node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_float = getattr(node.func, "id", None) == "float" and len(node.args) == 1
+        return ast.Constant(float(ast.literal_eval(node.args[0]))) if is_float else node
 
 
 @dataclass(frozen=True)
@@ -52,8 +65,8 @@ class Row:
         if re.fullmatch(r"\d+,\d+(e-?\d+)?", text, re.IGNORECASE):
             raise InputError(f"{column} is {text!r}; write a decimal with a point, and a tuple in brackets")
         try:
-            return ast.literal_eval(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(_NonFinite().visit(ast.parse(text, mode="eval")))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, OverflowError):
             if re.match(r"[A-Za-z_./~\\]", text):
                 return text
             raise InputError(f"{column} is not a Python literal: {text!r:.100}") from None
