@@ -4,7 +4,9 @@ from cpython.exc cimport PyErr_CheckSignals
 from cython.parallel cimport parallel, threadid
 from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from libc.string cimport memset
+from posix.time cimport CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID, clock_gettime, timespec
+from posix.types cimport clockid_t
 
 from quantemu._kernels.micro cimport (
     CROSSED_OPERANDS, IEEE_MODE, MAX_PATHS, NARROW_OPERANDS, Kernels, Packing,
@@ -24,12 +26,18 @@ cdef extern from "<pthread.h>" nogil:
     #else
     #define OPENMP_BUILT 0
     #endif
+    #ifdef __SANITIZE_ADDRESS__
+    #define MOST_SPARE_BYTES 0  // a block that is larger than asked for would hide overruns
+    #else
+    #define MOST_SPARE_BYTES (2 << 20)
+    #endif
     #define take_next(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
     """
     ctypedef struct pthread_t:
         pass
 
     bint OPENMP_BUILT
+    size_t MOST_SPARE_BYTES  # for each thread
     int64_t take_next(int64_t *)
     int pthread_create(pthread_t *, void *, void *(*)(void *) noexcept nogil, void *)
     int pthread_join(pthread_t, void **)
@@ -41,12 +49,19 @@ FORCED_PATH = os.environ.get("QUANTEMU_ISA", "").strip().lower()
 
 cdef double SECONDS_BETWEEN_SIGNAL_CHECKS = 0.1
 cdef double NANOSECONDS_WORTH_A_THREAD = 8000
+# For `settle_account`. A scheduler's time slice, and so a typical stall, is a few milliseconds.
+cdef double WAKE_UP_SECONDS = 250e-6  # a thread that is late by less had a free core
+cdef double STALL_WEIGHT = 2  # a stall means that we took a core from someone else, too
+cdef double PAUSE_PER_LOSS = 12
+cdef double LARGEST_LOSS = 0.03
+cdef double LARGEST_CREDIT = 0.04  # more than any one loss, so that a single hiccup pauses nothing
 
 cdef const Kernels *paths[MAX_PATHS]
 cdef int path_count = quantemu_usable_paths(paths)
 cdef const Kernels *chosen = NULL  # until first use, so that a program can catch a bad QUANTEMU_ISA
 cdef bint crossing = quantemu_has_spare_adders()
 cdef int thread_count = 1
+cdef double team_resumes_at = 0  # until this time, the calling thread works alone
 cdef bint forked = host.is_fork_child()
 
 
@@ -84,12 +99,12 @@ def get_num_threads():
 
 def set_num_threads(n):
     """Set how many threads a kernel may use, for the whole process. Results don't depend on it."""
-    global thread_count
+    global thread_count, team_resumes_at
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"the number of threads must be an integer, not {n!r}")
     if not 1 <= operator.index(n) <= MAX_THREADS:
         raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
-    thread_count = n if OPENMP_BUILT else 1
+    thread_count, team_resumes_at = n if OPENMP_BUILT else 1, 0
 
 
 cdef class ieee_mode:
@@ -123,6 +138,10 @@ cdef int threads_for(double nanoseconds) noexcept:
     return <int>max(1.0, min(<double>thread_count, nanoseconds / NANOSECONDS_WORTH_A_THREAD))
 
 
+cdef struct Shift:
+    double cpu_seconds, end
+
+
 cdef struct Team:
     Task task
     const void *work
@@ -131,12 +150,17 @@ cdef struct Team:
     char *scratch
     size_t scratch_size
     double deadline
+    Shift *shifts  # what each thread did in the last parallel region
+
+
+cdef double read_clock(clockid_t clock) noexcept nogil:
+    cdef timespec time
+    clock_gettime(clock, &time)
+    return time.tv_sec + 1e-9 * time.tv_nsec
 
 
 cdef double now() noexcept nogil:
-    cdef timespec time
-    clock_gettime(CLOCK_MONOTONIC, &time)
-    return time.tv_sec + 1e-9 * time.tv_nsec
+    return read_clock(CLOCK_MONOTONIC)
 
 
 cdef void take_tasks(Team *team, int thread) noexcept nogil:
@@ -151,41 +175,104 @@ cdef void take_tasks(Team *team, int thread) noexcept nogil:
     set_fp_mode(host_mode)
 
 
+cdef void work_shift(Team *team, int thread) noexcept nogil:
+    cdef double start = now(), cpu_start = read_clock(CLOCK_THREAD_CPUTIME_ID)
+    take_tasks(team, thread)
+    cdef double cpu_seconds = read_clock(CLOCK_THREAD_CPUTIME_ID) - cpu_start, end = now()
+    # Some sandboxes count CPU time in coarse ticks, so that it seems to stand still.
+    team.shifts[thread] = Shift(cpu_seconds or end - start, end)
+
+
 cdef void *run_team(void *team) noexcept nogil:
     with parallel(num_threads=(<Team *>team).threads):
-        take_tasks(<Team *>team, threadid())
+        work_shift(<Team *>team, threadid())
     return NULL
 
 
-cdef void run_until_deadline(Team *team) noexcept nogil:
+cdef double run_together(Team *team, double start) noexcept nogil:
+    """Run tasks on all the threads until the deadline. Return the seconds gained over one thread, less the stalls."""
     cdef pthread_t leader
-    if team.threads > 1 and not forked:
+    memset(team.shifts, 0, team.threads * sizeof(Shift))
+    if not forked:
         run_team(team)
     # After a fork, GNU OpenMP waits for ever on the workers that this thread had. A new thread gets new ones.
-    elif team.threads > 1 and pthread_create(&leader, NULL, run_team, team) == 0:
+    elif pthread_create(&leader, NULL, run_team, team) == 0:
         pthread_join(leader, NULL)
     else:
-        take_tasks(team, 0)
+        work_shift(team, 0)
+
+    cdef double gain = start - now(), stall = 0
+    cdef int thread
+    for thread in range(team.threads):
+        gain += team.shifts[thread].cpu_seconds
+        stall = max(stall, team.shifts[thread].end - start - team.shifts[thread].cpu_seconds - WAKE_UP_SECONDS)
+    return gain - STALL_WEIGHT * stall
+
+
+cdef void settle_account(double start, double gain) noexcept:
+    """Pause the team once its losses outweigh its recent gains, for long enough that trying again costs little.
+
+    OpenMP's threads spin while they wait for each other. On cores that other processes use too, they spend whole
+    time slices waiting for one that isn't running. The wait policy is no cure, as PyTorch shares it with us.
+    """
+    global team_resumes_at
+    team_resumes_at = max(team_resumes_at, start - PAUSE_PER_LOSS * LARGEST_CREDIT)
+    team_resumes_at += PAUSE_PER_LOSS * min(-gain, LARGEST_LOSS)
+
+
+cdef struct Memory:
+    void *start
+    size_t size
+
+
+# Scratch memory stays for the next call. Freed, it often goes back to the system, and every page faults again.
+cdef Memory spare = Memory(NULL, 0)
+
+
+cdef Memory take_memory(size_t size) except *:
+    global spare
+    cdef Memory memory = spare
+    spare = Memory(NULL, 0)
+    if memory.size < size:
+        free(memory.start)
+        memory = Memory(malloc(size), size)
+    if memory.start == NULL:
+        raise MemoryError(f"cannot allocate {size} bytes of scratch memory")
+    return memory
+
+
+cdef void give_back(Memory memory) noexcept:
+    global spare
+    if spare.start == NULL and memory.size <= thread_count * MOST_SPARE_BYTES:
+        spare = memory
+    else:
+        free(memory.start)
 
 
 cdef int run_tasks(Task task, const void *work, int64_t count, int threads, size_t scratch_size) except -1:
     """Run task(work, 0) to task(work, count - 1) in IEEE mode, without the GIL, and stop for Ctrl-C between them."""
     cdef Team team
+    cdef double start, gain
     team.task, team.work, team.next, team.count = task, work, 0, count
     team.threads = <int>min(threads, count)
     team.scratch_size = round_up(scratch_size, 128)
-    cdef void *memory = malloc(team.threads * team.scratch_size + 128)
-    if memory == NULL:
-        raise MemoryError(f"cannot allocate {team.threads * team.scratch_size} bytes of scratch memory")
-    team.scratch = <char *>((<uintptr_t>memory + 127) & ~<uintptr_t>127)
+    cdef Memory memory = take_memory(team.threads * (team.scratch_size + sizeof(Shift)) + 128)
+    team.scratch = <char *>((<uintptr_t>memory.start + 127) & ~<uintptr_t>127)
+    team.shifts = <Shift *>(team.scratch + team.threads * team.scratch_size)
     try:
         while team.next < count:
-            with nogil:
-                team.deadline = now() + SECONDS_BETWEEN_SIGNAL_CHECKS
-                run_until_deadline(&team)
+            start = now()
+            team.deadline = start + SECONDS_BETWEEN_SIGNAL_CHECKS
+            if team.threads > 1 and start >= team_resumes_at:
+                with nogil:
+                    gain = run_together(&team, start)
+                settle_account(start, gain)
+            else:
+                with nogil:
+                    take_tasks(&team, 0)
             PyErr_CheckSignals()
     finally:
-        free(memory)
+        give_back(memory)
     return 0
 
 
