@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.formats import Format
+from quantemu.formats import E2M1, ELEMENTS, FP32, DType, Format
 
 Shape = tuple[int, ...]
 
+CARRIED = 8  # 4-bit codes in an INT32 or FLOAT32 carrier
 NZ_ROWS = 16  # rows of one fractal
 NZ_FORMATS = frozenset(label for label in Format if label.name.startswith("ACL_FORMAT_FRACTAL_NZ"))
 BLOCKED_FORMATS = NZ_FORMATS | {
@@ -46,6 +47,12 @@ def is_transposed_view(shape: Sequence[int], strides: Sequence[int], last: int =
     if len(shape) < 1 - last or shape[last - 1] == shape[last] == 1:
         return False
     return swapped(strides, last) == contiguous_strides(swapped(shape, last))
+
+
+def nz_block_width(dtype: DType, activations: DType | None = None) -> int:
+    """Return C0, the elements in a row of one fractal: 32 bytes' worth, or half for FP4 beside 8-bit activations."""
+    halved = dtype in (E2M1, FP32) and activations in ELEMENTS and ELEMENTS[activations].bits == 8
+    return (128 if halved else 256) // ELEMENTS[dtype].bits
 
 
 def nz_shape(shape: Sequence[int], c0: int) -> Shape:
@@ -97,6 +104,15 @@ def unpack_nibbles(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
     pairs |= pairs << 4
     pairs &= np.uint16(0x0F0F)
     return pairs.view(np.uint8)
+
+
+def pack_group_size(group_m: int, group_n: int, group_k: int) -> int:
+    """Return the groupSize argument for [gM, gN, gK], each of 16 bits."""
+    return group_m << 32 | group_n << 16 | group_k
+
+
+def unpack_group_size(group_size: int) -> tuple[int, int, int]:
+    return group_size >> 32 & 0xFFFF, group_size >> 16 & 0xFFFF, group_size & 0xFFFF
 
 
 def mx_scale_shape(shape: Sequence[int], axis: int, block: int = 32) -> Shape:

@@ -1,4 +1,4 @@
-"""Taking arrays from the caller."""
+"""Taking arrays from the caller, and giving them back."""
 
 from typing import Any
 
@@ -8,11 +8,18 @@ from numpy.typing import NDArray
 from quantemu.errors import AclnnError
 from quantemu.formats import ELEMENTS, DType
 from quantemu.ops.checks import given_tensor
-from quantemu.ops.plan import exact_arithmetic
+from quantemu.ops.operator import Operator
+from quantemu.ops.plan import Result, exact_arithmetic
 from quantemu.tensor import Tensor, as_dtype
 
 _PYTHON_VALUES = (int, float, list, tuple)
 _FLOAT64 = np.dtype(np.float64)
+
+
+def computed(operator: Operator, **arguments: Any) -> list[NDArray[Any]]:
+    """Run a call into new arrays that hold one value to an element. An output may be named by its dtype."""
+    plan = operator.plan(arguments, allocate=True)
+    return list(map(Result.logical, plan.results.values(), plan.compute()))
 
 
 def input_tensor(value: Any, name: str, dtype: Any = None) -> Tensor:

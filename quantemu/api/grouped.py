@@ -5,12 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu import _kernels
-from quantemu.api.arrays import input_tensor, numbers_as
-from quantemu.chips import ASCEND_950, current_target
+from quantemu.api.arrays import computed, input_tensor, numbers_as
 from quantemu.formats import E8M0, INT64
 from quantemu.ops.checks import check_rank
-from quantemu.ops.grouped import check_grouped, weight_storage_shape
+from quantemu.ops.grouped.gelu_quant import GELU_QUANT, weight_storage_shape
 from quantemu.tensor import NzWeight, Tensor, as_dtype, pending_nz
 
 
@@ -37,27 +35,22 @@ def grouped_matmul_activation_quant(
     Returns y, which is (M, N) of `out_dtype` (by default x's), and its scales, (M, N/64, 2). Rows that no expert owns
     are zeros in both.
     """
-    target = current_target(only=ASCEND_950)
     rows, weights = input_tensor(x, "x", x_dtype), input_tensor(weight, "weight", weight_dtype)
     if not weights.desc.is_nz:
         check_rank(weights, "weight", 3)
-        weights = Tensor(pending_nz(weights.desc, weight_storage_shape(weights.desc, rows.dtype)), weights.data)
+        weights = Tensor(pending_nz(weights.desc, weight_storage_shape(weights.desc)), weights.data)
     if isinstance(group_list, np.ndarray) and group_list.dtype.kind in "iu" and group_list.dtype != np.int64:
         group_list = group_list.tolist()
-    operation = check_grouped(
-        target,
-        rows,
-        input_tensor(numbers_as(group_list, "group_list", INT64), "group_list"),
-        weights,
-        input_tensor(weight_scale, "weight_scale", E8M0),
-        input_tensor(x_scale, "x_scale", E8M0),
-        rows.dtype if out_dtype is None else as_dtype(out_dtype, "out_dtype"),
-        group_list_type,
-        scale_alg,
-        dst_type_max,
+    y, y_scale = computed(
+        GELU_QUANT,
+        x=rows,
+        groupList=input_tensor(numbers_as(group_list, "group_list", INT64), "group_list"),
+        weight=[weights],
+        weightScale=[input_tensor(weight_scale, "weight_scale", E8M0)],
+        xScaleOptional=input_tensor(x_scale, "x_scale", E8M0),
+        groupListType=group_list_type,
+        scaleAlg=scale_alg,
+        dstTypeMax=dst_type_max,
+        y=rows.dtype if out_dtype is None else as_dtype(out_dtype, "out_dtype"),
     )
-    codes, scales = operation.results
-    y, y_scale = codes.allocate(zeros=True), scales.allocate(zeros=True)
-    if not operation.is_empty:
-        _kernels.matmul(operation.job(y, y_scale, operation.row_ends()))
-    return codes.logical(y), y_scale
+    return y, y_scale

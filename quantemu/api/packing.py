@@ -7,14 +7,11 @@ from numpy.typing import NDArray
 
 from quantemu.api.arrays import input_tensor
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, E2M1, ELEMENTS, FP32, INT4, INT8, INT32, UINT8, DType
-from quantemu.layouts import pack_nibbles, unpack_nibbles
+from quantemu.formats import BF16, E2M1, E4M3, ELEMENTS, FP32, INT4, INT8, INT32, UINT8, DType
+from quantemu.layouts import nz_block_width, pack_nibbles, unpack_nibbles
 from quantemu.ops.plan import exact_arithmetic
 from quantemu.tensor import NzWeight, as_bool, as_dtype, as_int
 from quantemu.tensor.descriptor import element_type
-
-_FRACTAL_ROW_BITS = 256
-_FP4_BESIDE_FP8 = 32
 
 
 def _array(value: Any, name: str, dtype: Any = None) -> tuple[NDArray[Any], DType]:
@@ -34,9 +31,8 @@ def to_nz(weight: NDArray[Any], *, transposed: bool = False, dtype: Any = None, 
     array, kind = _array(weight, "weight", None if dtype is None else as_dtype(dtype, "dtype"))
     if not 2 <= array.ndim <= 6:
         raise AclnnError(f"weight must have 2 to 6 axes, got shape {array.shape}")
-    usual = _FRACTAL_ROW_BITS // ELEMENTS[kind].bits
-    widths = {E2M1: (usual, _FP4_BESIDE_FP8), FP32: (usual, _FP4_BESIDE_FP8 // 8)}.get(kind, (usual,))
-    width = usual if c0 is None else as_int(c0, "c0")
+    widths = list(dict.fromkeys([nz_block_width(kind), nz_block_width(kind, E4M3)]))
+    width = widths[0] if c0 is None else as_int(c0, "c0")
     if width not in widths:
         raise AclnnError(f"c0 must be {' or '.join(map(str, widths))} for {kind.name}, got {width}")
     return NzWeight.from_array(array, kind, as_bool(transposed, "transposed"), width)

@@ -1,26 +1,50 @@
 """The quantized matmul in one call."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quantemu.api.arrays import input_tensor, is_python_integers, numbers_as
-from quantemu.chips import current_target
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, INT64, UINT8, DType
+from quantemu.jobs import Floats, SplitSum
 from quantemu.layouts import Shape
-from quantemu.ops.checks import given_tensor
-from quantemu.ops.quant_matmul import Arguments, QuantMatmulPlan, pack_group_size, plan_quant_matmul
-from quantemu.ops.quant_matmul.checks import product_shape
-from quantemu.ops.quant_matmul.entries import LOGICAL_ND, LOGICAL_NZ
-from quantemu.ops.quant_matmul.rows import WORD
-from quantemu.ops.results import Result
+from quantemu.ops.checks import check_dtype, given_tensor
+from quantemu.ops.operator import Operator
+from quantemu.ops.quant_matmul import arithmetic
+from quantemu.ops.quant_matmul.modes import MODES, WORD, MatmulMode
+from quantemu.ops.quant_matmul.offsets import a8w4_correction
+from quantemu.ops.quant_matmul.operator import QUANT_MATMUL, QUANT_MATMUL_NZ
+from quantemu.ops.quant_matmul.problem import Inputs
 from quantemu.ops.scale_words import build_scale_words, with_offsets
-from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_int, as_ints, as_tensor, describe, required
+from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_group_size, as_tensor, required
 
 _SMALLEST_WORD = 1 << 23  # below it, a word's scale has no exponent
+
+
+def _corrected_offset(inputs: Inputs, split: SplitSum) -> Floats:
+    given = inputs.floats("yOffset") if "yOffset" in inputs.problem.descs else np.float32(0)
+    return (a8w4_correction(inputs, split) + given).astype(np.float32)
+
+
+def _lenient_mode(mode: MatmulMode) -> MatmulMode:
+    mode = replace(mode, any_layout=True, needs_carrier=False, x2_scale_row=False)
+    if mode.recipe is arithmetic.a8w4:
+        mode = replace(mode, y_offset=(None, FP32), recipe=partial(arithmetic.a8w4, offset=_corrected_offset))
+    return mode
+
+
+def _lenient(operator: Operator) -> Operator:
+    """Return the operator as if the layouts, groupSize and A8W4's correction had been prepared for it."""
+    parameters = tuple(replace(p, default=None) if p.name == "groupSize" else p for p in operator.parameters)
+    return replace(operator, parameters=parameters, modes=tuple(map(_lenient_mode, MODES)), version_of=None)
+
+
+_ND, _NZ = _lenient(QUANT_MATMUL), _lenient(QUANT_MATMUL_NZ)
 
 
 def _side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
@@ -60,20 +84,15 @@ def _as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
         offsets = offset.array("x2_offset") if offset.size == scale.size or 1 in (offset.size, scale.size) else None
     if scale.dtype is FP32:
         return input_tensor(build_scale_words(scale.array(name), offsets), name)
+    if scale.dtype in (FP16, BF16):
+        check_dtype(
+            scale, "x2Scale" if name == "x2_scale" else "yScale", (FP32, *WORD), "to be packed into scale words"
+        )
     if scale.dtype is INT64:
         _check_words(scale, name)
     if scale.dtype in WORD and offsets is not None:
         return input_tensor(with_offsets(scale.array(name).view(np.uint64), offsets), name)
     return scale
-
-
-def _group_size(value: Any) -> int | None:
-    if value is None or isinstance(value, int | np.integer):
-        return None if value is None else as_int(value, "group_size")
-    fields = as_ints(value, "group_size")
-    if len(fields) != 3 or not all(0 <= field <= 0xFFFF for field in fields):
-        raise AclnnError(f"group_size must be (gM, gN, gK), each from 0 to 65535, got {fields}")
-    return pack_group_size(*fields)
 
 
 def _bias_numbers(bias: Any, activations: DType, x2_scale: Tensor) -> DType:
@@ -119,10 +138,7 @@ def quant_matmul(
         AclnnError: The chip would refuse the call.
         SocNotChosenError: No chip has been chosen.
     """
-    target = current_target()
     left, right = input_tensor(x1, "x1", x1_dtype), input_tensor(x2, "x2", x2_dtype)
-    entry = LOGICAL_NZ if right.desc.is_nz else LOGICAL_ND
-    flags = as_bool(transpose_x1, "transpose_x1"), as_bool(transpose_x2, "transpose_x2")
     result_dtype = as_dtype(out_dtype, "out_dtype")
     activations, weights = left.desc.dtype, right.desc.dtype
     int4_weight = weights in (INT4, INT32)
@@ -143,9 +159,18 @@ def quant_matmul(
     if int4_weight and left_scale is not None and left_scale.ndim == 1 and right_scale.ndim == 2:
         left_scale = _reshaped(left_scale, "x1_scale", (left_scale.size, 1))
 
-    # The call is checked against a description of the result, so that a bad one allocates nothing.
-    out = Tensor(describe(result_dtype, product_shape(entry, target, left.desc, right.desc, *flags)))
-    shift = _side_input(y_offset, "y_offset")
-    tensors = Arguments(left, right, left_scale, right_scale, output_scale, None, offset, shift, addend, out)
-    plan = plan_quant_matmul(entry, target, tensors, *flags, _group_size(group_size))
-    return plan.result() if isinstance(plan, QuantMatmulPlan) else Result("out", result_dtype, out.shape).allocate()
+    arguments: dict[str, Any] = {
+        "x1": left,
+        "x2": right,
+        "x1Scale": left_scale,
+        "x2Scale": right_scale,
+        "out": result_dtype,
+    }
+    if transpose_x1 is not False or transpose_x2 is not False:
+        arguments["transposeX1"] = as_bool(transpose_x1, "transpose_x1")
+        arguments["transposeX2"] = as_bool(transpose_x2, "transpose_x2")
+    if output_scale or offset or addend or y_offset is not None:
+        arguments.update(yScale=output_scale, x2Offset=offset, yOffset=_side_input(y_offset, "y_offset"), bias=addend)
+    if group_size is not None:
+        arguments["groupSize"] = as_group_size(group_size, "group_size")
+    return (_NZ if right.desc.is_nz else _ND).plan(arguments, allocate=True).compute()[0]

@@ -9,33 +9,19 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import input_tensor, numbers_as
-from quantemu.chips import ASCEND_950, current_target
+from quantemu.api.arrays import computed, input_tensor, numbers_as
 from quantemu.errors import AclnnError
 from quantemu.formats import INT32, DType
 from quantemu.ops.checks import check_dtype
-from quantemu.ops.plan import exactly
-from quantemu.ops.quantizers import (
-    BlockQuantizer,
-    DividingQuantizer,
-    DynamicQuantizer,
-    MultiplyingQuantizer,
-    MxQuantizer,
-    Quantizer,
-)
+from quantemu.ops.quantizers.block import BLOCK_QUANT
 from quantemu.ops.quantizers.codes import FLOAT_INPUTS
+from quantemu.ops.quantizers.dynamic import DYNAMIC_QUANT
 from quantemu.ops.quantizers.dynamic import INPUTS as DYNAMIC_INPUTS
+from quantemu.ops.quantizers.mx import MX_QUANT
+from quantemu.ops.quantizers.static import ASCEND_QUANT, QUANTIZE
 from quantemu.tensor import Tensor, as_dtype, as_ints, as_tensor
 
 Array = NDArray[Any]
-
-
-def _run(quantizer: Quantizer) -> list[Array]:
-    outputs = quantizer.allocate()
-    if quantizer.x.desc.size:
-        exactly(quantizer.fill, outputs)
-    outputs[0] = quantizer.results[0].logical(outputs[0])
-    return outputs
 
 
 def _values(x: Array, dtypes: Sequence[DType] = FLOAT_INPUTS) -> Tensor:
@@ -69,10 +55,17 @@ def _dynamic(
     quant_mode: str,
     dst_type_max: float,
 ) -> list[Array]:
-    chip, values = current_target().chip, _values(x, DYNAMIC_INPUTS)
-    smooth, groups = _vector(smooth_scales, "smooth_scales", values.dtype), _vector(group_index, "group_index", INT32)
-    dst_type = as_dtype(dtype, "dtype")
-    return _run(DynamicQuantizer(chip, values, smooth, groups, dst_type, symmetric, quant_mode, dst_type_max))
+    values = _values(x, DYNAMIC_INPUTS)
+    return computed(
+        DYNAMIC_QUANT,
+        x=values,
+        smoothScalesOptional=_vector(smooth_scales, "smooth_scales", values.dtype),
+        groupIndexOptional=_vector(group_index, "group_index", INT32),
+        dstType=as_dtype(dtype, "dtype"),
+        isSymmetrical=symmetric,
+        quantMode=quant_mode,
+        dstTypeMax=dst_type_max,
+    )
 
 
 def dynamic_quant(
@@ -125,9 +118,17 @@ def dynamic_mx_quant(
     a last axis of 2 is added. `scale_alg` 0 rounds a scale down, so the largest values may saturate; 1 (FP8) and
     2 (E2M1) round it up.
     """
-    current_target(only=ASCEND_950)
-    values, dst_type = input_tensor(x, "x"), as_dtype(dtype, "dtype")
-    y, scale = _run(MxQuantizer(values, axis, round_mode, dst_type, block_size, scale_alg, dst_type_max, max_low_bound))
+    y, scale = computed(
+        MX_QUANT,
+        x=input_tensor(x, "x"),
+        axis=axis,
+        roundModeOptional=round_mode,
+        dstType=as_dtype(dtype, "dtype"),
+        blocksize=block_size,
+        scaleAlg=scale_alg,
+        dstTypeMax=dst_type_max,
+        maxLowBound=max_low_bound,
+    )
     return y, scale
 
 
@@ -138,8 +139,9 @@ def dynamic_block_quant(
 
     A `min_scale` above 0 caps the scales at 1 / min_scale, whatever its name suggests.
     """
-    chip, values, dst_type = current_target().chip, input_tensor(x, "x"), as_dtype(dtype, "dtype")
-    y, scale = _run(BlockQuantizer(chip, values, min_scale, None, dst_type, *as_block(block), dst_type_max))
+    values, dst_type, (rows, columns) = input_tensor(x, "x"), as_dtype(dtype, "dtype"), as_block(block)
+    tile = {"rowBlockSize": rows, "colBlockSize": columns, "roundModeOptional": None}
+    y, scale = computed(BLOCK_QUANT, x=values, minScale=min_scale, dstType=dst_type, dstTypeMax=dst_type_max, **tile)
     return y, scale
 
 
@@ -158,10 +160,11 @@ def ascend_quant(
     `scale` and `offset` hold one value, or one for each index along `axis`, which is one of the last two. Python
     numbers are rounded to the dtype of x. A `dtype` of int32 means int4 values packed eight to an element.
     """
-    chip, values = current_target().chip, _values(x)
+    values = _values(x)
     scales = _static_scale(scale, values.dtype)
     offsets, dst_type = _vector(offset, "offset", scales.dtype), as_dtype(dtype, "dtype")
-    return _run(MultiplyingQuantizer(chip, values, scales, offsets, sqrt_mode, round_mode, dst_type, axis))[0]
+    attributes = {"sqrtMode": sqrt_mode, "roundMode": round_mode, "dstType": dst_type, "axis": axis}
+    return computed(ASCEND_QUANT, x=values, scale=scales, offset=offsets, **attributes)[0]
 
 
 def quantize(
@@ -172,7 +175,9 @@ def quantize(
     `scale` and `zero_point` hold one value, or one for each index along `axis`. Python numbers are rounded to the
     dtype of x for the scale, and must be integers for the zero point.
     """
-    chip, values = current_target().chip, _values(x)
+    values = _values(x)
     scales = _static_scale(scale, values.dtype)
     zero_points = _vector(zero_point, "zero_point", INT32)
-    return _run(DividingQuantizer(chip, values, scales, zero_points, as_dtype(dtype, "dtype"), axis))[0]
+    return computed(
+        QUANTIZE, x=values, scales=scales, zeroPoints=zero_points, dtype=as_dtype(dtype, "dtype"), axis=axis
+    )[0]

@@ -3,10 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import input_tensor, numbers_as
-from quantemu.chips import current_target
+from quantemu.api.arrays import computed, input_tensor, numbers_as
 from quantemu.formats import FP32
-from quantemu.ops.preparation.quant_param import QuantParams
+from quantemu.ops.preparation.quant_param import QUANT_PARAM
 from quantemu.tensor import Tensor
 
 
@@ -21,5 +20,5 @@ def trans_quant_param(scale: ArrayLike, offset: ArrayLike | None = None, *, roun
     A word keeps ten of a scale's fraction bits: `round_mode` 0 truncates and 1 rounds to nearest. `quant_matmul` packs
     float scales by itself, so this is for the mirror and for mode 1.
     """
-    chip, scales = current_target().chip, _vector(scale, "scale")
-    return QuantParams(chip, scales, None if offset is None else _vector(offset, "offset"), round_mode).words()
+    scales, offsets = _vector(scale, "scale"), None if offset is None else _vector(offset, "offset")
+    return computed(QUANT_PARAM, scale=scales, offset=offsets, roundMode=round_mode)[0]

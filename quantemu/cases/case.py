@@ -16,7 +16,7 @@ from quantemu.cases.tensors import CaseTensor
 from quantemu.errors import AclnnError
 from quantemu.io import StrPath as StrPath
 from quantemu.io.errors import InputError, unknown
-from quantemu.ops.plan import Plan, execute
+from quantemu.ops.plan import Plan
 from quantemu.tensor import Tensor
 
 
@@ -112,7 +112,7 @@ class Case:
     def run(self, fill: int = 0) -> dict[str, CaseTensor]:
         """Compute the outputs. Bytes that the operator leaves alone, as in rows that no expert owns, are `fill`."""
         plan, outputs = self.plan(fill)
-        execute(plan)
+        plan.run()
         return {name: replace(self.outputs[name], data=tensor.data) for name, tensor in outputs.items()}
 
     def _phase_one(self) -> tuple[Plan, dict[str, Tensor]]:

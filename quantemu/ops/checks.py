@@ -9,9 +9,10 @@ from quantemu.errors import AclnnError
 from quantemu.formats import DType, Format
 from quantemu.layouts import BLOCKED_FORMATS, Shape
 from quantemu.ops.plan import exact_arithmetic
-from quantemu.tensor import Tensor, as_float, as_int, as_tensor, required
+from quantemu.tensor import Tensor, TensorDesc, as_float, as_int, as_tensor, required
 
 T = TypeVar("T")
+Described = Tensor | TensorDesc
 
 
 def listed(choices: Collection[Any]) -> str:
@@ -33,7 +34,7 @@ def as_float32(value: Any, name: str) -> float:
         return float(np.float32(as_float(value, name)))
 
 
-def as_axis(value: Any, tensor: Tensor, name: str) -> int:
+def as_axis(value: Any, tensor: Described, name: str) -> int:
     """Return the `axis` argument counted from the first axis of `tensor`, which is called `name`."""
     axis, rank = as_int(value, "axis"), tensor.ndim
     if not -rank <= axis < rank:
@@ -48,45 +49,45 @@ def check_choice(value: T, name: str, choices: Collection[T], when: str = "") ->
     return value
 
 
-def check_dtype(tensor: Tensor, name: str, dtypes: Collection[DType], when: str = "") -> None:
-    if tensor.desc.dtype not in dtypes:
-        check_choice(tensor.desc.dtype, f"the dtype of {name}", dtypes, when)
+def check_dtype(tensor: Described, name: str, dtypes: Collection[DType], when: str = "") -> None:
+    if tensor.dtype not in dtypes:
+        check_choice(tensor.dtype, f"the dtype of {name}", dtypes, when)
 
 
-def check_rank(tensor: Tensor, name: str, lowest: int, highest: int | None = None) -> None:
+def check_rank(tensor: Described, name: str, lowest: int, highest: int | None = None) -> None:
     highest = lowest if highest is None else highest
-    if not lowest <= len(tensor.desc.shape) <= highest:
+    if not lowest <= len(tensor.shape) <= highest:
         ranks = lowest if lowest == highest else f"{lowest} to {highest}"
         raise AclnnError(f"{name} must have rank {ranks}, got shape {tensor.shape}")
 
 
-def check_shape(tensor: Tensor, name: str, shape: Shape, meaning: str = "") -> None:
-    if tensor.desc.shape != shape:
+def check_shape(tensor: Described, name: str, shape: Shape, meaning: str = "") -> None:
+    if tensor.shape != shape:
         raise AclnnError(f"{name} must have shape {meaning}{meaning and ' = '}{shape}, got {tensor.shape}")
 
 
-def check_storage(tensor: Tensor, name: str, shape: Shape, when: str = "") -> None:
-    if tensor.desc.storage_shape != shape:
+def check_storage(tensor: Described, name: str, shape: Shape, when: str = "") -> None:
+    if tensor.storage_shape != shape:
         raise AclnnError(f"{name} must have storage shape {shape}{when and ' '}{when}, got {tensor.storage_shape}")
 
 
-def check_format(tensor: Tensor, name: str, *formats: Format) -> None:
-    if tensor.desc.format not in formats:
-        check_choice(tensor.desc.format, f"the format of {name}", formats)
+def check_format(tensor: Described, name: str, *formats: Format) -> None:
+    if tensor.format not in formats:
+        check_choice(tensor.format, f"the format of {name}", formats)
 
 
-def check_unblocked(tensor: Tensor, name: str) -> None:
+def check_unblocked(tensor: Described, name: str) -> None:
     """Refuse FRACTAL_NZ and its kin. Plain labels, such as NCL, count as ND."""
-    if tensor.desc.format in BLOCKED_FORMATS:
+    if tensor.format in BLOCKED_FORMATS:
         raise AclnnError(f"the format of {name} must be ACL_FORMAT_ND, got {tensor.format.name}")
 
 
-def check_not_empty(tensor: Tensor, name: str) -> None:
-    if not tensor.desc.size:
+def check_not_empty(tensor: Described, name: str) -> None:
+    if not tensor.size:
         raise AclnnError(f"{name} must not be empty, got shape {tensor.shape}")
 
 
-def check_contiguous(tensor: Tensor, name: str) -> None:
+def check_contiguous(tensor: TensorDesc, name: str) -> None:
     """Refuse a strided descriptor. A bare array is read by logical index, so its strides don't matter."""
-    if not (tensor.desc.from_numpy or tensor.desc.is_contiguous):
+    if not (tensor.from_numpy or tensor.is_contiguous):
         raise AclnnError(f"{name} must be contiguous, got shape {tensor.shape} with strides {tensor.strides}")

@@ -1,40 +1,206 @@
-"""What phase 1 of every operator produces, and how it is run."""
+"""What phase 1 of every operator produces, and the one way to run it."""
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from math import prod
 from types import FrameType
-from typing import Protocol, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantemu import _kernels
 from quantemu.errors import QuantemuWarning
-from quantemu.jobs import Bytes
+from quantemu.formats import ELEMENTS, FP32, DType
+from quantemu.jobs import Bytes, Floats, Job
+from quantemu.layouts import Shape, unpack_nibbles
+from quantemu.tensor import OutputBuffer, Tensor, TensorDesc
+from quantemu.tensor.data import LARGEST_SIZE
 
-A = TypeVar("A")
-T = TypeVar("T")
+Array = NDArray[Any]
+Divide = Callable[[Any, Any], Any]
+
+_SMALL_WORKSPACE = 1 << 16  # up to here, allocating costs less than testing for overlap
 
 
-class Plan(Protocol):
-    """A checked call. It holds its tensors and reads their data only when it runs, which may be many times."""
+class Result(NamedTuple):
+    """One output's dtype and shape."""
+
+    dtype: DType
+    shape: Shape
+    carries: DType | None = None  # the 4-bit dtype of which each 32-bit element holds eight codes
+
+    def allocate(self, zeros: bool = False) -> Array:
+        """Return an array for a kernel to fill, with 4-bit codes two to a byte."""
+        element, shape = ELEMENTS[self.dtype], self.shape
+        make = np.zeros if zeros else np.empty
+        try:
+            if element.bits == 4:
+                return make((*shape[:-1], shape[-1] // 2), np.uint8)
+            return make(shape, element.array_type)
+        except ValueError:
+            if prod(filter(None, shape)) < LARGEST_SIZE:
+                raise
+        raise MemoryError(f"a result of shape {shape} is too large to allocate")
+
+    def logical(self, filled: Array) -> Array:
+        """Return an array from `allocate` with one value to an element."""
+        element = ELEMENTS[self.dtype]
+        return unpack_nibbles(filled).view(element.array_type) if element.bits == 4 else filled
+
+
+class Run:
+    """The data of one run, by key. Every input that is read is known to fit its buffer."""
+
+    __slots__ = ("cut_scales", "divide", "inputs", "outputs")
+
+    def __init__(
+        self, inputs: dict[str, Any], outputs: dict[str, Array], divide: Divide = np.divide, cut_scales: bool = True
+    ) -> None:
+        self.inputs = inputs  # a Tensor, or a list of them
+        self.outputs = outputs  # in the form of `Result.allocate`
+        # Diagnosis asks what if: a divide that works out a scale were off, or Fixpipe kept all of a scale's bits.
+        self.divide, self.cut_scales = divide, cut_scales
+
+    def array(self, key: str) -> Array:
+        array: Array = self.inputs[key].array(key)
+        return array
+
+    def floats(self, key: str) -> Floats:
+        tensor = self.inputs[key]
+        array: Floats = tensor.array(key)
+        return array if tensor.desc.dtype is FP32 else array.astype(np.float32)
+
+
+def no_jobs(run: Run) -> Iterable[Job]:
+    return ()
+
+
+class Schedule(NamedTuple):
+    """What an operator's check returns. The default has nothing to do.
+
+    `jobs` may be a generator, which is resumed once its last job has run. It must raise before any job that writes to
+    an output. It runs in IEEE mode, with NumPy's floating-point errors ignored.
+    """
+
+    jobs: Callable[[Run], Iterable[Job]] = no_jobs
+    workspace_size: int = 0
+    mode: str = ""  # the name of the Mode that the call is in
+    writes_all: bool = True  # False if some elements may keep their bytes, as in rows that no expert owns
+    contiguous: bool = True  # False if outputs need only have a dense last axis
+
+
+class Checked(NamedTuple):
+    """A legal call, without its data."""
+
+    schedule: Schedule
+    inputs: Mapping[str, Any]  # the layout of each, or a tuple of them; None for one that is never read
+    outputs: Mapping[str, TensorDesc]  # those that the caller gave
+    results: Mapping[str, Result]
+    warnings: tuple[str, ...]
+
+
+def _bound(tensor: Tensor, layout: TensorDesc, name: str) -> Tensor:
+    """Return the tensor as phase 1 saw it, even if its descriptor has been changed since."""
+    if tensor.desc is not layout:
+        tensor = Tensor(layout, tensor.data)
+    if tensor.data is None or not layout.is_array:
+        tensor.checked_data(name)
+    return tensor
+
+
+class Plan:
+    """A checked call with its tensors, whose data it reads only when it runs, which may be many times."""
+
+    __slots__ = ("checked", "tensors")
+
+    def __init__(self, checked: Checked, tensors: dict[str, Any]) -> None:
+        self.checked, self.tensors = checked, tensors
 
     @property
     def workspace_size(self) -> int:
-        """Bytes of scratch memory that `run` can use."""
+        return self.checked.schedule.workspace_size
 
-    def run(self, workspace: Bytes | None) -> None:
-        """Write the outputs, or raise before writing any. With no workspace, allocate what is needed."""
+    @property
+    def mode(self) -> str:
+        return self.checked.schedule.mode
+
+    @property
+    def results(self) -> Mapping[str, Result]:
+        return self.checked.results
+
+    def allocate(self) -> list[Array]:
+        """Return new outputs. What the call won't write is zero."""
+        schedule = self.checked.schedule
+        zeros = not schedule.writes_all or schedule.jobs is no_jobs
+        return [result.allocate(zeros) for result in self.checked.results.values()]
+
+    def compute(self, outputs: list[Array] | None = None) -> list[Array]:
+        """Run into new arrays, or into `outputs` of that form, which overlap nothing. Return them."""
+        outputs = self.allocate() if outputs is None else outputs
+        if self.checked.schedule.jobs is not no_jobs:
+            self._execute(self._inputs(), outputs, None)
+        return outputs
+
+    def run(self, workspace: Bytes | None = None) -> None:
+        """Write the caller's outputs, or raise before writing any. With no workspace, allocate what is needed."""
+        schedule = self.checked.schedule
+        if schedule.jobs is no_jobs:
+            return
+        inputs = self._inputs()
+        others = [(key, t) for key, given in inputs.items() for t in (given if type(given) is list else (given,)) if t]
+        buffers = []
+        for key, layout in self.checked.outputs.items():
+            tensor = _bound(self.tensors[key], layout, key)
+            buffers.append(OutputBuffer(tensor, key, others, schedule.contiguous, keep=not schedule.writes_all))
+            others.append((key, tensor))
+        self._execute(inputs, [buffer.array for buffer in buffers], _usable(workspace, others))
+        for buffer in buffers:
+            buffer.flush()
+
+    def jobs(self, outputs: list[Array] | None = None, **what_if: Any) -> Iterator[Job]:
+        """Yield each job, and run it when the next is asked for. They write as `compute` does; `what_if` is Run's."""
+        if self.checked.schedule.jobs is no_jobs:
+            return
+        run = Run(self._inputs(), dict(zip(self.results, outputs or self.allocate(), strict=True)), **what_if)
+        with exact_arithmetic():
+            jobs = iter(self.checked.schedule.jobs(run))
+            job = next(jobs, None)
+        while job is not None:
+            yield job
+            with exact_arithmetic():
+                _kernels.run_job(job)
+                job = next(jobs, None)
+
+    def _inputs(self) -> dict[str, Any]:
+        inputs = {}
+        for key, layout in self.checked.inputs.items():
+            given = self.tensors[key]
+            if type(layout) is tuple:
+                given = [member and _bound(member, own, key) for member, own in zip(given, layout, strict=True)]
+            elif layout is not None:
+                given = _bound(given, layout, key)
+            elif type(given) is list or given.data is None:
+                continue
+            else:  # the chip never reads it, but data that is there must fit like any other
+                given.checked_data(key)
+            inputs[key] = given
+        return inputs
+
+    def _execute(self, inputs: dict[str, Any], outputs: Sequence[Array], workspace: Bytes | None) -> None:
+        checked = self.checked
+        with _kernels.ieee_mode(), np.errstate(all="ignore"):
+            for job in checked.schedule.jobs(Run(inputs, dict(zip(checked.results, outputs, strict=True)))):
+                _kernels.run_job(job, workspace)
 
 
-class NothingToDo:
-    """The plan of a call whose outputs are empty."""
-
-    workspace_size = 0
-
-    def run(self, workspace: Bytes | None) -> None:
-        pass
+def _usable(workspace: Bytes | None, tensors: Iterable[tuple[str, Tensor]]) -> Bytes | None:
+    """Return `workspace`, or None, which has the kernel allocate its own, if it may overlap one of `tensors`."""
+    if workspace is None or len(workspace) <= _SMALL_WORKSPACE:
+        return None
+    return None if any(np.may_share_memory(workspace, tensor.data) for _, tensor in tensors) else workspace
 
 
 @contextmanager
@@ -42,17 +208,6 @@ def exact_arithmetic() -> Iterator[None]:
     """Compute by IEEE 754 and in silence, whatever floating-point mode and NumPy error settings the caller is in."""
     with _kernels.ieee_mode(), np.errstate(all="ignore"):
         yield
-
-
-def exactly(function: Callable[[A], T], argument: A) -> T:
-    """Call a function as if inside `exact_arithmetic`, whose generator is too slow for the path of every call."""
-    with _kernels.ieee_mode(), np.errstate(all="ignore"):
-        return function(argument)
-
-
-def execute(plan: Plan, workspace: Bytes | None = None) -> None:
-    """Run a plan."""
-    exactly(plan.run, workspace)
 
 
 def warn(message: str) -> None:

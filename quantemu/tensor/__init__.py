@@ -5,6 +5,7 @@ from quantemu.tensor.arguments import (
     as_bool,
     as_dtype,
     as_float,
+    as_group_size,
     as_int,
     as_ints,
     as_str,
@@ -13,7 +14,7 @@ from quantemu.tensor.arguments import (
     required,
 )
 from quantemu.tensor.data import Tensor, as_bytes
-from quantemu.tensor.descriptor import TensorDesc, describe, dtype_of, pending_nz
+from quantemu.tensor.descriptor import TensorDesc, describe, dtype_of, pending_nz, relabelled
 from quantemu.tensor.output import OutputBuffer
 from quantemu.tensor.weight import NzWeight
 
@@ -27,6 +28,7 @@ __all__ = [
     "as_bytes",
     "as_dtype",
     "as_float",
+    "as_group_size",
     "as_int",
     "as_ints",
     "as_str",
@@ -35,5 +37,6 @@ __all__ = [
     "describe",
     "dtype_of",
     "pending_nz",
+    "relabelled",
     "required",
 ]

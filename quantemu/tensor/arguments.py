@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, E8M0, ELEMENTS, FP16, FP32, HIF8, UINT8, DType
+from quantemu.layouts import pack_group_size
 from quantemu.tensor.data import Tensor
 from quantemu.tensor.descriptor import DTYPES_BY_NAME, describe_array, dtype_of
 from quantemu.tensor.weight import NzWeight
@@ -97,6 +98,16 @@ def as_ints(value: Any, name: str) -> tuple[int, ...]:
     if not isinstance(value, tuple | list | range):
         raise _wrong_type(name, "a sequence of integers", value)
     return tuple([as_int(item, name) for item in value])
+
+
+def as_group_size(value: Any, name: str) -> int:
+    """Accept a packed groupSize, or its fields (gM, gN, gK)."""
+    if isinstance(value, int | np.integer):
+        return as_int(value, name)
+    fields = as_ints(value, name)
+    if len(fields) != 3 or not all(0 <= field <= 0xFFFF for field in fields):
+        raise AclnnError(f"{name} must be (gM, gN, gK), each from 0 to 65535, got {fields}")
+    return pack_group_size(*fields)
 
 
 def as_bool(value: Any, name: str) -> bool:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import ELEMENTS, DType, Format
 from quantemu.layouts import Shape, unpack_nibbles
-from quantemu.tensor.descriptor import TensorDesc, describe, dtype_of
+from quantemu.tensor.descriptor import TensorDesc, dtype_of
 
 _BYTE = np.dtype(np.uint8)
 LARGEST_SIZE = 2**60  # NumPy can't describe an array of 8-byte elements from here on
@@ -89,10 +89,6 @@ class Tensor:
                 )
         self.data = None if buffer is None else as_bytes(buffer, name)
 
-    def dense(self, shape: Shape) -> "Tensor":
-        """Return the contiguous ND tensor of `shape` that begins at this one's offset. Not for bare arrays."""
-        return Tensor(describe(self.desc.dtype, shape, None, self.desc.offset), self.data)
-
     def checked_data(self, name: str) -> NDArray[Any]:
         """Return the data, once it is known to hold every element."""
         data, desc = self.data, self.desc
@@ -115,7 +111,7 @@ class Tensor:
         data, desc = self.checked_data(name), self.desc
         if not desc.is_array:
             return data
-        if desc.foreign:
+        if desc.needs_copy:
             copy = np.empty(desc.byte_range[1], _BYTE)
             native = np.ndarray(desc.shape, desc.array_type, copy, desc.offset * data.itemsize, desc.byte_strides)
             native[...] = self.array(name)
@@ -130,11 +126,11 @@ class Tensor:
 
         It is a view, unless the data is byte-swapped or is 4-bit and packed. HiFloat8 and E1M2 come as uint8 codes.
         """
-        if self.desc.ready and self.data is not None:
+        if self.desc.is_native_view and self.data is not None:
             return self.data
         data, desc = self.checked_data(name), self.desc
         if desc.is_array:
-            if desc.foreign:
+            if desc.needs_copy:
                 patterns = np.dtype(f"u{data.itemsize}")
                 data = data.view(patterns.newbyteorder(data.dtype.byteorder)).astype(patterns)
             return data.view(desc.array_type)

@@ -45,9 +45,13 @@ class TensorDesc:
     bits: int  # that an element takes in memory; 8 for an array of 4-bit values
     from_numpy: bool = False  # an array or an NzWeight: read by logical index, without the chip's stride quirks
     is_array: bool = False  # the data is an array of this shape rather than a flat buffer
-    foreign: bool = False  # that array is byte-swapped or its strides split elements, so its bytes need a copy
-    ready: bool = False  # that array is not foreign and has `array_type`, so it is read just as it is
+    needs_copy: bool = False  # that array is byte-swapped, or its strides split elements
+    is_native_view: bool = False  # that array needs no copy and has `array_type`, so it is read just as it is
     nz_pending: bool = False  # checked as the NZ tensor it is labelled as, but the data still follows the strides
+
+    @cached_property
+    def ndim(self) -> int:
+        return len(self.shape)
 
     @cached_property
     def size(self) -> int:
@@ -112,6 +116,11 @@ class TensorDesc:
         positions = sum(np.ix_(*(np.arange(length) * stride for stride, length in axes)))
         return bool(np.unique(positions).size < self.size)
 
+    @cached_property
+    def storage(self) -> "TensorDesc":
+        """An NZ tensor's fractals as an ND tensor, and any other tensor as it is."""
+        return describe(self.dtype, self.storage_shape, None, self.offset) if self.holds_nz else self
+
     def __str__(self) -> str:
         return f"{self.dtype.name} {self.shape}"
 
@@ -145,6 +154,11 @@ def pending_nz(desc: TensorDesc, storage_shape: Shape, format: Format = Format.A
     return replace(desc, format=format, storage_shape=storage_shape, nz_pending=True)
 
 
+def relabelled(desc: TensorDesc, dtype: DType) -> TensorDesc:
+    """Say what an array of uint8 codes holds."""
+    return replace(desc, dtype=dtype)
+
+
 @lru_cache(DESC_CACHE, typed=True)
 def describe_array(
     array_dtype: np.dtype[Any], shape: Shape, byte_strides: Shape, dtype: DType | None = None
@@ -155,7 +169,7 @@ def describe_array(
     strides = tuple(stride // width for stride in byte_strides) if whole else contiguous_strides(shape)
     offset = -sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True) if stride < 0 < length)
     dtype = dtype_of(array_dtype) if dtype is None else dtype
-    foreign = not (whole and array_dtype.isnative)
+    needs_copy = not (whole and array_dtype.isnative)
     return TensorDesc(
         dtype,
         shape,
@@ -166,6 +180,6 @@ def describe_array(
         8 * width,
         from_numpy=True,
         is_array=True,
-        foreign=foreign,
-        ready=not foreign and dtype in ELEMENTS and array_dtype == element_type(dtype),
+        needs_copy=needs_copy,
+        is_native_view=not needs_copy and dtype in ELEMENTS and array_dtype == element_type(dtype),
     )

@@ -14,31 +14,30 @@ _OVERLAP_EFFORT = 10**6  # the exact test is NP-hard, so it gets a budget
 
 
 class OutputBuffer:
-    """An array that a kernel fills for an ND tensor: `with OutputBuffer(y, "y", others) as array`.
+    """An `array` that a kernel fills for an ND tensor. Making one writes nothing, so make all before filling any.
 
     The array has the tensor's shape and a dense last axis, and is C-contiguous if `contiguous` is set. A 4-bit dtype
     comes as uint8 with the last axis, which must be even, halved. It is the tensor's own memory where that will do;
-    otherwise it is a temporary, copied over when the block ends without an error. Making one writes nothing,
-    so make all of a call's before filling any.
+    otherwise it is a temporary that `flush` copies over, and that starts with the tensor's values if `keep` is set.
 
     `others` names the call's other tensors, none of which the output may overlap.
     """
 
-    __slots__ = ("_staged_for", "array")
+    __slots__ = ("_keep", "_staged_for", "array")
 
     def __init__(
         self,
         tensor: Tensor,
         name: str,
         others: Iterable[tuple[str, Tensor | None]] = (),
-        *,
         contiguous: bool = False,
+        keep: bool = False,
     ) -> None:
         data, desc = tensor.checked_data(name), tensor.desc
         flags = data.flags
         if not flags.writeable:
             raise AclnnError(f"{name} must be writable, got a read-only buffer")
-        direct = not desc.foreign
+        direct = not desc.needs_copy
         if not desc.is_contiguous:
             if desc.overlaps_itself:
                 raise AclnnError(f"{name} must not overlap itself, got shape {desc.shape} with strides {desc.strides}")
@@ -63,14 +62,14 @@ class OutputBuffer:
             return
         else:
             self.array = np.empty(desc.shape, desc.array_type)
-        self._staged_for = tensor
+        self._staged_for, self._keep = tensor, keep
+        if keep:
+            values = tensor.array(name)
+            self.array[...] = pack_nibbles(values) if desc.is_four_bit else values
 
-    def __enter__(self) -> NDArray[Any]:
-        return self.array
-
-    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
-        if self._staged_for is not None and error_type is None:
-            _copy_to(self._staged_for, self.array)
+    def flush(self) -> None:
+        if self._staged_for is not None:
+            _copy_to(self._staged_for, self.array, self._keep)
 
 
 def _apart(tensor: Tensor, name: str, other: Tensor, other_name: str) -> bool:
@@ -84,7 +83,7 @@ def _apart(tensor: Tensor, name: str, other: Tensor, other_name: str) -> bool:
     return True
 
 
-def _copy_to(tensor: Tensor, staged: NDArray[Any]) -> None:
+def _copy_to(tensor: Tensor, staged: NDArray[Any], keep: bool) -> None:
     data, desc = tensor.checked_data("output"), tensor.desc
     if not desc.size:
         return
@@ -95,6 +94,9 @@ def _copy_to(tensor: Tensor, staged: NDArray[Any]) -> None:
         codes = unpack_nibbles(span)
         tensor.nibbles(codes)[...] = staged
         span[...] = pack_nibbles(codes)
+    elif desc.is_four_bit and keep:  # a row that wasn't written keeps even its unused high nibbles
+        codes = data.view(np.uint8)
+        np.copyto(codes, staged, where=(staged != codes & 0xF).any(-1, keepdims=True))
     else:
         target = data if desc.is_array else tensor.array("output")
         patterns = np.dtype(f"u{target.itemsize}")

@@ -94,4 +94,4 @@ def test_wrapping_nz_bytes(name, value):
 def test_old_entries_name_a_wrong_type_as_their_signature_does():
     with soc(A2):
         aclnn.aclnnQuantMatmulV4GetWorkspaceSize(X1, X2, np.ones(8, F32), None, [1.0], None, False, False, X)
-    assert "(pertokenScaleOptional) must be an aclTensor" in aclnn.aclGetRecentErrMsg()
+    assert "pertokenScaleOptional must be an aclTensor" in aclnn.aclGetRecentErrMsg()

@@ -86,7 +86,7 @@ def test_gelu_times_a_gate():
         np.float16,
     ).T
     call, outputs = Experts.with_sums(x), (unwritten(E4M3, (1, 64)), unwritten(E8M0, (1, 1, 2)))
-    job = getattr(aclnn, f"{OPERATOR}GetWorkspaceSize")(*call.arguments(*outputs))[1].plan().job()
+    job = next(getattr(aclnn, f"{OPERATOR}GetWorkspaceSize")(*call.arguments(*outputs))[1].plan().jobs())
     activations = gelu_quotient(evaluate(job._replace(steps=()), next(windows(job))))[:, : len(x)]
     np.testing.assert_array_equal((gate * activations[0]).astype(np.float16), product)
     wanted, _ = mx_quantize(activations.astype(ml_dtypes.bfloat16), E4M3, 0)

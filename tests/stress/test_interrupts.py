@@ -13,7 +13,7 @@ import quantemu
 from quantemu import _kernels
 from quantemu.formats import E5M2, FP16, INT8
 from quantemu.jobs import CastFloat, ConvertJob, CubeSum, IntegerSum, MatmulJob, Operand
-from quantemu.ops.quantizers.base import find_extremes
+from quantemu.ops.quantizers.codes import extremes_job
 
 K = 2**16
 ONES = np.broadcast_to(np.ones(K, np.float32), (1, 2**22, K))
@@ -41,7 +41,7 @@ LONG_CALLS = {
     "truncating": lambda: product(E5M2, CubeSum("truncating"), 1024, 2**14),
     "rounded": lambda: product(E5M2, CubeSum("rounded"), 1024, 2**14),
     "convert": lambda: _kernels.convert(ConvertJob(ONES, (), CastFloat(FP16), output(*ONES.shape[1:]))),
-    "extremes": lambda: find_extremes(ONES, (), ONES.shape[1:]),
+    "extremes": lambda: _kernels.run_job(extremes_job(ONES, (), ONES.shape[1:])),
     "quant_matmul": public_product,
 }
 
@@ -73,5 +73,5 @@ def test_ctrl_c_stops_a_long_call(press_ctrl_c, call, threads):
         with pytest.raises(KeyboardInterrupt):
             LONG_CALLS[call]()
         assert (time.process_time() - press_ctrl_c[0]) / threads < 1.5
-        highest, _ = find_extremes(ONES[:, :64], (), (64, K))
-    assert highest.item() == 1, "the next call must work"
+        _kernels.run_job(job := extremes_job(ONES[:, :64], (), (64, K)))
+    assert job.out[0].item() == 1, "the next call must work"

@@ -9,12 +9,17 @@ from quantemu.tensor import OutputBuffer, Tensor, as_tensor, describe
 VALUES = np.arange(-6, 6).reshape(3, 4).astype(INT4)
 
 
+def write_values(tensor):
+    output = OutputBuffer(tensor, "y")
+    output.array[...] = pack_int4(VALUES, np.uint8)
+    output.flush()
+
+
 @pytest.mark.parametrize(("strides", "offset"), [((4, 1), 0), ((6, 1), 2), ((5, 1), 0), ((4, 1), 1), ((-1, 4), 5)])
 def test_packed_nibbles_leave_their_neighbours(strides, offset):
     data = np.full(10, 0x77, np.uint8)
     tensor = Tensor(describe(DType.ACL_INT4, (3, 4), strides, offset), data)
-    with OutputBuffer(tensor, "y") as array:
-        array[...] = pack_int4(VALUES, np.uint8)
+    write_values(tensor)
     wanted = np.full(20, 7)
     wanted[offset + np.tensordot(strides, np.indices((3, 4)), 1)] = VALUES.astype(int)
     np.testing.assert_array_equal(unpack_int4(data).astype(int), wanted)
@@ -23,8 +28,7 @@ def test_packed_nibbles_leave_their_neighbours(strides, offset):
 
 def test_an_unpacked_array_gets_one_value_to_an_element():
     values = np.zeros_like(VALUES, order="F")
-    with OutputBuffer(as_tensor(values, "y"), "y") as array:
-        array[...] = pack_int4(VALUES, np.uint8)
+    write_values(as_tensor(values, "y"))
     np.testing.assert_array_equal(values, VALUES)
 
 
@@ -42,10 +46,10 @@ def test_rows_with_gaps_are_written_in_place_unless_contiguity_is_asked_for():
     assert OutputBuffer(as_tensor(rows, "y"), "y", contiguous=True).array.flags.c_contiguous
 
 
-def test_an_error_discards_the_temporary():
+def test_a_temporary_reaches_the_tensor_only_when_flushed():
     columns = np.zeros((3, 4), order="F")
     output = OutputBuffer(as_tensor(columns, "y"), "y")
     output.array[...] = 1
-    with pytest.raises(KeyError), output:
-        raise KeyError
     assert not columns.any()
+    output.flush()
+    assert columns.all()

@@ -18,29 +18,30 @@ from quantemu.cases.tensors import CaseTensor, last_matrix_axis
 from quantemu.chips import ASCEND_910B
 from quantemu.formats import BF16, INT4, INT8, INT32, DType
 from quantemu.io.errors import InputError
-from quantemu.ops.quant_matmul.entries import ENTRIES, V5, WEIGHT_NZ
-from quantemu.ops.quant_matmul.rows import ROWS, Row, Scaling, pack_group_size, unpack_group_size
+from quantemu.layouts import pack_group_size, unpack_group_size
+from quantemu.ops.quant_matmul import modes
+from quantemu.ops.quant_matmul.modes import SUPPORTED, V3, V4, V5, WEIGHT_NZ, MatmulMode, Scaling
 
 _OLD_NAMES = {"x2Scale": "scale", "x2Offset": "offset", "x1Scale": "pertokenScaleOptional"}  # in V3 and V4
 _CARRIED = 8  # INT4 values in an INT32
 
 
-def _operator(row: Row, request: Request) -> Operator:
+def _operator(row: MatmulMode, request: Request) -> Operator:
     nz = bool(request.nz)
-    name = (WEIGHT_NZ if nz else V5).name if request.operator is None else find_operator(request.operator).name
-    takers = [entry.name for entry in ENTRIES if row.number in entry.offer(request.chip, nz).rows]
+    name = (WEIGHT_NZ if nz else V5) if request.operator is None else find_operator(request.operator).name
+    takers = [v for v in (V5, WEIGHT_NZ, V4, V3) if row.name in SUPPORTED.get((v, request.chip, nz), ())]
     if name not in takers:
         others = f"; these do: {', '.join(takers)}" if takers else ", nor does another call"
-        raise InputError(f"{name} doesn't take {row.mode} with an {'NZ' if nz else 'ND'} x2 on {request.chip}{others}")
+        raise InputError(f"{name} doesn't take {row.name} with an {'NZ' if nz else 'ND'} x2 on {request.chip}{others}")
     return OPERATORS[name]
 
 
-def _needs_chip_form(row: Row, request: Request) -> bool:
+def _needs_chip_form(row: MatmulMode, request: Request) -> bool:
     """Whether the chip's code takes less than its manual: only with a bias, a transposed x2 and a bfloat16 output."""
     return row.scaling is Scaling.BLOCK and request.chip is ASCEND_910B
 
 
-def _dtypes(row: Row, request: Request, names: dict[str, str]) -> dict[str, DType]:
+def _dtypes(row: MatmulMode, request: Request, names: dict[str, str]) -> dict[str, DType]:
     asked = [request.dtypes.get(name) for name in ("x1", "x2")]
     pairs = [pair for pair in row.pairs if all(want in (None, got) for want, got in zip(asked, pair, strict=True))]
     if not pairs:
@@ -49,7 +50,7 @@ def _dtypes(row: Row, request: Request, names: dict[str, str]) -> dict[str, DTyp
     out = request.dtype("out", sorted(row.out, key=lambda dtype: dtype is not BF16))
     with_bias = _needs_chip_form(row, request) if request.bias is None else request.bias
     if with_bias and row.bias == (None,):
-        raise InputError(f"{row.mode} takes no bias")
+        raise InputError(f"{row.name} takes no bias")
     biases = (None, out) if row.is_a8w4 and len(row.bias) > 1 else row.bias
     choices = {
         "x1Scale": row.x1_scale,
@@ -77,7 +78,7 @@ def _weight(codes: NDArray[Any], left: DType, dtype: DType, nz: bool) -> CaseTen
     return CaseTensor.from_array(codes, dtype, c0=nz_block(dtype, left) if nz else 0)
 
 
-def _build(any_chip: Row, request: Request) -> Case:
+def _build(any_chip: MatmulMode, request: Request) -> Case:
     row = any_chip.on(request.chip)
     operator = _operator(row, request)
     names = _OLD_NAMES if "scale" in operator.inputs else {}
@@ -112,9 +113,9 @@ def _build(any_chip: Row, request: Request) -> Case:
     )
 
 
-def _choices(row: Row) -> tuple[str, ...]:
+def _choices(row: MatmulMode) -> tuple[str, ...]:
     common = ("m", "k", "n", "batch", "nz", "transpose_x1", "transpose_x2", "bias", "operator")
     return (*common, "per_tensor") if row.scaling is Scaling.CHANNEL and not row.is_a8w4 else common
 
 
-MODES = [Mode(row.mode, row.title, row.chips, _choices(row), partial(_build, row)) for row in ROWS]
+MODES = [Mode(row.name, row.title, row.chips, _choices(row), partial(_build, row)) for row in modes.MODES]

@@ -11,7 +11,7 @@ from quantemu.cases.modes.operands import peak, quantize, quantize_mx, rounded, 
 from quantemu.cases.random_data import nearest
 from quantemu.formats import E4M3, FP16, FP32, INT4, INT8, INT32, DType, code_values
 from quantemu.jobs import MX_BLOCK, OFFSET_GROUP, SCALE_BLOCK, Floats
-from quantemu.ops.quant_matmul.rows import WORD, Row, Scaling
+from quantemu.ops.quant_matmul.modes import WORD, MatmulMode, Scaling
 from quantemu.ops.scale_words import build_scale_words
 
 Codes = dict[str, NDArray[Any]]
@@ -20,7 +20,7 @@ _OUTPUT_STEP = np.float32(4 / 127)  # an INT8 output spans four standard deviati
 
 @dataclass(frozen=True)
 class Layer:
-    row: Row
+    row: MatmulMode
     dtypes: Mapping[str, DType]  # of the tensors that are present
     x: Floats
     w: Floats

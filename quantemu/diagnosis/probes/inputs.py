@@ -15,8 +15,7 @@ from quantemu.chips import ASCEND_950
 from quantemu.diagnosis.nudges import NUDGES, nudged_gelu
 from quantemu.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP32, HIF8, INT32, DType
 from quantemu.jobs import MX_BLOCK, Floats, MxRule, Quantize, ScaleRule
-from quantemu.layouts import pair_mx_scales
-from quantemu.ops.quant_matmul.rows import pack_group_size
+from quantemu.layouts import pack_group_size, pair_mx_scales
 from quantemu.ops.scale_words import build_scale_words
 from quantemu.reference.mx import quantize_blocks
 

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
 from quantemu.errors import AclnnError, Status
-from quantemu.formats import BF16, E2M1, E4M3, E8M0, ELEMENTS, FP16, FP32, HIF8, INT8, INT32, UINT8, DType, Format
-from quantemu.jobs import Bytes
+from quantemu.formats import BF16, E2M1, E4M3, E8M0, FP16, FP32, HIF8, INT8, INT32, UINT8, DType, Format
+from quantemu.jobs import Bytes, Job
 from quantemu.layouts import (
     NZ_FORMATS,
     NZ_ROWS,
@@ -16,13 +16,16 @@ from quantemu.layouts import (
     ceil_div,
     contiguous_strides,
     nd_to_nz,
+    nz_block_width,
     nz_shape,
     nz_to_nd,
     swapped,
 )
 from quantemu.ops.checks import check_choice, check_contiguous, check_dtype, check_rank, check_shape, check_storage
-from quantemu.ops.preparation.storing import storage_of, store
-from quantemu.tensor import Tensor
+from quantemu.ops.operator import Call, Operator, TensorRole, tensor_in, tensor_out
+from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.preparation import store
+from quantemu.tensor import TensorDesc, describe, required
 
 _ND, _NZ = Format.ACL_FORMAT_ND, Format.ACL_FORMAT_FRACTAL_NZ
 _C0_16, _C0_32 = Format.ACL_FORMAT_FRACTAL_NZ_C0_16, Format.ACL_FORMAT_FRACTAL_NZ_C0_32
@@ -42,13 +45,10 @@ _FOR_BYTES, _FOR_HALVES = Fractal(32, _C0_32, (2, 3)), Fractal(16, _C0_16, (2, 3
 
 # By chip, source dtype and additionalDtype, which is that of the activations that the weight will meet.
 FRACTALS: dict[Chip, dict[DType, dict[DType, Fractal]]] = {
-    ASCEND_910B: {
-        source: {other: Fractal(256 // ELEMENTS[other].bits) for other in _A2_DTYPES} for source in _A2_DTYPES
-    },
+    ASCEND_910B: {source: {other: Fractal(nz_block_width(other)) for other in _A2_DTYPES} for source in _A2_DTYPES},
     ASCEND_950: {
-        **{source: {source: Fractal(32)} for source in (INT8, UINT8, E4M3, HIF8)},
-        **{source: {source: Fractal(16)} for source in (FP16, BF16)},
-        E2M1: {E2M1: Fractal(64), E4M3: _FOR_BYTES},
+        **{source: {source: Fractal(nz_block_width(source))} for source in (INT8, UINT8, E4M3, HIF8, FP16, BF16)},
+        E2M1: {E2M1: Fractal(nz_block_width(E2M1)), E4M3: _FOR_BYTES},
         INT32: {INT8: _FOR_BYTES, FP16: _FOR_HALVES, BF16: _FOR_HALVES},
         FP32: {E4M3: _FOR_BYTES, FP16: _FOR_HALVES, BF16: _FOR_HALVES},
         E8M0: {E8M0: Fractal(2, ranks=(3, 4))},
@@ -83,19 +83,19 @@ def _unknown_pair(source: Format, destination: Format | int, status: Status) -> 
     )
 
 
-def _check_view(source: Tensor, ranks: tuple[int, int]) -> None:
+def _check_view(source: TensorDesc, ranks: tuple[int, int]) -> None:
     check_rank(source, "srcTensor", *ranks)
     if source.dtype is E8M0 and source.shape[-1] != 2:
         raise AclnnError(f"an E8M0 srcTensor must have shape (K, n, 2) or (b, K, n, 2), got {source.shape}")
 
 
-def _check_for_nz(chip: Chip, source: Tensor, fractal: Fractal) -> None:
+def _check_for_nz(chip: Chip, source: TensorDesc, fractal: Fractal) -> None:
     _check_view(source, fractal.ranks)
     if chip is ASCEND_950 and source.dtype in (FP16, BF16) and source.shape[-2] == 1:
         raise AclnnError(f"a 16-bit srcTensor must have more than one row on {chip.value}, got shape {source.shape}")
 
 
-def cast_destination(chip: Chip, source: Tensor, dst_format: int, additional: DType | None) -> tuple[Shape, Format]:
+def cast_destination(chip: Chip, source: TensorDesc, dst_format: int, additional: DType | None) -> tuple[Shape, Format]:
     """Return the storage shape and label of a cast's destination. An `additional` of None means the source's dtype."""
     to_nd = source.format in NZ_FORMATS and dst_format == _ND
     if not to_nd and not (source.format in _PLAIN and dst_format == _NZ):
@@ -116,59 +116,70 @@ def cast_destination(chip: Chip, source: Tensor, dst_format: int, additional: DT
     return _storage_shape(source.dtype, source.shape, fractal.c0), fractal.format
 
 
-class FormatCastPlan:
-    workspace_size = 0
+def _fractal_of(chip: Chip, destination: TensorDesc, c0: int) -> Fractal:
+    fractals = {(fractal.format, fractal.c0): fractal for fractal in FRACTALS[chip][destination.dtype].values()}
+    if (destination.format, c0) not in fractals:
+        choices = " or ".join(f"{label.name} with {width}" for label, width in fractals)
+        raise AclnnError(
+            f"the format and last storage axis of an {destination.dtype.name} dstTensor on {chip.value} must be "
+            f"{choices}, got {destination.format.name} with storage shape {destination.storage_shape}"
+        )
+    return fractals[destination.format, c0]
 
-    def __init__(self, chip: Chip, source: Tensor, destination: Tensor) -> None:
-        self.source, self.destination = source, destination
-        self.to_nz = destination.desc.is_nz
-        nd, nz, nz_name = (source, destination, "dstTensor") if self.to_nz else (destination, source, "srcTensor")
-        if nd.format not in _PLAIN or not nz.desc.is_nz:
-            in_scope = {source.format, destination.format} <= {*_PLAIN, *NZ_FORMATS}
-            status = Status.ACLNN_ERR_PARAM_INVALID if in_scope else Status.ACLNN_ERR_RUNTIME_ERROR
-            raise _unknown_pair(source.format, destination.format, status)
-        check_dtype(source, "srcTensor", FRACTALS[chip], f"on {chip.value}")
-        check_dtype(destination, "dstTensor", (source.dtype,), "like that of srcTensor")
-        check_shape(destination, "dstTensor", source.shape, "that of srcTensor")
-        check_contiguous(source, "srcTensor")
-        check_contiguous(destination, "dstTensor")
 
-        self.c0 = nz.storage_shape[-1] if nz.storage_shape else 0
-        if self.to_nz:
-            _check_for_nz(chip, source, self._fractal(chip))
-        else:
-            _check_view(source, (3, 4) if source.dtype is E8M0 else (2, 6))
-            if source.dtype is E2M1 and source.shape[-1] % 2:
-                raise AclnnError(f"the last axis of an FP4 dstTensor must be even, got shape {source.shape}")
-        # Only an NzWeight gets this far with other strides, and its fractals then tile the transposed matrices.
-        self.transposed = nz.desc.from_numpy and nz.desc.holds_nz and nz.strides != contiguous_strides(nz.shape)
-        self.stored_shape = swapped(nz.shape) if self.transposed else nz.shape
-        check_storage(nz, nz_name, _storage_shape(nz.dtype, self.stored_shape, max(self.c0, 1)))
+def _precheck(call: Call) -> None:
+    for name in ("srcTensor", "dstTensor"):  # this operator has a status of its own for a null
+        required(call[name], name, Status.ACLNN_ERR_INNER_NULLPTR)
 
-    def _fractal(self, chip: Chip) -> Fractal:
-        destination = self.destination
-        fractals = {(fractal.format, fractal.c0): fractal for fractal in FRACTALS[chip][destination.dtype].values()}
-        if (destination.format, self.c0) not in fractals:
-            choices = " or ".join(f"{label.name} with {c0}" for label, c0 in fractals)
-            raise AclnnError(
-                f"the format and last storage axis of an {destination.dtype.name} dstTensor on {chip.value} must be "
-                f"{choices}, got {destination.format.name} with storage shape {destination.storage_shape}"
-            )
-        return fractals[destination.format, self.c0]
 
-    def run(self, workspace: Bytes | None) -> None:
-        source, destination = self.source, self.destination
-        if not source.size:
-            return
-        destination.checked_data("dstTensor")
-        values = storage_of(source).array("srcTensor")
-        if source.desc.holds_nz:
-            if source.dtype is E8M0:
-                values = _scales_to_nd(values, source.shape[-2])
-            else:
-                values = nz_to_nd(values, *self.stored_shape[-2:])
-        if self.transposed:
+def _check(call: Call) -> Schedule:
+    chip, source, destination = call.chip, call["srcTensor"], call["dstTensor"]
+    if not isinstance(destination, TensorDesc):
+        destination = describe(call.dtype("dstTensor", source.dtype), source.shape)
+    nd, nz, nz_name = (source, destination, "dstTensor") if destination.is_nz else (destination, source, "srcTensor")
+    if nd.format not in _PLAIN or not nz.is_nz:
+        in_scope = {source.format, destination.format} <= {*_PLAIN, *NZ_FORMATS}
+        status = Status.ACLNN_ERR_PARAM_INVALID if in_scope else Status.ACLNN_ERR_RUNTIME_ERROR
+        raise _unknown_pair(source.format, destination.format, status)
+    check_dtype(source, "srcTensor", FRACTALS[chip], f"on {chip.value}")
+    check_dtype(destination, "dstTensor", (source.dtype,), "like that of srcTensor")
+    check_shape(destination, "dstTensor", source.shape, "that of srcTensor")
+    check_contiguous(source, "srcTensor")
+    check_contiguous(destination, "dstTensor")
+
+    c0, is_scale = nz.storage_shape[-1] if nz.storage_shape else 0, source.dtype is E8M0
+    if destination.is_nz:
+        _check_for_nz(chip, source, _fractal_of(chip, destination, c0))
+    else:
+        _check_view(source, (3, 4) if is_scale else (2, 6))
+        if source.dtype is E2M1 and source.shape[-1] % 2:
+            raise AclnnError(f"the last axis of an FP4 dstTensor must be even, got shape {source.shape}")
+    # Only an NzWeight gets this far with other strides, and its fractals then tile the transposed matrices.
+    transposed = nz.from_numpy and nz.holds_nz and nz.strides != contiguous_strides(nz.shape)
+    stored_shape = swapped(nz.shape) if transposed else nz.shape
+    check_storage(nz, nz_name, _storage_shape(nz.dtype, stored_shape, max(c0, 1)))
+    call.read_as("srcTensor", source.storage)
+    call.read_as("dstTensor", destination.storage)
+
+    def jobs(run: Run) -> list[Job]:
+        values = run.array("srcTensor")
+        if source.holds_nz:
+            values = _scales_to_nd(values, source.shape[-2]) if is_scale else nz_to_nd(values, *stored_shape[-2:])
+        if transposed:
             values = values.swapaxes(-1, -2)
-        if destination.desc.holds_nz:
-            values = _scales_to_nz(values) if source.dtype is E8M0 else nd_to_nz(values, self.c0)
-        store(values, destination, "dstTensor", [("srcTensor", source)])
+        if destination.holds_nz:
+            values = _scales_to_nz(values) if is_scale else nd_to_nz(values, c0)
+        return store(values, source.dtype, run.outputs["dstTensor"])
+
+    return Schedule(jobs, contiguous=False) if source.size else Schedule()
+
+
+FORMAT_CAST = Operator(
+    "aclnnNpuFormatCast",
+    "Copy from ND to FRACTAL_NZ, or back.",
+    (tensor_in("srcTensor", TensorRole.VALUES, required=True), tensor_out("dstTensor", TensorRole.VALUES)),
+    _check,
+    lambda call: {"dstTensor": Result(call["srcTensor"].dtype, call["srcTensor"].shape)},
+    precheck=_precheck,
+)
+OPERATORS = (FORMAT_CAST,)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
 from quantemu.errors import AclnnError
 from quantemu.formats import E2M1, FP32, INT4, INT32, DType, Format, code_values
-from quantemu.jobs import Bytes
-from quantemu.layouts import nd_to_nz, nz_shape, pack_nibbles
+from quantemu.jobs import Bytes, Job
+from quantemu.layouts import CARRIED, nd_to_nz, nz_shape, pack_nibbles
 from quantemu.ops.checks import (
     check_choice,
     check_contiguous,
@@ -21,9 +21,10 @@ from quantemu.ops.checks import (
     check_shape,
     check_storage,
 )
-from quantemu.ops.operands import CARRIED
-from quantemu.ops.preparation.storing import store
-from quantemu.tensor import Tensor
+from quantemu.ops.operator import Call, Operator, TensorRole, tensor_in, tensor_out
+from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.preparation import store
+from quantemu.tensor import TensorDesc, describe
 
 # For each weight dtype, the packed dtypes, and the codes that a row of their NZ fractals may hold.
 PACKINGS: dict[Chip, dict[DType, dict[DType, tuple[int, ...]]]] = {
@@ -49,41 +50,55 @@ def _codes(weight: NDArray[Any]) -> Bytes:
     return _fp4_codes().take(weight.view(np.uint32) >> _IGNORED_BITS)
 
 
-class Int4PackPlan:
-    workspace_size = 0
+def _results(call: Call) -> dict[str, Result]:
+    weight, dtype = call["weight"], call.dtype(_NAME)
+    if dtype is not weight.dtype:
+        return {_NAME: Result(dtype, weight.shape)}
+    return {_NAME: Result(dtype, (*weight.shape[:-1], weight.shape[-1] // CARRIED), INT4 if dtype is INT32 else E2M1)}
 
-    def __init__(self, chip: Chip, weight: Tensor, packed: Tensor) -> None:
-        check_dtype(weight, "weight", PACKINGS[chip], f"on {chip.value}")
-        check_format(weight, "weight", Format.ACL_FORMAT_ND)
-        check_rank(weight, "weight", 2, 3)
-        check_not_empty(weight, "weight")
-        check_contiguous(weight, "weight")
-        packings = PACKINGS[chip][weight.dtype]
-        check_dtype(packed, _NAME, packings, f"for an {weight.dtype.name} weight")
-        check_format(packed, _NAME, Format.ACL_FORMAT_ND, Format.ACL_FORMAT_FRACTAL_NZ)
 
-        self.weight, self.packed, self.c0 = weight, packed, 0
-        self.carried = CARRIED if packed.dtype is weight.dtype else 1
-        *rows, columns = weight.shape
-        if columns % (multiple := max(self.carried, 2)):
-            raise AclnnError(
-                f"the last axis of weight must be a multiple of {multiple} for an {packed.dtype.name} {_NAME}, "
-                f"got shape {weight.shape}"
-            )
-        check_shape(packed, _NAME, (*rows, columns // self.carried))
-        if not (packed.desc.is_array or packed.desc.is_contiguous):  # a transposed NzWeight won't do either
-            raise AclnnError(f"{_NAME} must be contiguous, got shape {packed.shape} with strides {packed.strides}")
-        if packed.desc.is_nz:
-            lasts = [width // self.carried for width in packings[packed.dtype]]
-            last = packed.storage_shape[-1] if packed.storage_shape else 0
-            check_choice(last, f"the last storage axis of {_NAME}", lasts, f"for {packed.dtype.name} on {chip.value}")
-            check_storage(packed, _NAME, nz_shape(packed.shape, last))
-            self.c0 = last * self.carried
+def _check(call: Call) -> Schedule:
+    weight, packed, on_chip = call["weight"], call[_NAME], f"on {call.chip}"
+    check_dtype(weight, "weight", PACKINGS[call.chip], on_chip)
+    check_format(weight, "weight", Format.ACL_FORMAT_ND)
+    check_rank(weight, "weight", 2, 3)
+    check_not_empty(weight, "weight")
+    check_contiguous(weight, "weight")
+    packings, result = PACKINGS[call.chip][weight.dtype], _results(call)[_NAME]
+    if not isinstance(packed, TensorDesc):
+        packed = describe(result.dtype, result.shape)
+    check_dtype(packed, _NAME, packings, f"for an {weight.dtype.name} weight")
+    check_format(packed, _NAME, Format.ACL_FORMAT_ND, Format.ACL_FORMAT_FRACTAL_NZ)
+    carried = CARRIED if result.carries else 1
+    if weight.shape[-1] % (multiple := max(carried, 2)):
+        raise AclnnError(
+            f"the last axis of weight must be a multiple of {multiple} for an {packed.dtype.name} {_NAME}, "
+            f"got shape {weight.shape}"
+        )
+    check_shape(packed, _NAME, result.shape)
+    if not (packed.is_array or packed.is_contiguous):  # a transposed NzWeight won't do either
+        raise AclnnError(f"{_NAME} must be contiguous, got shape {packed.shape} with strides {packed.strides}")
+    last = packed.storage_shape[-1] if packed.storage_shape else 0
+    if packed.is_nz:
+        lasts = [width // carried for width in packings[packed.dtype]]
+        check_choice(last, f"the last storage axis of {_NAME}", lasts, f"for {packed.dtype.name} {on_chip}")
+        check_storage(packed, _NAME, nz_shape(packed.shape, last))
+    call.read_as(_NAME, packed.storage)
 
-    def run(self, workspace: Bytes | None) -> None:
-        self.packed.checked_data(_NAME)
-        codes = _codes(self.weight.array("weight"))
-        if self.packed.desc.holds_nz:
-            codes = nd_to_nz(codes, self.c0)
-        values = pack_nibbles(codes).view(np.uint32) if self.carried > 1 else codes
-        store(values, self.packed, _NAME, [("weight", self.weight)])
+    def jobs(run: Run) -> list[Job]:
+        codes = _codes(run.array("weight"))
+        if packed.holds_nz:
+            codes = nd_to_nz(codes, last * carried)
+        return store(pack_nibbles(codes).view(np.uint32) if carried > 1 else codes, packed.dtype, run.outputs[_NAME])
+
+    return Schedule(jobs, contiguous=False)
+
+
+INT4_PACK = Operator(
+    "aclnnConvertWeightToINT4Pack",
+    "Pack 4-bit values that are held one to a 32-bit element, as ND or FRACTAL_NZ.",
+    (tensor_in("weight", TensorRole.VALUES, required=True), tensor_out(_NAME, TensorRole.VALUES)),
+    _check,
+    _results,
+)
+OPERATORS = (INT4_PACK,)

@@ -1,16 +1,19 @@
 """aclnnTransMatmulWeight, which converts a weight to FRACTAL_NZ in place, and the size that it needs."""
 
+from collections.abc import Mapping
 from math import prod
+from typing import Any
 
-from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
+from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, FP16, INT8, DType, Format
-from quantemu.jobs import Bytes
-from quantemu.layouts import Shape, nd_to_nz, nz_shape
+from quantemu.jobs import Job
+from quantemu.layouts import Shape, nd_to_nz, nz_block_width, nz_shape
 from quantemu.ops.checks import check_dtype, check_format, check_rank
-from quantemu.ops.plan import NothingToDo, Plan
-from quantemu.ops.preparation.storing import store
-from quantemu.tensor import Tensor, TensorDesc, describe
+from quantemu.ops.operator import Call, Operator, TensorRole, tensor_in
+from quantemu.ops.plan import Plan, Run, Schedule
+from quantemu.ops.preparation import store
+from quantemu.tensor import OutputBuffer, Tensor, TensorDesc, describe
 
 HIGHEST_RANKS = {ASCEND_910B: {INT8: 6, FP16: 3, BF16: 3}, ASCEND_950: {INT8: 6, FP16: 2, BF16: 2}}
 
@@ -18,7 +21,7 @@ _NAME = "mmWeightRef"
 
 
 def _storage_shape(shape: Shape, dtype: DType) -> Shape:
-    return nz_shape(shape, 16 if dtype in (FP16, BF16) else 32)
+    return nz_shape(shape, nz_block_width(dtype if dtype in (FP16, BF16) else INT8))
 
 
 def matmul_weight_size(shape: Shape, dtype: DType) -> int:
@@ -31,45 +34,52 @@ def matmul_weight_size(shape: Shape, dtype: DType) -> int:
     return size
 
 
-class _InPlacePlan:
-    workspace_size = 0
-
-    def __init__(self, weight: Tensor, before: TensorDesc, after: TensorDesc) -> None:
-        self.weight, self.before, self.after = weight, before, after
-
-    def check_buffer(self) -> None:
-        data = Tensor(self.before, self.weight.data).checked_data(_NAME)
-        needed = self.after.byte_range[1]
-        if len(data) < needed:
-            raise AclnnError(
-                f"{_NAME} ({self.before}) is converted in place, so its buffer must have the {needed} bytes that its "
-                f"NZ form takes, got {len(data)}; aclnnCalculateMatmulWeightSizeV2 gives the size in elements"
-            )
-
-    def run(self, workspace: Bytes | None) -> None:
-        self.check_buffer()
-        data = self.weight.data
-        fractals = nd_to_nz(Tensor(self.before, data).array(_NAME), self.after.storage_shape[-1])
-        store(fractals, Tensor(self.after, data), _NAME)
-
-
-def plan_matmul_weight(chip: Chip, weight: Tensor) -> Plan:
-    """Relabel `weight` as NZ, and return the plan that moves its bytes to match."""
+def _converted(weight: Tensor) -> TensorDesc:
+    """Return the descriptor that an ND weight gets. Its buffer, if it has one, must have room."""
     before = weight.desc
+    storage = _storage_shape(before.shape, before.dtype)
+    after = describe(before.dtype, before.shape, None, before.offset, Format.ACL_FORMAT_FRACTAL_NZ, storage)
+    if weight.data is not None and (size := len(weight.checked_data(_NAME))) < after.byte_range[1]:
+        raise AclnnError(
+            f"{_NAME} ({before}) is converted in place, so its buffer must have the {after.byte_range[1]} bytes that "
+            f"its NZ form takes, got {size}; aclnnCalculateMatmulWeightSizeV2 gives the size in elements"
+        )
+    return after
+
+
+def _convert(run: Run) -> list[Job]:
+    after = _converted(weight := run.inputs[_NAME])
+    out = OutputBuffer(Tensor(after.storage, weight.data), _NAME).array
+    return store(nd_to_nz(run.array(_NAME), after.storage_shape[-1]), after.dtype, out)
+
+
+def _check(call: Call) -> Schedule:
+    weight, ranks = call[_NAME], HIGHEST_RANKS[call.chip]
     check_format(weight, _NAME, Format.ACL_FORMAT_ND)
-    if before.from_numpy:
+    if weight.from_numpy:
         raise AclnnError(
             f"{_NAME} must come from aclCreateTensor, because its descriptor changes, got a bare array; "
             "quantemu.to_nz converts an array"
         )
-    check_dtype(weight, _NAME, HIGHEST_RANKS[chip])
-    check_rank(weight, f"an {before.dtype.name} {_NAME} on {chip.value}", 2, HIGHEST_RANKS[chip][before.dtype])
-    if not before.size:
-        return NothingToDo()
-    storage = _storage_shape(before.shape, before.dtype)
-    after = describe(before.dtype, before.shape, None, before.offset, Format.ACL_FORMAT_FRACTAL_NZ, storage)
-    plan = _InPlacePlan(weight, before, after)
-    if weight.data is not None:  # fail while the label is still true of the bytes
-        plan.check_buffer()
-    weight.desc = after
-    return plan
+    check_dtype(weight, _NAME, ranks)
+    check_rank(weight, f"an {weight.dtype.name} {_NAME} on {call.chip}", 2, ranks[weight.dtype])
+    return Schedule(_convert) if weight.size else Schedule()
+
+
+class _InPlace(Operator):
+    def plan(self, arguments: Mapping[str, Any], allocate: bool = False) -> Plan:
+        plan = super().plan(arguments, allocate)
+        if (weight := plan.tensors[_NAME]).size:
+            weight.desc = _converted(weight)
+        return plan
+
+
+OPERATORS = (
+    _InPlace(
+        "aclnnTransMatmulWeight",
+        "Convert from ND to FRACTAL_NZ in place. The descriptor changes in phase 1 and the bytes in phase 2.",
+        (tensor_in(_NAME, TensorRole.VALUES, required=True),),
+        _check,
+        lambda call: {},
+    ),
+)

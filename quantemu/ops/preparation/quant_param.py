@@ -1,20 +1,19 @@
 """aclnnTransQuantParamV2 and V3: float32 scales and offsets become 64-bit words."""
 
-import numpy as np
-from numpy.typing import NDArray
-
-from quantemu.chips import ASCEND_950, Chip
+from quantemu.chips import ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import FP32, INT64, UINT64, Format
-from quantemu.jobs import Bytes
+from quantemu.jobs import Job
 from quantemu.layouts import Shape
-from quantemu.ops.checks import check_choice, check_dtype, check_format, check_not_empty, check_rank, check_shape
-from quantemu.ops.preparation.storing import store
+from quantemu.ops.checks import check_choice, check_dtype, check_format, check_not_empty, check_rank
+from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
+from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.preparation import store
 from quantemu.ops.scale_words import build_scale_words
-from quantemu.tensor import Tensor, as_int
+from quantemu.tensor import TensorDesc
 
 
-def _check_vector(tensor: Tensor, name: str, many_rows: bool, hint: str = "") -> None:
+def _check_vector(tensor: TensorDesc, name: str, many_rows: bool, hint: str = "") -> None:
     check_dtype(tensor, name, (FP32,))
     check_format(tensor, name, Format.ACL_FORMAT_ND)
     check_rank(tensor, name, 1, 2)
@@ -32,30 +31,46 @@ def _words_shape(scale: Shape, offset: Shape) -> Shape:
     return shape
 
 
-class QuantParams:
-    """Checked scales and offsets."""
-
-    def __init__(self, chip: Chip, scale: Tensor, offset: Tensor | None, round_mode: object) -> None:
-        _check_vector(scale, "scale", chip is ASCEND_950, f"; on {chip.value}, flatten it and reshape the result")
-        if offset is not None:
-            _check_vector(offset, "offset", many_rows=False)
-        self.scale, self.offset = scale, offset
-        self.round_mode = check_choice(as_int(round_mode, "roundMode"), "roundMode", (0, 1))
-        self.shape = scale.shape if offset is None else _words_shape(scale.shape, offset.shape)
-
-    def words(self) -> NDArray[np.uint64]:
-        offset = None if self.offset is None else self.offset.array("offset")
-        return build_scale_words(self.scale.array("scale"), offset, self.round_mode)
+def _results(call: Call) -> dict[str, Result]:
+    scale, offset = call["scale"].shape, call["offset"]
+    return {"out": Result(call.dtype("out", UINT64), scale if offset is None else _words_shape(scale, offset.shape))}
 
 
-class QuantParamPlan:
-    workspace_size = 0
+def _check(call: Call) -> Schedule:
+    _check_vector(
+        call["scale"], "scale", call.chip is ASCEND_950, f"; on {call.chip}, flatten it and reshape the result"
+    )
+    if call["offset"] is not None:
+        _check_vector(call["offset"], "offset", many_rows=False)
+    check_choice(call["roundMode"], "roundMode", (0, 1))
+    check_choice(call.dtype("out", UINT64), "the dtype of out", (UINT64, INT64))
+    if isinstance(call["out"], TensorDesc):
+        check_format(call["out"], "out", Format.ACL_FORMAT_ND)
 
-    def __init__(self, params: QuantParams, out: Tensor) -> None:
-        check_dtype(out, "out", (UINT64, INT64))
-        check_format(out, "out", Format.ACL_FORMAT_ND)
-        check_shape(out, "out", params.shape)
-        self.params, self.out = params, out
+    def jobs(run: Run) -> list[Job]:
+        offset = run.array("offset") if "offset" in run.inputs else None
+        return store(build_scale_words(run.array("scale"), offset, call["roundMode"]), UINT64, run.outputs["out"])
 
-    def run(self, workspace: Bytes | None) -> None:
-        store(self.params.words(), self.out, "out", [("scale", self.params.scale), ("offset", self.params.offset)])
+    return Schedule(jobs, contiguous=False)
+
+
+QUANT_PARAM = Operator(
+    "aclnnTransQuantParamV3",
+    "Make the words as V2 does. A roundMode of 1 rounds the scales to nearest instead.",
+    (
+        tensor_in("scale", TensorRole.SCALE, required=True),
+        tensor_in("offset", TensorRole.OFFSET),
+        Parameter("roundMode", Kind.INT, 0),
+        tensor_out("out", TensorRole.VALUES),
+    ),
+    _check,
+    _results,
+)
+OPERATORS = (
+    QUANT_PARAM.version(
+        "aclnnTransQuantParamV2",
+        "Make the 64-bit words of float32 scales, truncated to ten fraction bits, and offsets.",
+        without=["roundMode"],
+    ),
+    QUANT_PARAM,
+)

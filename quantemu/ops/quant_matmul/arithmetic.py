@@ -1,4 +1,4 @@
-"""Each row's arithmetic, rounding by rounding, as the sum, steps and store of a job."""
+"""Each mode's arithmetic, rounding by rounding, as the sum, steps and store of a job."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,14 +25,13 @@ from quantemu.jobs import (
     StoreInt32,
     Sum,
 )
-from quantemu.ops.quant_matmul.checks import Problem
-from quantemu.ops.quant_matmul.inputs import Inputs
 from quantemu.ops.quant_matmul.offsets import a8w4_offset, warn_of_unread_offset
+from quantemu.ops.quant_matmul.problem import Inputs, Problem
 
-Recipe = tuple[Sum, tuple[Step, ...], Store]
+Recipe = tuple[Sum, tuple[Step, ...], Store]  # of a MatmulJob
 
 _MULTIPLY, _ADD = Op.MULTIPLY, Op.ADD
-_NARROW = {dtype: CastFloat(dtype) for dtype in (FP16, BF16, FP32)}
+_CAST = {dtype: CastFloat(dtype) for dtype in (FP16, BF16, FP32)}
 _PLAIN_SUM = IntegerSum()
 _FP4_AS_E4M3 = -6  # the chip moves FP4 bits into an E4M3 byte, which scales them by this power of two
 
@@ -96,12 +95,11 @@ def premultiplies(problem: Problem) -> bool:
     return problem.x1_dtype is INT8 and problem.m <= 256 and not tuned_otherwise
 
 
-def _unscaled(problem: Problem, inputs: Inputs) -> Recipe:
-    inputs.check_unread("x2Scale")
+def unscaled(problem: Problem, inputs: Inputs) -> Recipe:
     return _integer_sum(inputs), (), StoreInt32()
 
 
-def _integer_words(problem: Problem, inputs: Inputs) -> Recipe:
+def integer_words(problem: Problem, inputs: Inputs) -> Recipe:
     words = inputs.words("x2Scale")
     store: Store
     if problem.out_dtype is INT8:
@@ -113,7 +111,7 @@ def _integer_words(problem: Problem, inputs: Inputs) -> Recipe:
     return total, (fixpipe_step("x2Scale", inputs.cut(words.low)),), store
 
 
-def _integer_float_scale(problem: Problem, inputs: Inputs) -> Recipe:
+def integer_float_scale(problem: Problem, inputs: Inputs) -> Recipe:
     total, scale, bias = _integer_sum(inputs), inputs.floats("x2Scale"), _bias_step(inputs)
     if problem.target.chip is not ASCEND_910B:
         if scale.size == 1 and not bias:
@@ -122,10 +120,10 @@ def _integer_float_scale(problem: Problem, inputs: Inputs) -> Recipe:
         bias = (_ADD_ZERO, *bias)
     elif scale.size == 1 or problem.descs["x2Scale"].dtype is not BF16:
         scale = scale + np.float32(0)
-    return total, (_weight_step(scale), *bias), _NARROW[BF16]
+    return total, (_weight_step(scale), *bias), _CAST[BF16]
 
 
-def _integer_per_token(problem: Problem, inputs: Inputs) -> Recipe:
+def integer_per_token(problem: Problem, inputs: Inputs) -> Recipe:
     if problem.target.chip is not ASCEND_910B:
         steps = _vector_steps(inputs)
     elif premultiplies(problem):
@@ -136,15 +134,15 @@ def _integer_per_token(problem: Problem, inputs: Inputs) -> Recipe:
     else:
         first, *rest = _vector_steps(inputs)
         steps = (first, _ADD_ZERO, *rest)
-    return _integer_sum(inputs), steps, _NARROW[problem.out_dtype]
+    return _integer_sum(inputs), steps, _CAST[problem.out_dtype]
 
 
-def _a4w4_groups(problem: Problem, inputs: Inputs) -> Recipe:
+def a4w4_groups(problem: Problem, inputs: Inputs) -> Recipe:
     total = OffsetSum(inputs.floats("x2Scale"), inputs.floats("x2Offset"))
-    return total, (_token_step(inputs),), _NARROW[problem.out_dtype]
+    return total, (_token_step(inputs),), _CAST[problem.out_dtype]
 
 
-def _blocks(problem: Problem, inputs: Inputs) -> Recipe:
+def blocks(problem: Problem, inputs: Inputs) -> Recipe:
     left = inputs.batched("x1Scale", 2)
     if left.shape[1] not in (1, problem.m):
         left = left[:, np.arange(problem.m) // SCALE_BLOCK]
@@ -153,16 +151,16 @@ def _blocks(problem: Problem, inputs: Inputs) -> Recipe:
         start, steps = (_ZERO + steps[0].values if steps else _ZERO), ()
     options = problem.target.options
     total = BlockSum(options.accumulator, start, left, inputs.batched("x2Scale", 2), options.accumulator_bits)
-    return total, steps, _NARROW[problem.out_dtype]
+    return total, steps, _CAST[problem.out_dtype]
 
 
-def _a8w4(problem: Problem, inputs: Inputs) -> Recipe:
+def a8w4(problem: Problem, inputs: Inputs, offset: Callable[[Inputs, SplitSum], Floats] = a8w4_offset) -> Recipe:
     words = inputs.words("x2Scale")
     group = OFFSET_GROUP if words.low.ndim == 2 else problem.k
     scales, shifts = inputs.cut(words.low).reshape(-1, problem.n), inputs.shifts(words)
     total = SplitSum(group, scales, None if shifts is None else shifts.reshape(scales.shape), _saturates(problem))
-    steps = Step("yOffset", _ADD, a8w4_offset(inputs, total), role=Role.OFFSET), _token_step(inputs)
-    return total, steps, _NARROW[problem.out_dtype]
+    steps = Step("yOffset", _ADD, offset(inputs, total), role=Role.OFFSET), _token_step(inputs)
+    return total, steps, _CAST[problem.out_dtype]
 
 
 def _cube_sum(problem: Problem, **fields: Any) -> CubeSum:
@@ -170,16 +168,16 @@ def _cube_sum(problem: Problem, **fields: Any) -> CubeSum:
     return CubeSum(options.accumulator, accumulator_bits=options.accumulator_bits, **fields)
 
 
-def _float_words(problem: Problem, inputs: Inputs) -> Recipe:
+def float_words(problem: Problem, inputs: Inputs) -> Recipe:
     scale = fixpipe_step("x2Scale", inputs.cut(inputs.words("x2Scale").low))
-    return _cube_sum(problem, start=inputs.float_bias()), (scale,), _NARROW[problem.out_dtype]
+    return _cube_sum(problem, start=inputs.float_bias()), (scale,), _CAST[problem.out_dtype]
 
 
-def _float_dynamic(problem: Problem, inputs: Inputs) -> Recipe:
+def float_dynamic(problem: Problem, inputs: Inputs) -> Recipe:
     steps = _vector_steps(inputs)
     if len(steps) == 2 and steps[0].values.size == steps[1].values.size == 1:
         steps = (fixpipe_step("x1Scale * x2Scale", inputs.cut(steps[1].values * steps[0].values), Role.BOTH_SCALES),)
-    return _cube_sum(problem), steps, _NARROW[problem.out_dtype]
+    return _cube_sum(problem), steps, _CAST[problem.out_dtype]
 
 
 def _mx_sum(problem: Problem, inputs: Inputs) -> CubeSum:
@@ -187,40 +185,19 @@ def _mx_sum(problem: Problem, inputs: Inputs) -> CubeSum:
     return _cube_sum(problem, start=inputs.float_bias(), a_scales=left, b_scales=right.swapaxes(1, 2))
 
 
-def _mx(problem: Problem, inputs: Inputs) -> Recipe:
-    return _mx_sum(problem, inputs), (), _NARROW[problem.out_dtype]
+def mx(problem: Problem, inputs: Inputs) -> Recipe:
+    return _mx_sum(problem, inputs), (), _CAST[problem.out_dtype]
 
 
-def _mx_a8w4(problem: Problem, inputs: Inputs) -> Recipe:
+def mx_a8w4(problem: Problem, inputs: Inputs) -> Recipe:
     total = _mx_sum(problem, inputs)._replace(b_exponent=_FP4_AS_E4M3)
     if total.start is not None:  # the bias is scaled down too, in its own dtype
         start = np.ldexp(total.start, _FP4_AS_E4M3).astype(problem.descs["bias"].array_type)
         total = total._replace(start=start.astype(np.float32))
-    return total, (_UNDO_FP4_SHIFT,), _NARROW[problem.out_dtype]
+    return total, (_UNDO_FP4_SHIFT,), _CAST[problem.out_dtype]
 
 
-def _fp4_groups(problem: Problem, inputs: Inputs) -> Recipe:
+def fp4_groups(problem: Problem, inputs: Inputs) -> Recipe:
     total = _cube_sum(problem, weight_scales=inputs.array("x2Scale"))
     scale = fixpipe_step("yScale", inputs.cut(inputs.words("yScale").low))
-    return total, (scale,), _NARROW[problem.out_dtype]
-
-
-RECIPES: dict[str, Callable[[Problem, Inputs], Recipe]] = {
-    "int8-static": _integer_words,
-    "int8-requant": _integer_words,
-    "int8-bf16": _integer_float_scale,
-    "int8-int32": _unscaled,
-    "pertoken-bf16": _integer_per_token,
-    "pertoken-fp16": _integer_per_token,
-    "a4w4-static": _integer_words,
-    "a4w4-group": _a4w4_groups,
-    "int8-block": _blocks,
-    "a8w4-channel": _a8w4,
-    "a8w4-group": _a8w4,
-    "fp8-static": _float_words,
-    "fp8-dynamic": _float_dynamic,
-    "fp8-block": _blocks,
-    "mx": _mx,
-    "mx-a8w4": _mx_a8w4,
-    "fp8-fp4-group": _fp4_groups,
-}
+    return total, (scale,), _CAST[problem.out_dtype]

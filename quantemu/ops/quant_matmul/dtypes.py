@@ -1,15 +1,26 @@
-"""Choosing a call's row from its dtypes, and saying which argument rules every row out."""
+"""Choosing a call's mode from its dtypes, and saying which argument rules every mode out."""
 
 from collections.abc import Iterable
 
 from quantemu.errors import AclnnError
-from quantemu.formats import FP32, INT4, INT8, UINT64, DType
+from quantemu.formats import INT4, INT8, DType
 from quantemu.ops.checks import listed
-from quantemu.ops.quant_matmul.arguments import Call, Matrix
-from quantemu.ops.quant_matmul.entries import ENTRIES
-from quantemu.ops.quant_matmul.rows import ROWS, Choices, Row, Scaling, rows_on
+from quantemu.ops.operator import Call
+from quantemu.ops.quant_matmul.matrices import Matrix, modes_of, reads_nz
+from quantemu.ops.quant_matmul.modes import (
+    SUPPORTED,
+    V3,
+    V4,
+    V5,
+    WEIGHT_NZ,
+    Choices,
+    MatmulMode,
+    Scaling,
+    modes_on,
+    refused_dtypes,
+)
 
-# Arguments narrow the rows in this order, which puts the blame where users expect it.
+# Arguments narrow the modes in this order, which puts the blame where users expect it.
 _COLUMNS = {
     "x1Scale": "x1_scale",
     "out": "out",
@@ -25,20 +36,20 @@ def _listed(dtypes: Iterable[DType | None]) -> str:
     return listed(dict.fromkeys(dtypes))
 
 
-def _choices(call: Call, row: Row, name: str) -> Choices:
-    if name == "bias" and row.is_a8w4 and len(row.bias) > 1:
-        return None, call.descs["out"].dtype
-    choices: Choices = getattr(row, _COLUMNS[name])
-    return (None, *choices) if name == "yOffset" and call.entry.logical else choices
+def _choices(call: Call, mode: MatmulMode, name: str) -> Choices:
+    if name == "bias" and mode.is_a8w4 and len(mode.bias) > 1:
+        return None, call.dtype("out")
+    choices: Choices = getattr(mode, _COLUMNS[name])
+    return choices
 
 
-def _rows_for_pair(call: Call, x1: Matrix, x2: Matrix) -> list[Row]:
+def _modes_for_pair(call: Call, x1: Matrix, x2: Matrix) -> list[MatmulMode]:
     pair = (x1.dtype, x2.dtype)
-    if rows := [row for row in rows_on(call.chip) if pair in row.pairs]:
-        return rows
-    pairs = [known for row in rows_on(call.chip) for known in row.pairs]
+    if modes := [mode for mode in modes_on(call.chip, modes_of(call)) if pair in mode.pairs]:
+        return modes
+    pairs = [known for mode in modes_on(call.chip, modes_of(call)) for known in mode.pairs]
     seen = f"{x1.desc.dtype.name} and {x2.desc.dtype.name}"
-    if any(pair in row.pairs for row in ROWS):
+    if any(pair in mode.pairs for mode in modes_of(call)):
         raise AclnnError(
             f"x1 and x2 must have dtypes that {call.chip} multiplies, got {seen}, which the other chip does"
         )
@@ -48,44 +59,45 @@ def _rows_for_pair(call: Call, x1: Matrix, x2: Matrix) -> list[Row]:
 
 
 def _is_grouped(call: Call, x1: Matrix, x2: Matrix) -> bool:
-    rank = len(call.descs["x2Scale"].shape)
+    rank = len(call["x2Scale"].shape)
     if (x1.dtype, x2.dtype) == (INT8, INT4):
         return rank != 1
-    return rank >= 2 and "x1Scale" in call.descs and len(call.descs["x1Scale"].shape) >= 2
+    return bool(rank >= 2 and call["x1Scale"] and call["x1Scale"].ndim >= 2)
 
 
-def _check_offered(call: Call, row: Row, x1: Matrix, x2: Matrix) -> None:
-    offers = {entry.name: entry.offer(call.chip, call.reads_nz) for entry in ENTRIES}
+def _check_supported(call: Call, mode: MatmulMode, x1: Matrix, x2: Matrix) -> None:
+    nz = reads_nz(call)
     takers = [
-        name for name, (rows, less) in offers.items() if row.number in rows and not {x1.dtype, x2.dtype} & {*less}
+        version
+        for version in (V5, WEIGHT_NZ, V4, V3)
+        if mode.name in SUPPORTED.get((version, call.chip, nz), ())
+        and not {x1.dtype, x2.dtype} & {*refused_dtypes(version, call.chip, nz)}
     ]
-    if call.entry.name not in takers:
+    if call.operator.name not in takers:
         raise AclnnError(
-            f"{call.entry.name} on {call.chip} doesn't take mode {row.mode} with x1 of {x1.dtype.name} and an "
-            f"{'NZ' if call.reads_nz else 'ND'} x2 of {x2.dtype.name}; "
+            f"{call.operator.name} on {call.chip} doesn't take mode {mode.name} with x1 of {x1.dtype.name} and an "
+            f"{'NZ' if nz else 'ND'} x2 of {x2.dtype.name}; "
             + (f"{takers[0]} does" if takers else "x2 must be ND for that")
         )
 
 
-def choose_row(call: Call, x1: Matrix, x2: Matrix) -> Row:
-    """Return the one row that the call's dtypes and scale ranks select."""
+def choose_mode(call: Call, x1: Matrix, x2: Matrix) -> MatmulMode:
+    """Return the one mode that the call's dtypes and scale ranks select."""
     excluded = (Scaling.CHANNEL,) if _is_grouped(call, x1, x2) else (Scaling.GROUP, Scaling.BLOCK)
-    rows = [row for row in _rows_for_pair(call, x1, x2) if row.scaling not in excluded]
+    modes = [mode for mode in _modes_for_pair(call, x1, x2) if mode.scaling not in excluded]
     given = [f"x1 is {x1.dtype.name}", f"x2 is {x2.dtype.name}"]
     if Scaling.CHANNEL in excluded:
         given.append("the scales have two or more axes")
     for name in _COLUMNS:
-        dtype = call.descs[name].dtype if name in call.descs else None
-        fitting = [row for row in rows if dtype in _choices(call, row, name)]
+        dtype = call[name].dtype if call[name] else None
+        fitting = [mode for mode in modes if dtype in _choices(call, mode, name)]
         if not fitting:
-            choices = [choice for row in rows for choice in _choices(call, row, name)]
-            packs_floats = call.entry.logical and UINT64 in choices and dtype is not FP32
-            wanted = _listed([FP32, *choices] if packs_floats else choices)
+            wanted = _listed(choice for mode in modes for choice in _choices(call, mode, name))
             raise AclnnError(
                 f"{call.called(name)} must be {wanted} on {call.chip} when {', '.join(given)}; got {_listed([dtype])}"
             )
-        if len(fitting) < len(rows):
+        if len(fitting) < len(modes):
             given.append(f"{name} is {_listed([dtype])}")
-        rows = fitting
-    _check_offered(call, rows[0], x1, x2)
-    return rows[0]
+        modes = fitting
+    _check_supported(call, modes[0], x1, x2)
+    return modes[0]

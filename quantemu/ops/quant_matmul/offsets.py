@@ -7,7 +7,7 @@ from quantemu import _kernels
 from quantemu.formats import INT4
 from quantemu.jobs import Floats, IntegerSum, Ints, MatmulJob, Operand, SplitSum, StoreInt32
 from quantemu.ops.plan import warn
-from quantemu.ops.quant_matmul.inputs import Inputs
+from quantemu.ops.quant_matmul.problem import Inputs
 from quantemu.ops.scale_words import word_offsets
 
 _ACTIVATION_SHIFT = 8  # the A8W4 kernel multiplies x1 - 8, and never adds the 8 back
@@ -16,7 +16,7 @@ _ONES = Operand(np.ones(1, np.uint8), INT4, 8, np.zeros(1, np.int64), True, 0, 0
 
 def warn_of_unread_offset(inputs: Inputs, packed: Ints) -> None:
     """Warn if x2Offset differs from the offsets in the scale words, which alone count."""
-    if not inputs.check_unread("x2Offset"):
+    if "x2Offset" not in inputs.run.inputs:
         return
     given, packed = np.broadcast_arrays(word_offsets(inputs.array("x2Offset")), packed)
     if (differing := np.flatnonzero(given != packed)).size:
@@ -27,11 +27,9 @@ def warn_of_unread_offset(inputs: Inputs, packed: Ints) -> None:
         )
 
 
-def _correction(inputs: Inputs, split: SplitSum) -> NDArray[np.float64]:
+def a8w4_correction(inputs: Inputs, split: SplitSum) -> NDArray[np.float64]:
     """Return 8 * the sum over k of x2 * scale, for each column."""
-    problem, tensor = inputs.problem, inputs.tensors.x2
-    assert tensor is not None
-    weight, groups = problem.x2.operand(tensor, "x2"), len(split.scales)
+    problem, weight, groups = inputs.problem, inputs.weight(), len(split.scales)
     # More than one group means an ND weight, with no blocks along k.
     step = split.group * (weight.inner_stride if weight.k_is_inner else weight.outer_stride)
     weight = weight._replace(starts=weight.starts + step * np.arange(groups))
@@ -45,11 +43,9 @@ def _correction(inputs: Inputs, split: SplitSum) -> NDArray[np.float64]:
 
 
 def a8w4_offset(inputs: Inputs, split: SplitSum) -> Floats:
-    """Return the yOffset that the chip adds."""
-    given = inputs.floats("yOffset") if "yOffset" in inputs.problem.descs else np.zeros(1, np.float32)
-    if inputs.problem.entry.logical:
-        return (_correction(inputs, split) + given).astype(np.float32)
-    if not given.any() and _correction(inputs, split).any():
+    """Return yOffset, which the chip adds as it is."""
+    given = inputs.floats("yOffset")
+    if not given.any() and a8w4_correction(inputs, split).any():
         warn(
             "yOffset is all zero, so the result is the product of x1 - 8, not of x1. The chip needs "
             "yOffset[j] = 8 * the sum over k of x2[k, j] * x2Scale; quantemu.quant_matmul adds that itself"

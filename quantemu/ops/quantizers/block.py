@@ -1,31 +1,42 @@
 """aclnnDynamicBlockQuant: a float32 scale for each tile."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
+from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import FP32, HIF8, INT8, DType
-from quantemu.jobs import ConvertJob, Op, Role, Step
+from quantemu.jobs import ConvertJob, Job, Op, Role, Step
 from quantemu.layouts import Shape, ceil_div
 from quantemu.ops.checks import as_float32, check_choice, check_dtype, check_not_empty, check_rank, check_unblocked
-from quantemu.ops.quantizers.base import Divide, Job, Quantizer, find_extremes, largest_magnitude
-from quantemu.ops.quantizers.codes import FLOAT8_CODES, FLOAT_INPUTS, code_rows, nearest, scale_limit
-from quantemu.ops.results import Result
-from quantemu.tensor import Tensor, as_int, as_str
+from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_out
+from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.quantizers.codes import (
+    DST_TYPE,
+    DST_TYPE_MAX,
+    FLOAT8_CODES,
+    FLOAT_INPUTS,
+    ROUND_MODE,
+    X,
+    code_rows,
+    extremes_job,
+    largest_magnitude,
+    nearest,
+    scale_limit,
+)
 
 
-class Support(NamedTuple):
+class TileSupport(NamedTuple):
     outputs: tuple[DType, ...]
     rows: tuple[int, ...]
     columns: tuple[int, ...]
 
 
 SUPPORT = {
-    ASCEND_910B: Support((INT8,), rows=(1,), columns=(128,)),
-    ASCEND_950: Support((INT8, *FLOAT8_CODES), rows=(1, 64, 128, 256, 512), columns=(64, 128, 192, 256)),
+    ASCEND_910B: TileSupport((INT8,), rows=(1,), columns=(128,)),
+    ASCEND_950: TileSupport((INT8, *FLOAT8_CODES), rows=(1, 64, 128, 256, 512), columns=(64, 128, 192, 256)),
 }
 
 _ONE = np.float32(1)
@@ -36,60 +47,73 @@ def scale_shape(shape: Shape, tile: tuple[int, int]) -> Shape:
     return (*shape[:-2], ceil_div(shape[-2], tile[0]), ceil_div(shape[-1], tile[1]))
 
 
-class BlockQuantizer(Quantizer):
-    def __init__(
-        self,
-        chip: Chip,
-        x: Tensor,
-        min_scale: object,
-        round_mode: object,
-        dst_type: DType,
-        rows: object,
-        columns: object,
-        dst_type_max: object = 0.0,
-    ) -> None:
-        support, on_chip = SUPPORT[chip], f"on {chip.value}"
-        check_dtype(x, "x", FLOAT_INPUTS)
-        check_rank(x, "x", 2, 3)
-        check_not_empty(x, "x")
-        check_unblocked(x, "x")
-        self.chip, self.x = chip, x
-        self.dtype = check_choice(dst_type, "dstType", support.outputs, on_chip)
-        if as_str(round_mode, "roundModeOptional"):
-            mode = "round" if dst_type is HIF8 else "rint"
-            check_choice(round_mode, "roundModeOptional", (mode,), f"for dstType {dst_type.name}")
-        self.tile = (
-            check_choice(as_int(rows, "rowBlockSize"), "rowBlockSize", support.rows, on_chip),
-            check_choice(as_int(columns, "colBlockSize"), "colBlockSize", support.columns, on_chip),
-        )
-        floor = as_float32(min_scale, "minScale")
-        if not floor >= 0:
-            raise AclnnError(f"minScale must be 0 or more, got {floor:g}")
-        self.min_scale = abs(floor)  # -0 would make the cap -inf
-        self.limit = scale_limit(dst_type, dst_type_max)
+def _results(call: Call) -> dict[str, Result]:
+    shape, tile = call["x"].shape, (call["rowBlockSize"], call["colBlockSize"])
+    return {"yOut": Result(call["dstType"], shape), "scaleOut": Result(FP32, scale_shape(shape, tile))}
 
-        self.inputs = [("x", x)]
-        self.results = [Result("yOut", dst_type, x.shape), Result("scaleOut", FP32, scale_shape(x.shape, self.tile))]
 
-    def jobs(self, outputs: list[NDArray[Any]], divide: Divide = np.divide) -> list[Job]:
-        codes, scales = outputs
-        x = self.x.array("x").reshape(-1, *self.x.shape[-2:])
-        amax = largest_magnitude(*find_extremes(x, (), self.tile))
-        limit, min_scale = np.float32(self.limit), np.float32(self.min_scale)
+def _check(call: Call) -> Schedule:
+    x, dtype, support, on_chip = call["x"], call["dstType"], SUPPORT[call.chip], f"on {call.chip}"
+    check_dtype(x, "x", FLOAT_INPUTS)
+    check_rank(x, "x", 2, 3)
+    check_not_empty(x, "x")
+    check_unblocked(x, "x")
+    check_choice(dtype, "dstType", support.outputs, on_chip)
+    if call["roundModeOptional"]:
+        mode = "round" if dtype is HIF8 else "rint"
+        check_choice(call["roundModeOptional"], "roundModeOptional", (mode,), f"for dstType {dtype.name}")
+    tile = (
+        check_choice(call["rowBlockSize"], "rowBlockSize", support.rows, on_chip),
+        check_choice(call["colBlockSize"], "colBlockSize", support.columns, on_chip),
+    )
+    floor = as_float32(call["minScale"], "minScale")
+    if not floor >= 0:
+        raise AclnnError(f"minScale must be 0 or more, got {floor:g}")
+    largest = scale_limit(call, dtype)
+
+    def jobs(run: Run) -> Iterator[Job]:
+        values = run.array("x").reshape(-1, *x.shape[-2:])
+        yield (extremes := extremes_job(values, (), tile))
+        amax, limit = largest_magnitude(*extremes.out), np.float32(largest)
+        min_scale = np.float32(abs(floor))  # -0 would make the cap -inf
         cap = _ONE / min_scale
-        if self.chip is ASCEND_950:
-            scale = divide(amax, limit)
-            if self.min_scale:
+        if call.chip is ASCEND_950:
+            scale = run.divide(amax, limit)
+            if floor:
                 scale = np.where(np.isfinite(scale), np.minimum(scale, cap), scale)
-            step = Step("scale", Op.DIVIDE, scale, tile=self.tile, role=Role.QUANT_SCALE)
+            step = Step("scale", Op.DIVIDE, scale, tile=tile, role=Role.QUANT_SCALE)
         else:
             scale = np.minimum(amax * (_ONE / limit), cap)
-            step = Step(
-                "multiplier",
-                Op.MULTIPLY,
-                np.maximum(divide(_ONE, amax) * limit, min_scale),
-                tile=self.tile,
-                role=Role.MULTIPLIER,
-            )
-        scales[...] = scale.reshape(scales.shape)
-        return [ConvertJob(x, (step,), nearest(self.dtype), code_rows(codes, *x.shape[:2]))]
+            multiplier = np.maximum(run.divide(_ONE, amax) * limit, min_scale)
+            step = Step("multiplier", Op.MULTIPLY, multiplier, tile=tile, role=Role.MULTIPLIER)
+        run.outputs["scaleOut"].reshape(scale.shape)[...] = scale
+        yield ConvertJob(values, (step,), nearest(dtype), code_rows(run.outputs["yOut"], *values.shape[:2]))
+
+    return Schedule(jobs)
+
+
+BLOCK_QUANT = Operator(
+    "aclnnDynamicBlockQuantV2",
+    "Quantize by tiles. dstTypeMax, unless it is 0, is the value that HiFloat8's amax is scaled to.",
+    (
+        X,
+        Parameter("minScale", Kind.FLOAT, 0.0),
+        ROUND_MODE,
+        DST_TYPE,
+        Parameter("rowBlockSize", Kind.INT, 1),
+        Parameter("colBlockSize", Kind.INT, 128),
+        DST_TYPE_MAX,
+        tensor_out("yOut", TensorRole.VALUES),
+        tensor_out("scaleOut", TensorRole.SCALE),
+    ),
+    _check,
+    _results,
+)
+OPERATORS = (
+    BLOCK_QUANT.version(
+        "aclnnDynamicBlockQuant",
+        "Quantize with a scale for each tile. A minScale above 0 caps the scales at 1 / minScale.",
+        without=["dstTypeMax"],
+    ),
+    BLOCK_QUANT,
+)

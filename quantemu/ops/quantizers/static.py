@@ -1,29 +1,26 @@
 """Quantizing with given scales: aclnnAscendQuantV3 multiplies by them and aclnnQuantize divides."""
 
-from abc import abstractmethod
+from collections.abc import Callable
 from math import prod
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
+from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import BF16, E4M3, E5M2, FP32, HIF8, INT4, INT8, INT32, UINT8, DType
-from quantemu.jobs import ConvertJob, Floats, Op, Quantize, Role, Rounding, Step
-from quantemu.ops.checks import as_axis, check_choice, check_dtype, check_rank, check_unblocked
-from quantemu.ops.quantizers.base import Divide, Job, Quantizer
+from quantemu.jobs import ConvertJob, Floats, Job, Op, Quantize, Role, Rounding, Step
+from quantemu.ops.checks import Described, as_axis, check_choice, check_dtype, check_rank, check_unblocked
+from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
+from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import (
+    DST_TYPE,
     FLOAT8_CODES,
     FLOAT_INPUTS,
     INTEGER_CODES,
+    X,
     code_rows,
     codes_result,
     element_dtype,
     nearest,
 )
-from quantemu.ops.results import Result
-from quantemu.tensor import Tensor, as_bool, as_str
 
 MULTIPLYING_OUTPUTS = {ASCEND_910B: INTEGER_CODES, ASCEND_950: INTEGER_CODES + FLOAT8_CODES}
 DIVIDING_OUTPUTS = {ASCEND_910B: (INT8, UINT8, INT32), ASCEND_950: (INT8, UINT8, INT32, *FLOAT8_CODES)}
@@ -45,7 +42,7 @@ ROUND_MODES: dict[DType, dict[str, Rounding | None]] = {
 }
 
 
-def check_along_axis(vector: Tensor, name: str, x: Tensor, x_name: str, axis: int) -> None:
+def check_along_axis(vector: Described, name: str, x: Described, x_name: str, axis: int) -> None:
     """Require one value, or one for each index along `axis`: as a vector, or with 1 on every other axis of x."""
     check_rank(vector, name, 0, 8)
     check_unblocked(vector, name)
@@ -58,106 +55,109 @@ def check_along_axis(vector: Tensor, name: str, x: Tensor, x_name: str, axis: in
         )
 
 
-class _StaticQuantizer(Quantizer):
-    def __init__(self, x: Tensor, axis: object, scale: tuple[str, Tensor], offset: tuple[str, Tensor | None]) -> None:
-        check_dtype(x, "x", FLOAT_INPUTS)
-        check_rank(x, "x", 1, 8)
-        check_unblocked(x, "x")
-        self.x, self.axis, self.scale, self.offset = x, as_axis(axis, x, "x"), scale, offset
-        self.inputs = [("x", x), scale, offset]
-        (scale_name, scales), (offset_name, offsets) = scale, offset
-        check_dtype(scales, scale_name, FLOAT_INPUTS if x.dtype is FP32 else (x.dtype,), f"for an {x.dtype.name} x")
-        check_along_axis(scales, scale_name, x, "x", self.axis)
-        if offsets is not None:
-            if offsets.size != scales.size:
-                raise AclnnError(
-                    f"{offset_name} must have as many values as {scale_name} {scales.shape}, got shape {offsets.shape}"
-                )
-            check_along_axis(offsets, offset_name, x, "x", self.axis)
-
-    @abstractmethod
-    def _scaling(self, scale: Floats) -> tuple[Step, ...]:
-        """Return the steps that apply the scale."""
-
-    @abstractmethod
-    def _store(self) -> Quantize:
-        """Return the cast."""
-
-    def jobs(self, outputs: list[NDArray[Any]], divide: Divide = np.divide) -> list[Job]:
-        (scale_name, scales), (offset_name, offsets) = self.scale, self.offset
-        shape, store = self.x.shape, self._store()
-        if scales.size == 1 or self.axis == len(shape) - 1:
-            x, along = self.x.array("x").reshape(1, -1, shape[-1]), (1, 1, -1)
-        else:
-            x, along = self.x.array("x").reshape(prod(shape[: self.axis]), shape[self.axis], -1), (1, -1, 1)
-        steps = self._scaling(scales.array(scale_name).astype(np.float32).reshape(along))
-        if offsets is not None:
-            steps += (
-                Step(
-                    offset_name, Op.ADD, offsets.array(offset_name).astype(np.float32).reshape(along), role=Role.OFFSET
-                ),
-            )
-        out = outputs[0].reshape(x.shape) if store.dtype is INT32 else code_rows(outputs[0], *x.shape[:2])
-        return [ConvertJob(x, steps, store, out)]
+def _check_inputs(call: Call, scale: str, offset: str) -> int:
+    """Check x and the shapes of the two vectors with these keys, and return the axis."""
+    x, scales, offsets = call["x"], call[scale], call[offset]
+    check_dtype(x, "x", FLOAT_INPUTS)
+    check_rank(x, "x", 1, 8)
+    check_unblocked(x, "x")
+    axis = as_axis(call["axis"], x, "x")
+    check_dtype(scales, scale, FLOAT_INPUTS if x.dtype is FP32 else (x.dtype,), f"for an {x.dtype.name} x")
+    check_along_axis(scales, scale, x, "x", axis)
+    if offsets is not None:
+        if offsets.size != scales.size:
+            raise AclnnError(f"{offset} must have as many values as {scale} {scales.shape}, got shape {offsets.shape}")
+        check_along_axis(offsets, offset, x, "x", axis)
+    return axis
 
 
-class MultiplyingQuantizer(_StaticQuantizer):
-    """y = cast(x * scale + offset)."""
+def _schedule(
+    call: Call, axis: int, scale: str, offset: str, scaling: Callable[[Floats], tuple[Step, ...]], store: Quantize
+) -> Schedule:
+    """`scaling` gives the steps that apply the scale."""
+    shape = call["x"].shape
+    if call[scale].size == 1 or axis == len(shape) - 1:
+        grid, along = (1, -1, shape[-1]), (1, 1, -1)
+    else:
+        grid, along = (prod(shape[:axis]), shape[axis], -1), (1, -1, 1)
 
-    def __init__(
-        self,
-        chip: Chip,
-        x: Tensor,
-        scale: Tensor,
-        offset: Tensor | None,
-        sqrt_mode: object,
-        round_mode: object,
-        dst_type: DType,
-        axis: object,
-    ) -> None:
-        super().__init__(x, axis, ("scale", scale), ("offset", offset))
-        if self.axis < x.ndim - 2:
-            raise AclnnError(f"axis must be one of the last two of x {x.shape}, got {axis}")
-        if offset is not None:
-            check_dtype(offset, "offset", (scale.dtype,), "like that of scale")
-        self.chip, self.sqrt_mode = chip, as_bool(sqrt_mode, "sqrtMode")
-        self.dtype = element_dtype(check_choice(dst_type, "dstType", MULTIPLYING_OUTPUTS[chip], f"on {chip.value}"))
-        modes = ROUND_MODES[self.dtype]
-        self.mode = as_str(round_mode, "roundMode")
-        check_choice(self.mode, "roundMode", modes, f"for dstType {dst_type.name}")
-        self.rounding = modes[str(self.mode)]
-        self.results = [codes_result("y", dst_type, x.shape)]
+    def jobs(run: Run) -> list[Job]:
+        x, steps, (out,) = run.array("x").reshape(grid), scaling(run.floats(scale).reshape(along)), run.outputs.values()
+        if offset in run.inputs:
+            steps += (Step(offset, Op.ADD, run.floats(offset).reshape(along), role=Role.OFFSET),)
+        return [
+            ConvertJob(x, steps, store, out.reshape(x.shape) if store.dtype is INT32 else code_rows(out, *x.shape[:2]))
+        ]
 
-    def _scaling(self, scale: Floats) -> tuple[Step, ...]:
-        if self.sqrt_mode and self.chip is ASCEND_950:
-            return (Step("scale squared", Op.MULTIPLY, scale * scale, role=Role.QUANT_SCALE),)
-        return (Step("scale", Op.MULTIPLY, scale, role=Role.QUANT_SCALE),) * (2 if self.sqrt_mode else 1)
+    return Schedule(jobs) if call["x"].size else Schedule()
 
-    def _store(self) -> Quantize:
-        if self.rounding is None:
+
+def _check_multiplying(call: Call) -> Schedule:
+    x, axis, mode = call["x"], _check_inputs(call, "scale", "offset"), call["roundMode"]
+    if axis < x.ndim - 2:
+        raise AclnnError(f"axis must be one of the last two of x {x.shape}, got {call['axis']}")
+    if call["offset"] is not None:
+        check_dtype(call["offset"], "offset", (call["scale"].dtype,), "like that of scale")
+    dtype = element_dtype(check_choice(call["dstType"], "dstType", MULTIPLYING_OUTPUTS[call.chip], f"on {call.chip}"))
+    rounding = ROUND_MODES[dtype][
+        check_choice(mode, "roundMode", ROUND_MODES[dtype], f"for dstType {call['dstType'].name}")
+    ]
+
+    def scaling(scale: Floats) -> tuple[Step, ...]:
+        if rounding is None:
             raise AclnnError(
-                f"roundMode {self.mode!r} is legal on the chip but is not emulated, because the manual doesn't give "
+                f"roundMode {mode!r} is legal on the chip but is not emulated, because the manual doesn't give "
                 "its arithmetic; use 'round'",
                 Status.ACLNN_ERR_INNER_FIND_KERNEL_ERROR,
             )
-        return Quantize(self.dtype, self.rounding)
+        if call["sqrtMode"] and call.chip is ASCEND_950:
+            return (Step("scale squared", Op.MULTIPLY, scale * scale, role=Role.QUANT_SCALE),)
+        return (Step("scale", Op.MULTIPLY, scale, role=Role.QUANT_SCALE),) * (2 if call["sqrtMode"] else 1)
+
+    return _schedule(call, axis, "scale", "offset", scaling, Quantize(dtype, rounding or Rounding.NEAREST_AWAY))
 
 
-class DividingQuantizer(_StaticQuantizer):
-    """out = cast(x / scales + zeroPoints). INT32 is a true 32-bit integer here."""
+def _check_dividing(call: Call) -> Schedule:
+    axis, on_chip = _check_inputs(call, "scales", "zeroPoints"), f"on {call.chip}"
+    if call["zeroPoints"] is not None:
+        check_dtype(call["zeroPoints"], "zeroPoints", ZERO_POINTS[call.chip], on_chip)
+    store = nearest(check_choice(call["dtype"], "dtype", DIVIDING_OUTPUTS[call.chip], on_chip))
 
-    def __init__(
-        self, chip: Chip, x: Tensor, scales: Tensor, zero_points: Tensor | None, dtype: DType, axis: object
-    ) -> None:
-        super().__init__(x, axis, ("scales", scales), ("zeroPoints", zero_points))
-        on_chip = f"on {chip.value}"
-        if zero_points is not None:
-            check_dtype(zero_points, "zeroPoints", ZERO_POINTS[chip], on_chip)
-        self.dtype = check_choice(dtype, "dtype", DIVIDING_OUTPUTS[chip], on_chip)
-        self.results = [Result("out", dtype, x.shape)]
-
-    def _scaling(self, scale: Floats) -> tuple[Step, ...]:
+    def scaling(scale: Floats) -> tuple[Step, ...]:
         return (Step("scales", Op.DIVIDE, scale, role=Role.QUANT_SCALE),)
 
-    def _store(self) -> Quantize:
-        return nearest(self.dtype)
+    return _schedule(call, axis, "scales", "zeroPoints", scaling, store)
+
+
+_AXIS = Parameter("axis", Kind.INT, -1)
+ASCEND_QUANT = Operator(
+    "aclnnAscendQuantV3",
+    "y = cast(x * scale + offset). sqrtMode applies the scale twice.",
+    (
+        X,
+        tensor_in("scale", TensorRole.SCALE, required=True),
+        tensor_in("offset", TensorRole.OFFSET),
+        Parameter("sqrtMode", Kind.BOOL, False),
+        Parameter("roundMode", Kind.TEXT, "round"),
+        DST_TYPE,
+        _AXIS,
+        tensor_out("y", TensorRole.VALUES),
+    ),
+    _check_multiplying,
+    lambda call: {"y": codes_result(call["dstType"], call["x"].shape)},
+)
+QUANTIZE = Operator(
+    "aclnnQuantize",
+    "out = cast(x / scales + zeroPoints). INT32 is a true 32-bit integer here.",
+    (
+        X,
+        tensor_in("scales", TensorRole.SCALE, required=True),
+        tensor_in("zeroPoints", TensorRole.OFFSET),
+        Parameter("dtype", Kind.DTYPE),
+        _AXIS,
+        tensor_out("out", TensorRole.VALUES),
+    ),
+    _check_dividing,
+    lambda call: {"out": Result(call["dtype"], call["x"].shape)},
+)
+OPERATORS = (ASCEND_QUANT, QUANTIZE)

@@ -205,7 +205,7 @@ def test_bad_buffers_are_refused_before_anything_is_written():
     assert_refused(attempt(OPERATOR, *call.arguments(y, frozen)), INVALID, "yScale", "read-only")
     assert_refused(attempt(OPERATOR, *call.arguments(y, y_scale, x=y)), INVALID, "y must not overlap x")
     inside = y.reshape(-1)[:16].view(E8M0_TYPE).reshape(4, 2, 2)
-    assert_refused(attempt(OPERATOR, *call.arguments(y, inside)), INVALID, "overlap yScale")
+    assert_refused(attempt(OPERATOR, *call.arguments(y, inside)), INVALID, "yScale must not overlap y")
     assert_refused(attempt(OPERATOR, *call.arguments(y, y_scale, x=short)), INVALID, "x (", "511")
     assert_refused(attempt(OPERATOR, *call.arguments(y, blank(E8M0, (4, 2, 2)))), NULLPTR, "yScale")
     assert all(map(is_unwritten, (y, y_scale)))
@@ -217,7 +217,7 @@ def test_a_plan_offers_its_job_without_running_it_or_copying_the_weight(accumula
     got, weight = outputs(call), call.nz_weight()
     with quantemu.soc("Ascend950", accumulator=accumulator):
         _, executor, _ = getattr(aclnn, f"{OPERATOR}GetWorkspaceSize")(*call.arguments(*got, weight=[weight]))
-    job = executor.plan().job()
+    job = next(executor.plan().jobs())
     assert job.sum.accumulator == accumulator
     assert np.shares_memory(job.b.data, weight.data)
     reference.matmul(job)

@@ -15,6 +15,7 @@ from support.quant_matmul import (
     F32,
     FP4,
     INT4,
+    MODES,
     MX,
     SQUARE_BLOCKS,
     blank,
@@ -230,7 +231,7 @@ def test_accepted(chip, op, call):
     with soc(chip):
         _, executor, status = phase_one(call, op)
     assert status == 0, aclnn.aclGetRecentErrMsg()
-    assert executor.plan().row.chips.count(chip) == 1
+    assert (executor.plan().mode, chip) in MODES
 
 
 @pytest.mark.parametrize(("chip", "op", "call", "status", "named"), REFUSED)

@@ -21,7 +21,7 @@ from support.quant_matmul import (
 )
 
 from quantemu import pack_int4, to_nz, unpack_int4
-from quantemu.ops.quant_matmul import ROWS
+from quantemu.ops.quant_matmul import modes
 
 ZERO = F32(0)
 
@@ -112,7 +112,7 @@ def formula(mode, chip, call, order="premultiplied"):
 
 
 def test_the_examples_cover_every_row_on_each_of_its_chips():
-    assert sorted(MODES) == sorted((row.mode, chip.value) for row in ROWS for chip in row.chips)
+    assert sorted(MODES) == sorted((mode.name, chip.value) for mode in modes.MODES for chip in mode.chips)
 
 
 @pytest.mark.parametrize(("mode", "chip"), MODES)

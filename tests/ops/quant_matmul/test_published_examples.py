@@ -84,7 +84,7 @@ def test_the_dequant_example():
     assert_same_bits(run(A5, call), printed.astype(BF16))
     # No integer mode has a float32 output, so the last bits show only when the call's job is left unnarrowed.
     with soc(A5):
-        job = phase_one(call)[1].plan().job()
+        job = next(phase_one(call)[1].plan().jobs())
     out = np.zeros((1, 4, 8), F32)
     _kernels.matmul(job._replace(store=CastFloat(FP32), out=out))
     assert_same_bits(out[0], printed)

@@ -22,7 +22,6 @@ from support.quant_matmul import (
 )
 
 from quantemu import pack_int4, soc
-from quantemu.ops.quant_matmul.arithmetic import premultiplies
 
 WORD = np.array([0x000040003E998000], np.uint64)  # 0.3, cut to ten fraction bits
 
@@ -118,10 +117,11 @@ def test_per_token_orders(chip, order, bits):
     ],
 )
 def test_automatic_order(dtype, batch, m, k, n, expected):
-    call = {"x1": blank(dtype, *batch, m, k), "x2": blank(dtype, k, n), "out": blank(F16, *batch, m, n)}
+    shapes = {"x1": (dtype, (*batch, m, k)), "x2": (dtype, (k, n)), "x1Scale": (F32, m), "x2Scale": (F32, n)}
+    call = {name: np.broadcast_to(np.ones((), kind), shape) for name, (kind, shape) in shapes.items()}
     with soc(A2):
-        executor = phase_one(call | {"x1Scale": blank(F32, m), "x2Scale": blank(F32, n)})[1]
-    assert premultiplies(executor.plan().problem) is expected
+        executor = phase_one(call | {"out": blank(F16, *batch, m, n)})[1]
+    assert (next(executor.plan().jobs()).steps[0].factor is not None) is expected
 
 
 def test_a8w4_adds_its_groups_in_float16():
@@ -183,7 +183,7 @@ def test_the_accumulator_option_reaches_each_float_mode(accumulator, excess, sca
 
 
 def test_mx_scale_bytes_0_and_255():
-    call = {"x1": np.ones((3, 32), E4M3), "x2": np.ones((32, 1), E4M3), "groupSize": MX, "out": sparse(F32, (3, 1))}
-    call["x1Scale"] = np.array([[[0, 255]], [[255, 127]], [[254, 127]]], np.uint8).view(E8M0)
+    call = {"x1": np.ones((4, 32), E4M3), "x2": np.ones((32, 1), E4M3), "groupSize": MX, "out": sparse(F32, (4, 1))}
+    call["x1Scale"] = np.array([[[0, 254]], [[0, 255]], [[255, 127]], [[254, 127]]], np.uint8).view(E8M0)
     out = run(A5, call | {"x2Scale": np.ones((1, 1, 2), E8M0)})
-    np.testing.assert_array_equal(out[:, 0], [2.0**-122, np.nan, np.inf])
+    np.testing.assert_array_equal(out[:, 0], [2.0**-122, np.nan, np.nan, np.inf])

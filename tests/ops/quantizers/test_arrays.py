@@ -83,16 +83,18 @@ def test_outputs_must_not_overlap_each_other():
     assert is_unwritten(y)
 
 
-def test_a_plan_offers_its_jobs_without_running_them(operator):
+def test_a_plan_offers_its_jobs_without_writing_the_callers_outputs(operator):
     outputs = new_outputs(operator)
     _, executor, _ = getattr(aclnn, f"{operator}GetWorkspaceSize")(X, *CALLS[operator][0], *outputs)
-    quantizer = executor.plan().quantizer
-    arrays = quantizer.allocate()
-    with np.errstate(all="ignore"):
-        (job,) = quantizer.jobs(arrays)
-    assert np.shares_memory(job.x, X)
-    (reference.mx_quantize if "Mx" in operator else reference.convert)(job)
-    assert_all_same([r.logical(array) for r, array in zip(quantizer.results, arrays, strict=True)], results(operator))
+    plan = executor.plan()
+    arrays = plan.allocate()
+    jobs = list(plan.jobs(arrays))
+    assert all(np.shares_memory(job.x, X) for job in jobs)
+    arrays[0][...] = 0
+    reference.run_job(jobs[-1])
+    assert_all_same(
+        [r.logical(array) for r, array in zip(plan.results.values(), arrays, strict=True)], results(operator)
+    )
     assert all(map(is_unwritten, outputs))
 
 

@@ -1,47 +1,55 @@
-"""The two phases of every operator, made from a function that plans it."""
+"""The two phases of every operator in the registry. docs/generate.py writes their stubs."""
 
-import inspect
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec, Protocol
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature
+from typing import Any
 
 from quantemu.aclnn.executors import Executor, as_executor
 from quantemu.aclnn.messages import report
 from quantemu.errors import AclnnError, Status
 from quantemu.jobs import Bytes
-from quantemu.ops.plan import Plan, exactly
-from quantemu.tensor import as_bytes, as_int
+from quantemu.ops.operator import Kind, Operator
+from quantemu.ops.registry import OPERATORS
+from quantemu.tensor import TensorLike, as_bytes, as_int
 
-P = ParamSpec("P")
 Planned = tuple[int, Executor | None, Status]
 
 _SUCCESS = Status.ACLNN_SUCCESS
 _NULLPTR = Status.ACLNN_ERR_PARAM_NULLPTR
+_ANNOTATIONS = {
+    **dict.fromkeys((Kind.INPUT, Kind.OUTPUT), TensorLike),
+    **dict.fromkeys((Kind.INPUT_LIST, Kind.OUTPUT_LIST), Sequence[TensorLike] | None),
+    **dict.fromkeys((Kind.INT, Kind.DTYPE, Kind.GROUP_SIZE), int),
+    Kind.BOOL: bool,
+    Kind.FLOAT: float,
+    Kind.TEXT: str | None,
+    Kind.INTS: Sequence[int] | None,
+}
 
 
-class PhaseTwo(Protocol):
-    def __call__(self, workspace: Any, workspaceSize: int, executor: Executor | None, stream: Any = None) -> Status: ...
+def _phase_one(operator: Operator) -> Callable[..., Planned]:
+    name, names = f"{operator.name}GetWorkspaceSize", tuple(operator.by_name)
+    either_way = Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [Parameter(p.name, either_way, annotation=_ANNOTATIONS[p.kind]) for p in operator.parameters]
+    signature = Signature(parameters, return_annotation=Planned)
 
-
-def phase_one(planner: Callable[P, Plan]) -> Callable[P, Planned]:
-    """Make `<operator>GetWorkspaceSize` from a planner of that name, which raises AclnnError to refuse a call."""
-    name = planner.__name__
-    operator = name.removesuffix("GetWorkspaceSize")
-
-    @wraps(planner)
-    def get_workspace_size(*args: P.args, **kwargs: P.kwargs) -> Planned:
+    def plan(*args: Any, **kwargs: Any) -> Planned:
+        if kwargs or len(args) != len(names):
+            args = signature.bind(*args, **kwargs).args
         try:
-            plan = planner(*args, **kwargs)
-            return plan.workspace_size, Executor(operator, plan), _SUCCESS
+            planned = operator.plan(dict(zip(names, args, strict=True)))
         except (AclnnError, MemoryError) as error:
             return 0, None, report(name, error)
+        return planned.workspace_size, Executor(operator.name, planned), _SUCCESS
 
-    get_workspace_size.__signature__ = inspect.signature(planner).replace(return_annotation=Planned)  # type: ignore[attr-defined]
-    get_workspace_size.__doc__ = (
-        f"{inspect.getdoc(planner)}\n\nReturns (workspaceSize, executor, status), and reads no tensor data. "
-        f"{operator} runs the executor."
+    plan.__signature__ = signature  # type: ignore[attr-defined]
+    plan.__name__ = plan.__qualname__ = name
+    plan.__module__ = "quantemu.aclnn"
+    plan.__doc__ = (
+        f"{operator.summary}\n\nReturns (workspaceSize, executor, status), and reads no tensor data. "
+        f"{operator.name} runs the executor."
     )
-    return get_workspace_size
+    return plan
 
 
 def _workspace(buffer: Any, declared: int, needed: int) -> Bytes | None:
@@ -57,7 +65,7 @@ def _workspace(buffer: Any, declared: int, needed: int) -> Bytes | None:
     return workspace if len(workspace) == needed else workspace[:needed]
 
 
-def phase_two(operator: str) -> PhaseTwo:
+def _phase_two(operator: str) -> Callable[..., Status]:
     """Make the function that runs the executors of `operator`."""
 
     def run(workspace: Any, workspaceSize: int, executor: Executor | None, stream: Any = None) -> Status:
@@ -70,7 +78,7 @@ def phase_two(operator: str) -> PhaseTwo:
             plan = live.plan(missing or not live.repeatable)
             if missing:
                 raise AclnnError(f"workspace is required when workspaceSize is {declared}, got None", _NULLPTR)
-            exactly(plan.run, _workspace(workspace, declared, plan.workspace_size))
+            plan.run(_workspace(workspace, declared, plan.workspace_size))
         except (AclnnError, MemoryError) as error:
             return report(operator, error)
         return _SUCCESS
@@ -83,3 +91,8 @@ def phase_two(operator: str) -> PhaseTwo:
         "are complete on return."
     )
     return run
+
+
+_FUNCTIONS = {f.__name__: f for op in OPERATORS.values() for f in (_phase_one(op), _phase_two(op.name))}
+globals().update(_FUNCTIONS)
+__all__ = [*_FUNCTIONS]

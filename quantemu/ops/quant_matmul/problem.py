@@ -1,41 +1,58 @@
-"""Reading a checked call's scales, offsets and bias."""
+"""A checked call, and the reading of its scales, offsets and bias."""
 
+from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.chips import ASCEND_910B
-from quantemu.formats import FP32, INT32
-from quantemu.jobs import Floats, Ints
-from quantemu.ops.quant_matmul.arguments import NAMES, Arguments
-from quantemu.ops.quant_matmul.checks import Problem
+from quantemu.chips import ASCEND_910B, Target
+from quantemu.formats import FP32, INT32, DType
+from quantemu.jobs import Floats, Ints, Operand
+from quantemu.layouts import Shape
+from quantemu.ops.operands import MatrixLayout
+from quantemu.ops.plan import Run
 from quantemu.ops.scale_words import Words, cut_scale
+from quantemu.tensor import TensorDesc
 
-_POSITIONS = {name: position for position, name in enumerate(NAMES)}
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A legal call, without its data."""
+
+    target: Target
+    batch: Shape
+    count: int  # of matrices in out
+    m: int
+    n: int
+    k: int
+    x1_dtype: DType  # after unpacking
+    x1: MatrixLayout
+    x2: MatrixLayout
+    out_dtype: DType
+    descs: dict[str, TensorDesc]  # of the tensors in use, by key
+    swaps: dict[str, int]  # see check_side_inputs
+    first_scale_only: bool  # a (1, n) x2Scale, which the chip takes for a per-tensor one
 
 
 class Inputs:
-    """The side inputs of one run, each laid out as it would be beside untransposed matrices."""
+    """The inputs of one run. Each side input is laid out as it would be beside untransposed matrices."""
 
-    __slots__ = ("cut_scales", "problem", "tensors")
+    __slots__ = ("problem", "run")
 
-    def __init__(self, problem: Problem, tensors: Arguments, cut_scales: bool = True) -> None:
-        self.problem, self.tensors, self.cut_scales = problem, tensors, cut_scales
+    def __init__(self, problem: Problem, run: Run) -> None:
+        self.problem, self.run = problem, run
+
+    def weight(self) -> Operand:
+        return self.problem.x2.operand(self.run.inputs["x2"], "x2")
 
     def array(self, name: str) -> NDArray[Any]:
-        problem, tensor = self.problem, self.tensors[_POSITIONS[name]]
-        assert tensor is not None
-        array = tensor.array(name)
+        problem = self.problem
+        array: NDArray[Any] = self.run.inputs[name].array(name)
         if name in problem.swaps:
             array = array.swapaxes(problem.swaps[name] - 1, problem.swaps[name])
         return array[0, :1] if problem.first_scale_only and name == "x2Scale" else array
-
-    def check_unread(self, name: str) -> bool:
-        """Return whether a tensor that the chip never reads has data. If so, it must fit its buffer like any other."""
-        tensor = self.tensors[_POSITIONS[name]]
-        return tensor is not None and tensor.data is not None and tensor.checked_data(name) is not None
 
     def floats(self, name: str) -> Floats:
         array = self.array(name)
@@ -67,7 +84,7 @@ class Inputs:
 
     def cut(self, bits: NDArray[Any]) -> Floats:
         """Return float32 bit patterns as Fixpipe holds them, with ten fraction bits."""
-        return cut_scale(bits) if self.cut_scales else bits.view(np.float32)
+        return cut_scale(bits) if self.run.cut_scales else bits.view(np.float32)
 
     def shifts(self, words: Words) -> Ints | None:
         return words.shifts if self.problem.target.chip is ASCEND_910B else None
