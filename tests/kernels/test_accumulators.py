@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support.bitwise import assert_matches_reference
 from support.kernel_data import ELEMENT_KINDS, FLOAT_PAIRS, SCALE_KINDS, floats
 from support.kernel_jobs import (
     ACCUMULATOR_NAMES,
@@ -15,7 +16,6 @@ from support.kernel_jobs import (
     weight_sum,
 )
 from support.kernel_memory import choose
-from support.twins import assert_matches_twin
 
 from quantemu.formats import E2M1, E4M3, E5M2, ELEMENTS, HIF8, code_values
 from quantemu.jobs import CubeSum
@@ -30,7 +30,7 @@ def check(rng, dtypes, shape, rule, kinds=("gaussian", "gaussian")):
     __tracebackhide__ = True
     p, m, n, k = shape
     a, b = element_codes(rng, dtypes[0], (p, m, k), kinds[0]), element_codes(rng, dtypes[1], (p, n, k), kinds[1])
-    assert_matches_twin(job_from_codes(rng, a, b, dtypes, rule, b_layout=choose(rng, USUAL_LAYOUTS)))
+    assert_matches_reference(job_from_codes(rng, a, b, dtypes, rule, b_layout=choose(rng, USUAL_LAYOUTS)))
 
 
 @every_pair
@@ -74,7 +74,7 @@ def test_scales_on_either_side_of_every_limit(rng, accumulator, dtypes, kind):
     for total in [*range(85, 175, 3), *range(335, 400, 2)]:
         first = rng.integers(max(total - 254, 0), min(total, 254) + 1) if total % 2 else total // 2
         a_scales, b_scales = (np.full((1, 1, 1, 1), each, np.uint8) for each in (first, total - first))
-        assert_matches_twin(job._replace(sum=CubeSum(accumulator, None, a_scales, b_scales)))
+        assert_matches_reference(job._replace(sum=CubeSum(accumulator, None, a_scales, b_scales)))
 
 
 @main_pairs
@@ -92,7 +92,7 @@ def test_start_values(rng, accumulator, dtypes, scales, size, odd):
 @every_pair
 def test_every_pair_of_codes(rng, accumulator, dtypes):
     a, b = (np.arange(2 ** ELEMENTS[dtype].bits, dtype=np.uint8).reshape(1, -1, 1) for dtype in dtypes)
-    assert_matches_twin(job_from_codes(rng, a, b, dtypes, CubeSum(accumulator)))
+    assert_matches_reference(job_from_codes(rng, a, b, dtypes, CubeSum(accumulator)))
 
 
 @pytest.mark.parametrize("dtypes", FLOAT_PAIRS[:5], ids=label)
@@ -105,7 +105,7 @@ def test_the_largest_product_sets_the_cut_even_when_it_cancels(rng, accumulator,
         codes = rng.choice(leads[np.argsort(values[leads])][:40], (1, len(leads), 8))
         codes[0, :, :2] = leads[:, None] | np.array(signs, np.uint8)
         operands.append(codes)
-    assert_matches_twin(job_from_codes(rng, *operands, dtypes, CubeSum(accumulator)))
+    assert_matches_reference(job_from_codes(rng, *operands, dtypes, CubeSum(accumulator)))
 
 
 @main_pairs
@@ -114,7 +114,7 @@ def test_a_running_sum_that_returns_to_zero(rng, accumulator, dtypes):
     negated = b ^ (1 << ELEMENTS[dtypes[1]].bits - 1)
     for blocks in ([b, negated], [negated, b, b * 0], [b, negated, b]):
         rule = CubeSum(accumulator)
-        assert_matches_twin(job_from_codes(rng, np.tile(a, len(blocks)), np.concatenate(blocks, 2), dtypes, rule))
+        assert_matches_reference(job_from_codes(rng, np.tile(a, len(blocks)), np.concatenate(blocks, 2), dtypes, rule))
 
 
 @pytest.mark.parametrize("scales", ["usual", "any line", "underflow", "overflow"], ids=label)
@@ -138,7 +138,7 @@ class TestWeightScales:
         scales = rng.integers(0, 2**16, (1, 4096), dtype=np.uint16).view(array_type)
         a, b = np.zeros((1, 1, 32), np.uint8), np.zeros((1, 4096, 32), np.uint8)
         a[..., 0], b[..., 0] = 0x38, np.arange(4096) % 16
-        assert_matches_twin(job_from_codes(rng, a, b, (E4M3, E2M1), CubeSum(accumulator, weight_scales=scales)))
+        assert_matches_reference(job_from_codes(rng, a, b, (E4M3, E2M1), CubeSum(accumulator, weight_scales=scales)))
 
 
 @pytest.mark.parametrize("dtypes", FLOAT_PAIRS[:5], ids=label)
@@ -181,5 +181,5 @@ def test_nan_in_the_last_scale_slot_spoils_its_row_or_column(rng, accumulator, d
     a_scales, b_scales = (np.full((1, lines, -(-k // 64), 2), 127, np.uint8) for lines in (3, 70))
     a_scales[0, 1, -1, 1] = b_scales[0, 66, -1, 1] = 255
     job = job_from_codes(rng, a, b, dtypes, CubeSum(accumulator, None, a_scales, b_scales))
-    assert_matches_twin(job)
+    assert_matches_reference(job)
     assert np.array_equal(np.isnan(job.out[0].view(np.float32)), (np.arange(3) == 1)[:, None] | (np.arange(70) == 66))

@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from support.bitwise import PATHS, running_on
 from support.gelu_examples import GELU_CHECKSUM, GELU_STEPS, gelu_checksum
 from support.kernel_data import ODD_FLOATS
-from support.twins import PATHS, running_on
 
 from quantemu import _kernels
 from quantemu.formats import BF16, FP32
@@ -29,7 +29,7 @@ def test_known_values():
     assert gelu_bits(table[:, 0].copy().view(np.float32)).tolist() == table[:, -1].tolist()
 
 
-def test_matches_the_twin_over_the_whole_range(rng):
+def test_matches_the_reference_over_the_whole_range(rng):
     anywhere = np.arange(2**16, dtype=np.uint32) << 16 | rng.integers(2**16, size=2**16, dtype=np.uint32)
     where_exp_overflows = np.arange(0xC1200000, 0xC1220000, dtype=np.uint32)
     ties_near_zero = np.arange(0x00800000, 0x03000000, 0x8000, dtype=np.uint32)

@@ -1,11 +1,11 @@
-"""The compiled casts against ml_dtypes and en_dtypes, and in the rounding modes that only the twin has."""
+"""The compiled casts against ml_dtypes and en_dtypes, and in the rounding modes that only the reference has."""
 
 import numpy as np
 import pytest
+from support.bitwise import assert_gives, assert_matches_reference
 from support.cast_oracles import CHECKED_STORES, cast_inputs, library_codes
 from support.kernel_jobs import NARROW_STORES, QUANTIZE_STORES, label, stored_bits
 from support.kernel_memory import guarded_codes
-from support.twins import assert_gives, assert_matches_twin
 
 from quantemu import _kernels
 from quantemu.formats import E2M1, E4M3, E5M2
@@ -27,9 +27,9 @@ def test_against_the_libraries(rng, inputs, store):
 
 
 @pytest.mark.parametrize("store", NARROW_STORES + QUANTIZE_STORES, ids=label)
-def test_against_the_twin(rng, inputs, store):
+def test_against_the_reference(rng, inputs, store):
     for x in inputs:
-        assert_matches_twin(ConvertJob(x, (), store, guarded_codes(rng, x.shape, stored_bits(store))))
+        assert_matches_reference(ConvertJob(x, (), store, guarded_codes(rng, x.shape, stored_bits(store))))
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.bitwise import assert_matches_reference
 from support.kernel_data import ODD_FLOATS, floats
 from support.kernel_jobs import (
     MX_DTYPES,
@@ -20,7 +21,6 @@ from support.kernel_jobs import (
     with_store,
 )
 from support.kernel_memory import scattered
-from support.twins import assert_matches_twin
 
 from quantemu.formats import BF16, FP32
 from quantemu.jobs import GELU, CastFloat, Op, Requantize, Step
@@ -46,7 +46,7 @@ def wide_floats(rng, shape):
 def test_step_forms(rng, op, form):
     for shape in [(2, 3, 17), (2, 135, 200)]:
         job = matmul_job(rng, "int8", (*shape, 5))
-        assert_matches_twin(with_store(rng, job, CastFloat(FP32), (step(rng, shape, op, form, odd=0.1),)))
+        assert_matches_reference(with_store(rng, job, CastFloat(FP32), (step(rng, shape, op, form, odd=0.1),)))
 
 
 @pytest.mark.parametrize("name", SUMS, ids=label)
@@ -54,13 +54,13 @@ def test_chains_of_steps_after_every_sum(rng, name):
     job = matmul_job(rng, name, (2, 9, 70, 40))
     for count in range(1, 5):
         steps = random_steps(rng, (2, 9, 70), count, odd=0.02)
-        assert_matches_twin(with_store(rng, job, CastFloat(BF16 if count % 2 else FP32), steps))
+        assert_matches_reference(with_store(rng, job, CastFloat(BF16 if count % 2 else FP32), steps))
 
 
 @pytest.mark.parametrize("store", NARROW_STORES + QUANTIZE_STORES, ids=label)
 def test_stores(rng, store):
     for shape in [(1, 2), (7, 70), (20, 130)]:
-        assert_matches_twin(storing(rng, wide_floats(rng, shape), store))
+        assert_matches_reference(storing(rng, wide_floats(rng, shape), store))
 
 
 @pytest.mark.parametrize("n", [1, 17, 130])
@@ -68,7 +68,7 @@ def test_requantize(rng, n):
     halves = np.resize(np.concatenate([np.arange(-600, 600, dtype=np.float32) / 2, ODD_FLOATS]), (75, n))
     offsets, signed = rng.integers(-256, 256, n, dtype=np.int32), rng.integers(0, 2, n, dtype=np.int32)
     for store in (Requantize(scattered(rng, offsets), scattered(rng, signed)), Requantize(offsets[:1], signed[:1])):
-        assert_matches_twin(storing(rng, halves, store))
+        assert_matches_reference(storing(rng, halves, store))
 
 
 @pytest.mark.parametrize("group", [32, 64])
@@ -82,10 +82,10 @@ def test_gelu_and_mx(rng, dtype, rule, group):
     values = np.concatenate(
         [by_row, negative, floats(rng, (20, 192), odd=0.03), np.repeat(ODD_FLOATS[:, None], 192, 1)]
     )
-    assert_matches_twin(storing(rng, values, mx_store((1, *values.shape), dtype, rule, group), (GELU,)))
+    assert_matches_reference(storing(rng, values, mx_store((1, *values.shape), dtype, rule, group), (GELU,)))
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 64, 32), (1, 70, 320, 100), (2, 5, 90, 64), (3, 17, 3, 32)], ids=label)
 def test_gelu_straight_after_a_sum(rng, shape):
     job = matmul_job(rng, "mxfp8", shape)
-    assert_matches_twin(with_gelu(rng, job))
+    assert_matches_reference(with_gelu(rng, job))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.bitwise import assert_matches_reference
 from support.kernel_data import random_codes, sprinkle
 from support.kernel_jobs import (
     block_sum,
@@ -15,7 +16,6 @@ from support.kernel_jobs import (
     with_store,
 )
 from support.kernel_memory import LAYOUTS, choose
-from support.twins import assert_matches_twin
 
 from quantemu import _kernels
 from quantemu.formats import FP32, INT4, INT8
@@ -50,7 +50,7 @@ def random_job(rng, dtypes, shape, rule):
 def test_minus_128_squared_does_not_saturate(rng, m, layout):
     a, b = constant_lines(INT8, m, 1024), constant_lines(INT8, 70, 1024)
     job = job_from_codes(rng, a, b, (INT8, INT8), IntegerSum(), b_layout=layout)
-    assert_matches_twin(job)
+    assert_matches_reference(job)
     assert job.out[0, 0, 0] == 128 * 128 * 1024
 
 
@@ -58,14 +58,14 @@ def test_minus_128_squared_does_not_saturate(rng, m, layout):
 @pytest.mark.parametrize(("n", "k"), [(1, 64), (3, 320), (64, 576), (67, 2112), (6, 25152)])
 @pytest.mark.parametrize("a_dtype", [INT8, INT4], ids=label)
 def test_few_rows_times_weights_that_are_not_packed(rng, a_dtype, m, n, k):
-    assert_matches_twin(random_and_extreme_job(rng, (a_dtype, INT8), m, n, k, b_layout=("dense", True)))
+    assert_matches_reference(random_and_extreme_job(rng, (a_dtype, INT8), m, n, k, b_layout=("dense", True)))
 
 
 @pytest.mark.parametrize("m", range(1, 6))
 @pytest.mark.parametrize(("n", "k"), [(63, 64), (64, 32), (200, 544), (320, 1120), (4230, 96)])
 @pytest.mark.parametrize("layout", ["dense", "padded", "nz32"])
 def test_very_few_rows_times_streamed_weights(rng, layout, m, n, k):
-    assert_matches_twin(random_and_extreme_job(rng, (INT8, INT8), m, n, k, b_layout=(layout, False)))
+    assert_matches_reference(random_and_extreme_job(rng, (INT8, INT8), m, n, k, b_layout=(layout, False)))
 
 
 @pytest.mark.parametrize("a_dtype", [INT8, INT4], ids=label)
@@ -75,27 +75,27 @@ def test_each_streamed_panel_gets_its_own_bias_shifts_and_steps(rng, layout, a_d
     a, b = random_codes(rng, a_dtype, (p, m, k)), random_codes(rng, INT8, (p, n, k))
     rule = integer_sum(rng, shape)._replace(shifts=np.arange(n, dtype=np.int32) % 7)
     job = job_from_codes(rng, a, b, (a_dtype, INT8), rule, b_layout=(layout, False))
-    assert_matches_twin(with_store(rng, job, CastFloat(FP32), (step(rng, (p, m, n), Op.MULTIPLY, "element"),)))
+    assert_matches_reference(with_store(rng, job, CastFloat(FP32), (step(rng, (p, m, n), Op.MULTIPLY, "element"),)))
 
 
 @pytest.mark.parametrize("k", [65536, 131072])
 def test_a_long_row_times_streamed_weights(rng, k):
     a, b = constant_lines(INT8, 1, k), constant_lines(INT8, 64, k)
     job = job_from_codes(rng, a, b, (INT8, INT8), IntegerSum(), b_layout=("nz32", False))
-    assert_matches_twin(job)
+    assert_matches_reference(job)
     assert job.out[0, 0, 0] == min(128 * 128 * k, INT32.max)
 
 
 @pytest.mark.parametrize("dtypes", [(INT8, INT8), (INT4, INT4), (INT8, INT4)], ids=label)
 def test_every_pair_of_codes(rng, dtypes):
     a, b = (np.arange(256 if dtype is INT8 else 16, dtype=np.uint8)[None, :, None].repeat(4, 2) for dtype in dtypes)
-    assert_matches_twin(job_from_codes(rng, a, b, dtypes, IntegerSum()))
+    assert_matches_reference(job_from_codes(rng, a, b, dtypes, IntegerSum()))
 
 
 @pytest.mark.parametrize("m", range(1, 12))
 @pytest.mark.parametrize("k", [5, 32, 96, 512, 545])
 def test_int4_in_tiles_of_every_height(rng, m, k):
-    assert_matches_twin(random_and_extreme_job(rng, (INT4, INT4), m, 70, k))
+    assert_matches_reference(random_and_extreme_job(rng, (INT4, INT4), m, 70, k))
 
 
 @pytest.mark.parametrize("k", [65535, 66000, 131071, 131072, 133000, 270001])
@@ -103,9 +103,9 @@ def test_a_long_sum_is_clamped_once(rng, k):
     a, b = constant_lines(INT8, 3, k), constant_lines(INT8, 6, k)
     b[0, 4, k // 2 :] = 0x7F  # passes the limit of int32 on the way, if k is large, and comes back
     bias = np.array([-5, 5, 0, INT32.max, 0, INT32.max], np.int32)
-    assert_matches_twin(job_from_codes(rng, a, b, (INT8, INT8), IntegerSum(bias)))
+    assert_matches_reference(job_from_codes(rng, a, b, (INT8, INT8), IntegerSum(bias)))
     job = job_from_codes(rng, a, b, (INT8, INT8), IntegerSum())
-    assert_matches_twin(job)
+    assert_matches_reference(job)
     assert job.out[0, 0, 0] == min(128 * 128 * k, INT32.max)
 
 
@@ -114,14 +114,14 @@ def test_a_bias_saturates_and_large_sums_round_to_float32(rng, dtype):
     bias = rng.integers(INT32.min, INT32.max, (2, 1, 70), dtype=np.int32)
     bias = sprinkle(rng, bias, [INT32.min, INT32.min + 99, INT32.max - 99, INT32.max, 2**24], 0.5)
     job = random_job(rng, (dtype, dtype), (2, 9, 70, 200), IntegerSum(bias))
-    assert_matches_twin(job)
-    assert_matches_twin(with_store(rng, job, CastFloat(FP32)))
+    assert_matches_reference(job)
+    assert_matches_reference(with_store(rng, job, CastFloat(FP32)))
 
 
 @pytest.mark.parametrize("bias", [None, np.array([INT32.max, -70000, 3], np.int32).repeat(23)], ids=["plain", "bias"])
 def test_shifts(rng, bias):
     job = random_job(rng, (INT8, INT8), (1, 9, 69, 700), IntegerSum(bias, np.arange(69, dtype=np.int32) % 17))
-    assert_matches_twin(with_store(rng, job, CastFloat(FP32)))
+    assert_matches_reference(with_store(rng, job, CastFloat(FP32)))
 
 
 @pytest.mark.parametrize("start", [None, 0.0, -0.0])
@@ -130,7 +130,7 @@ def test_shifts(rng, bias):
 def test_block_sum(rng, dtype, start, odd):
     shape = (2, 12, 260, 300)
     rule = block_sum(rng, shape, odd=odd)
-    assert_matches_twin(random_job(rng, (dtype, dtype), shape, rule if start is None else started(rule, start)))
+    assert_matches_reference(random_job(rng, (dtype, dtype), shape, rule if start is None else started(rule, start)))
 
 
 def started(rule, start):
@@ -143,7 +143,7 @@ def started(rule, start):
 @pytest.mark.parametrize(("group", "k"), [(256, 256), (256, 1280), (256, 600), (1500, 1500)])
 def test_split_sum(rng, group, k, size, odd, shifted, saturate):
     shape = (1, 9, 40, k)
-    assert_matches_twin(
+    assert_matches_reference(
         random_job(rng, (INT8, INT4), shape, split_sum(rng, shape, group, size, odd, shifted, saturate))
     )
 
@@ -156,24 +156,24 @@ def test_groups_of_any_length(rng, kind, group):
         rule = chain_sum(rng, shape, group, size, odd, shifted=odd > 0)
         if "chain" not in kind:
             rule = SplitSum(*rule, wide=kind == "wide")
-        assert_matches_twin(random_job(rng, (INT4 if kind == "int4 chain" else INT8, INT4), shape, rule))
+        assert_matches_reference(random_job(rng, (INT4 if kind == "int4 chain" else INT8, INT4), shape, rule))
 
 
 def test_each_problem_has_its_own_shifts(rng):
     shifts = rng.integers(0, 9, (3, 1, 70), dtype=np.int32)
-    assert_matches_twin(random_job(rng, (INT8, INT8), (3, 4, 70, 64), IntegerSum(None, shifts)))
+    assert_matches_reference(random_job(rng, (INT8, INT8), (3, 4, 70, 64), IntegerSum(None, shifts)))
 
 
 def test_a_long_split_sum_rounds_to_float32(rng):
     shape = (1, 4, 5, 300001)
-    assert_matches_twin(random_job(rng, (INT8, INT4), shape, split_sum(rng, shape, shape[3], 1e-3)))
+    assert_matches_reference(random_job(rng, (INT8, INT4), shape, split_sum(rng, shape, shape[3], 1e-3)))
 
 
 @pytest.mark.parametrize("odd", [0, 0.1])
 @pytest.mark.parametrize("k", [256, 600, 1280])
 def test_offset_sum(rng, k, odd):
     shape = (1, 9, 70, k)
-    assert_matches_twin(random_job(rng, (INT4, INT4), shape, offset_sum(rng, shape, odd)))
+    assert_matches_reference(random_job(rng, (INT4, INT4), shape, offset_sum(rng, shape, odd)))
 
 
 def test_an_offset_sum_of_int8_is_refused(rng):

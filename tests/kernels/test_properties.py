@@ -1,8 +1,9 @@
-"""Any job at all gives its twin's bytes: hypothesis combines what the other tests vary one at a time."""
+"""Any job at all gives its reference's bytes: hypothesis combines what the other tests vary one at a time."""
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from support.bitwise import assert_matches_reference
 from support.kernel_data import ELEMENT_KINDS, FLOAT_PAIRS, floats
 from support.kernel_jobs import (
     ACCUMULATOR_NAMES,
@@ -25,7 +26,6 @@ from support.kernel_jobs import (
     with_store,
 )
 from support.kernel_memory import LAYOUTS, PLAIN_LAYOUTS, choose
-from support.twins import assert_matches_twin
 
 from quantemu.jobs import CubeSum, Quantize, Rounding
 
@@ -48,7 +48,7 @@ def sizes(largest, unit):
 )
 def test_a_matmul(rng, name, shape, a_layout, b_layout, store):
     job = matmul_job(rng, name, shape, a_layout, b_layout)
-    assert_matches_twin(with_store(rng, job, store, random_steps(rng, shape[:3], 2)) if store else job)
+    assert_matches_reference(with_store(rng, job, store, random_steps(rng, shape[:3], 2)) if store else job)
 
 
 @given(
@@ -66,7 +66,7 @@ def test_running_sums_that_pass_between_the_fast_and_the_careful_kernel(rng, dty
     scales = np.repeat(np.array(levels, np.uint8), 4).reshape(1, 1, -1, 2)
     with np.errstate(all="ignore"):
         start = floats(rng, (1, 1, n), 2.0**size) if size % 2 else None
-    assert_matches_twin(job_from_codes(rng, a, b, dtypes, CubeSum(accumulator, start, scales, scales)))
+    assert_matches_reference(job_from_codes(rng, a, b, dtypes, CubeSum(accumulator, start, scales, scales)))
 
 
 @given(
@@ -79,7 +79,7 @@ def test_running_sums_that_pass_between_the_fast_and_the_careful_kernel(rng, dty
 )
 def test_experts_with_gelu(rng, name, counts, k, dtype, group):
     job = grouped_job(rng, name, counts, 64, k, spare_rows=1)
-    assert_matches_twin(with_gelu(rng, job, dtype, choose(rng, mx_rules(dtype)), group))
+    assert_matches_reference(with_gelu(rng, job, dtype, choose(rng, mx_rules(dtype)), group))
 
 
 @given(
@@ -91,8 +91,8 @@ def test_experts_with_gelu(rng, name, counts, k, dtype, group):
 )
 def test_a_conversion_and_its_extremes(rng, shape, array_type, store, step_count):
     x, steps = inputs(rng, shape, array_type), random_steps(rng, shape, step_count)
-    assert_matches_twin(convert_job(rng, x, steps, store))
-    assert_matches_twin(extremes_job(x, steps, choose(rng, [(1, shape[2]), (3, 64), (128, 128)])))
+    assert_matches_reference(convert_job(rng, x, steps, store))
+    assert_matches_reference(extremes_job(x, steps, choose(rng, [(1, shape[2]), (3, 64), (128, 128)])))
 
 
 @given(
@@ -105,4 +105,4 @@ def test_a_conversion_and_its_extremes(rng, shape, array_type, store, step_count
 )
 def test_an_mx_quantization(rng, shape, array_type, store, block, size):
     x = inputs(rng, shape, array_type, size=2.0**size, odd=0.002)
-    assert_matches_twin(mx_job(rng, x, block, choose(rng, mx_rules(store.dtype)), store))
+    assert_matches_reference(mx_job(rng, x, block, choose(rng, mx_rules(store.dtype)), store))

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from support.bitwise import PATHS, assert_gives, results, running_on
 from support.child_python import child_output
 from support.kernel_data import floats
 from support.kernel_jobs import SUMS, extremes_job, matmul_job, step, stored_bits, with_gelu, with_store
 from support.kernel_memory import guarded_codes
 from support.public_calls import digests
-from support.twins import PATHS, assert_gives, results, running_on
 
 import quantemu
 from quantemu import _kernels, reference

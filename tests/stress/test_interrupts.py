@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import pytest
-from support.twins import running_on
+from support.bitwise import running_on
 
 import quantemu
 from quantemu import _kernels

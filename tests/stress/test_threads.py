@@ -4,9 +4,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.bitwise import running_on
 from support.child_python import child_output
 from support.public_calls import digest, digests, public_calls
-from support.twins import running_on
 
 import quantemu
 

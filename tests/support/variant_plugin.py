@@ -14,6 +14,6 @@ def pytest_sessionstart(session):
 
 
 def pytest_terminal_summary(terminalreporter):
-    from support.twins import PATHS
+    from support.bitwise import PATHS
 
     terminalreporter.write_line(f"code paths tested on {platform.machine()}: {', '.join(PATHS)}")

@@ -1,4 +1,4 @@
-"""Hold a kernel to its twin on every code path and thread count."""
+"""Hold a kernel to its reference on every code path and thread count."""
 
 import os
 from contextlib import contextmanager
@@ -79,6 +79,6 @@ def assert_gives(job, expected, **options):
         raise AssertionError("\n".join([*faults, describe(job)]))
 
 
-def assert_matches_twin(job, **options):
+def assert_matches_reference(job, **options):
     __tracebackhide__ = True
     assert_gives(job, results(reference, job), **options)
