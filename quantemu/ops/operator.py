@@ -10,6 +10,7 @@ from quantemu.chips import Chip, Target, current_target
 from quantemu.errors import AclnnError
 from quantemu.formats import ELEMENTS, UINT8, DType
 from quantemu.ops.checks import check_dtype, check_shape, check_unblocked
+from quantemu.ops.examples import Request
 from quantemu.ops.plan import Checked, Plan, Result, Schedule, warn
 from quantemu.tensor import (
     TensorDesc,
@@ -66,6 +67,8 @@ class Parameter:
     required: bool = False  # tensors only
     ignored: bool = False  # an attribute that the chip never looks at, so that any value passes
     alias_of: str = ""  # where an older version has another name for it
+    transposed_by: str = ""  # of a weight: the attribute that says it is [N, K]
+    list_type: int | str = 0  # of a group list: 0 for ends, 1 for counts, 2 for pairs, or the attribute that says
 
     @cached_property
     def key(self) -> str:
@@ -73,8 +76,10 @@ class Parameter:
         return self.alias_of or self.name
 
 
-def tensor_in(name: str, role: TensorRole | None, *, required: bool = False, is_list: bool = False) -> Parameter:
-    return Parameter(name, Kind.INPUT_LIST if is_list else Kind.INPUT, role=role, required=required)
+def tensor_in(
+    name: str, role: TensorRole | None, *, required: bool = False, is_list: bool = False, **more: Any
+) -> Parameter:
+    return Parameter(name, Kind.INPUT_LIST if is_list else Kind.INPUT, role=role, required=required, **more)
 
 
 def tensor_out(name: str, role: TensorRole | None, *, required: bool = True, is_list: bool = False) -> Parameter:
@@ -88,6 +93,8 @@ class Mode:
     name: str  # short, and the same between releases
     title: str
     chips: tuple[Chip, ...] = tuple(Chip)
+    choices: tuple[str, ...] = ()  # the fields of a Request that its example reads
+    version: str = ""  # of its example, if not the first that has the arguments
 
 
 class Call(dict[str, Any]):
@@ -156,6 +163,7 @@ class Operator:
     results: Callable[[Call], Mapping[str, Result]]  # the outputs that a legal call writes, by key and in order
     chips: tuple[Chip, ...] = tuple(Chip)
     modes: tuple[Mode, ...] = ()
+    example: Callable[[Request], Mapping[str, Any]] | None = None  # a legal call by key: Samples, attributes, DTypes
     takes_nz_only: bool = False  # the weight is FRACTAL_NZ
     precheck: Callable[[Call], None] | None = None  # what the chip checks before it looks for null tensors
     version_of: "Operator | None" = None

@@ -1,6 +1,6 @@
 """aclnnGroupedMatmulActivationQuantWeightNz: each expert's MX product, then GELU and MX quantization."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from quantemu.errors import AclnnError
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, E8M0, INT64, DType, Format
 from quantemu.jobs import GELU, CubeSum, Job, MatmulJob, MxQuantize, MxRule
 from quantemu.layouts import Shape, ceil_div, mx_scale_shape, nz_block_width, nz_shape, swapped
+from quantemu.ops import examples
 from quantemu.ops.checks import (
     as_float32,
     check_choice,
@@ -23,7 +24,7 @@ from quantemu.ops.checks import (
 from quantemu.ops.grouped.group_list import MOST_EXPERTS, row_ends
 from quantemu.ops.mx_rules import HIGHEST_DST_TYPE_MAX, LOWEST_DST_TYPE_MAX, SCALE_ALGS, mx_rule
 from quantemu.ops.operands import MatrixLayout
-from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
+from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.tensor import TensorDesc, describe, required
 
@@ -188,12 +189,38 @@ def _check(call: Call) -> Schedule:
     return Schedule(jobs, _kernels.workspace_size(x.dtype, m, k), writes_all=False)
 
 
+_CHOICES = ("m", "k", "n", "experts", "transpose_x2")
+_MODES = {
+    Mode(
+        f"grouped-mx{variant.name.lower()}", f"Experts in MX{variant.name}, then GELU and MX", (ASCEND_950,), _CHOICES
+    ): variant
+    for variant in VARIANTS
+}
+
+
+def _example(request: examples.Request) -> dict[str, Any]:
+    variant, transposed = _MODES[request.mode], bool(request.transpose_x2)
+    x_dtype, w_dtype = request.dtype("x", variant.x), request.dtype("weight", variant.weight)
+    m, k, n = request.size("m", 32), request.size("k", 256), request.size("n", 128, N_MULTIPLE)
+    experts = request.size("experts", 4)
+    x, x_scale = examples.quantize_mx(examples.activations(request, (m, k)), x_dtype, -1)
+    weight, weight_scale = examples.quantize_mx(examples.weights(request, (experts, k, n)), w_dtype, -2)
+    return {
+        "x": examples.Sample(x, x_dtype),
+        "groupList": examples.group_list(request.random, m, experts, request.attributes.get("groupListType", 0)),
+        "weight": examples.Sample(weight, w_dtype, transposed, nz_block_width(w_dtype)),
+        "weightScale": examples.Sample(weight_scale, E8M0, transposed),
+        "xScaleOptional": examples.Sample(x_scale, E8M0),
+        "y": request.dtype("y", (variant.x[0], *variant.y)),
+    }
+
+
 GELU_QUANT = Operator(
     "aclnnGroupedMatmulActivationQuantWeightNz",
     "Multiply each expert's rows by its MX weight, apply GELU, and quantize to MX.",
     (
         tensor_in("x", TensorRole.ACTIVATIONS, required=True),
-        tensor_in("groupList", TensorRole.GROUP_LIST, required=True),
+        tensor_in("groupList", TensorRole.GROUP_LIST, required=True, list_type="groupListType"),
         tensor_in("weight", TensorRole.WEIGHT, required=True, is_list=True),
         tensor_in("weightScale", TensorRole.WEIGHT_SCALE, required=True, is_list=True),
         tensor_in("bias", TensorRole.BIAS, is_list=True),
@@ -211,6 +238,8 @@ GELU_QUANT = Operator(
     _check,
     _results,
     chips=(ASCEND_950,),
+    modes=tuple(_MODES),
+    example=_example,
     takes_nz_only=True,
     precheck=_precheck,
 )

@@ -11,6 +11,7 @@ from quantemu.errors import AclnnError
 from quantemu.formats import E2M1, FP32, INT4, INT32, DType, Format, code_values
 from quantemu.jobs import Bytes, Job
 from quantemu.layouts import CARRIED, nd_to_nz, nz_shape, pack_nibbles
+from quantemu.ops import examples
 from quantemu.ops.checks import (
     check_choice,
     check_contiguous,
@@ -21,7 +22,7 @@ from quantemu.ops.checks import (
     check_shape,
     check_storage,
 )
-from quantemu.ops.operator import Call, Operator, TensorRole, tensor_in, tensor_out
+from quantemu.ops.operator import Call, Mode, Operator, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.preparation import store
 from quantemu.tensor import TensorDesc, describe
@@ -94,11 +95,20 @@ def _check(call: Call) -> Schedule:
     return Schedule(jobs, contiguous=False)
 
 
+def _example(request: examples.Request) -> dict[str, Any]:
+    weight = examples.weights(request, (request.size("k", 256), request.size("n", 64)))
+    codes, _ = examples.quantize(weight, INT4, (len(weight), 1))
+    values = ((codes << 4).view("i1") >> 4).astype("i4")
+    return {"weight": examples.Sample(values, INT32), _NAME: request.dtype(_NAME, (INT32, INT4))}
+
+
 INT4_PACK = Operator(
     "aclnnConvertWeightToINT4Pack",
     "Pack 4-bit values that are held one to a 32-bit element, as ND or FRACTAL_NZ.",
     (tensor_in("weight", TensorRole.VALUES, required=True), tensor_out(_NAME, TensorRole.VALUES)),
     _check,
     _results,
+    modes=(Mode("int4-pack", "Pack a 4-bit weight", choices=("k", "n")),),
+    example=_example,
 )
 OPERATORS = (INT4_PACK,)

@@ -1,12 +1,15 @@
 """aclnnTransQuantParamV2 and V3: float32 scales and offsets become 64-bit words."""
 
+from typing import Any
+
 from quantemu.chips import ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import FP32, INT64, UINT64, Format
 from quantemu.jobs import Job
 from quantemu.layouts import Shape
+from quantemu.ops import examples
 from quantemu.ops.checks import check_choice, check_dtype, check_format, check_not_empty, check_rank
-from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
+from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.preparation import store
 from quantemu.ops.scale_words import build_scale_words
@@ -54,6 +57,17 @@ def _check(call: Call) -> Schedule:
     return Schedule(jobs, contiguous=False)
 
 
+def _example(request: examples.Request) -> dict[str, Any]:
+    examples.check_size((n := request.size("n", 64),))
+    call = {
+        "scale": examples.sample(request.random.uniform(1e-4, 1e-2, n), FP32),
+        "out": request.any_dtype("out", UINT64),
+    }
+    if request.dtype("offset", (FP32, None)) is not None:
+        call["offset"] = examples.sample(request.random.integers(-8, 9, n), FP32)
+    return call
+
+
 QUANT_PARAM = Operator(
     "aclnnTransQuantParamV3",
     "Make the words as V2 does. A roundMode of 1 rounds the scales to nearest instead.",
@@ -65,6 +79,8 @@ QUANT_PARAM = Operator(
     ),
     _check,
     _results,
+    modes=(Mode("trans-quant-param", "Pack scales and offsets into words", choices=("n",)),),
+    example=_example,
 )
 OPERATORS = (
     QUANT_PARAM.version(

@@ -72,6 +72,11 @@ class MatmulMode(Mode):
     most_k: int | None = None
     changes: Mapping[Chip, Mapping[str, Any]] = field(default_factory=dict, repr=False)
 
+    def __post_init__(self) -> None:
+        choices = ("m", "k", "n", "batch", "nz", "transpose_x1", "transpose_x2", "bias")
+        by_channel = self.scaling is Scaling.CHANNEL and not self.is_a8w4
+        object.__setattr__(self, "choices", (*choices, "per_tensor") if by_channel else choices)
+
     @property
     def is_a8w4(self) -> bool:
         return self.pairs[0] in ((INT8, INT4), (E4M3, E2M1))

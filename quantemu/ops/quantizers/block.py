@@ -1,17 +1,18 @@
 """aclnnDynamicBlockQuant: a float32 scale for each tile."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.errors import AclnnError
-from quantemu.formats import FP32, HIF8, INT8, DType
+from quantemu.formats import BF16, FP16, FP32, HIF8, INT8, DType
 from quantemu.jobs import ConvertJob, Job, Op, Role, Step
 from quantemu.layouts import Shape, ceil_div
+from quantemu.ops import examples
 from quantemu.ops.checks import as_float32, check_choice, check_dtype, check_not_empty, check_rank, check_unblocked
-from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_out
+from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import (
     DST_TYPE,
@@ -92,6 +93,12 @@ def _check(call: Call) -> Schedule:
     return Schedule(jobs)
 
 
+def _example(request: examples.Request) -> dict[str, Any]:
+    x = examples.sample(examples.activations(request), request.dtype("x", (BF16, FP16, FP32)))
+    dtype = request.any_dtype("yOut", INT8)
+    return {"x": x, "yOut": dtype, "roundModeOptional": "round" if dtype is HIF8 else "rint"}
+
+
 BLOCK_QUANT = Operator(
     "aclnnDynamicBlockQuantV2",
     "Quantize by tiles. dstTypeMax, unless it is 0, is the value that HiFloat8's amax is scaled to.",
@@ -108,6 +115,8 @@ BLOCK_QUANT = Operator(
     ),
     _check,
     _results,
+    modes=(Mode("dynamic-block-quant", "Quantize with a scale for each tile", choices=examples.ROW_CHOICES),),
+    example=_example,
 )
 OPERATORS = (
     BLOCK_QUANT.version(

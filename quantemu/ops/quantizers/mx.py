@@ -1,17 +1,19 @@
 """aclnnDynamicMxQuant: an E8M0 scale for each block along one axis."""
 
 from math import inf, prod
+from typing import Any
 
 import numpy as np
 
 from quantemu.chips import ASCEND_950
 from quantemu.errors import AclnnError
-from quantemu.formats import E1M2, E2M1, E4M3, E5M2, E8M0, FP32, DType
+from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, E8M0, FP16, FP32, DType
 from quantemu.jobs import MX_BLOCK, Job, MxJob, MxRule, Quantize, Rounding
 from quantemu.layouts import mx_scale_shape
+from quantemu.ops import examples
 from quantemu.ops.checks import as_axis, as_float32, check_choice, check_dtype, check_rank, check_unblocked
 from quantemu.ops.mx_rules import HIGHEST_DST_TYPE_MAX, LOWEST_DST_TYPE_MAX, SCALE_ALGS, mx_rule
-from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_out
+from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import DST_TYPE, DST_TYPE_MAX, FLOAT_INPUTS, ROUND_MODE, X, codes_result
 from quantemu.tensor import TensorDesc
@@ -77,6 +79,11 @@ def _check(call: Call) -> Schedule:
     return Schedule(jobs) if x.size else Schedule()
 
 
+def _example(request: examples.Request) -> dict[str, Any]:
+    x = examples.sample(examples.activations(request), request.dtype("x", (BF16, FP16, FP32)))
+    return {"x": x, "yOut": request.any_dtype("yOut", E4M3)}
+
+
 MX_QUANT = Operator(
     "aclnnDynamicMxQuantV3",
     "Quantize as V2 does. With scaleAlg 1, maxLowBound is a floor on an amax that is not zero.",
@@ -95,6 +102,8 @@ MX_QUANT = Operator(
     _check,
     _results,
     chips=(ASCEND_950,),
+    modes=(Mode("dynamic-mx-quant", "Quantize to MXFP8 or MXFP4", (ASCEND_950,), examples.ROW_CHOICES),),
+    example=_example,
 )
 OPERATORS = (
     MX_QUANT.version("aclnnDynamicMxQuant", "Quantize to MX along one axis.", without=["dstTypeMax", "maxLowBound"]),
