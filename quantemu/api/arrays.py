@@ -38,6 +38,15 @@ def input_tensor(value: Any, name: str, dtype: Any = None) -> Tensor:
     return tensor
 
 
+def at_least_1d(tensor: Tensor, name: str) -> Tensor:
+    return tensor if tensor.desc.shape else input_tensor(tensor.array(name).reshape(1), name)
+
+
+def is_numbers(value: Any) -> bool:
+    """Whether `value` is Python numbers, lists of them or a float64 array, none of which an operator takes."""
+    return isinstance(value, _PYTHON_VALUES) or (isinstance(value, np.ndarray) and value.dtype == _FLOAT64)
+
+
 def _numbers(value: Any, name: str) -> NDArray[Any]:
     try:
         numbers = np.asarray(value)
@@ -54,11 +63,11 @@ def is_python_integers(value: Any, name: str) -> bool:
 
 
 def numbers_as(value: Any, name: str, dtype: DType, may_vanish: bool = True) -> Any:
-    """Turn Python numbers, lists and float64 arrays, which no operator takes, into `dtype`. Pass on the rest.
+    """Turn Python numbers, lists and float64 arrays into `dtype`. Pass on the rest.
 
     A number must not round to infinity, nor to zero unless it `may_vanish`.
     """
-    if not isinstance(value, _PYTHON_VALUES) and not (isinstance(value, np.ndarray) and value.dtype == _FLOAT64):
+    if not is_numbers(value):
         return value
     numbers, element = _numbers(value, name), ELEMENTS[dtype]
     with exact_arithmetic():

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.api.arrays import input_tensor, is_python_integers, numbers_as
+from quantemu.api.arrays import at_least_1d, input_tensor, is_python_integers, numbers_as
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, INT64, UINT8, DType
+from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, UINT8, DType
 from quantemu.jobs import Floats, SplitSum
 from quantemu.layouts import Shape
 from quantemu.ops.checks import check_dtype, given_tensor
@@ -23,7 +23,7 @@ from quantemu.ops.quant_matmul.problem import Inputs
 from quantemu.ops.scale_words import build_scale_words, with_offsets
 from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_group_size, as_tensor, required
 
-_SMALLEST_WORD = 1 << 23  # below it, a word's scale has no exponent
+_SMALLEST_WORD = 1 << 28  # below it, a word's scale is under 1e-28
 
 
 def _corrected_offset(inputs: Inputs, split: SplitSum) -> Floats:
@@ -56,7 +56,7 @@ def _side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
         raise AclnnError(f"{name} must be an array, got an NZ tensor")
     if desc.dtype is UINT8 and name.endswith("scale"):
         return as_tensor(tensor.array(name), name, E8M0)
-    return tensor if desc.shape else _reshaped(tensor, name, (1,))
+    return at_least_1d(tensor, name)
 
 
 def _reshaped(tensor: Tensor, name: str, shape: Shape) -> Tensor:
@@ -68,8 +68,8 @@ def _as_row(tensor: Tensor | None, name: str) -> Tensor | None:
 
 
 def _check_words(scale: Tensor, name: str) -> None:
-    """Refuse plain integers, which NumPy makes int64 too, and which as words would scale everything to nothing."""
-    words = scale.array(name)
+    """Refuse plain integers, which have the words' dtypes too, and as words would scale everything to nothing."""
+    words = scale.array(name).view(np.int64)
     if words.any() and words.min() > -_SMALLEST_WORD and words.max() < _SMALLEST_WORD:
         raise AclnnError(
             f"{name} must be floats, or the 64-bit words that trans_quant_param makes, "
@@ -88,17 +88,23 @@ def _as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
         check_dtype(
             scale, "x2Scale" if name == "x2_scale" else "yScale", (FP32, *WORD), "to be packed into scale words"
         )
-    if scale.dtype is INT64:
+    if scale.dtype in WORD:
         _check_words(scale, name)
     if scale.dtype in WORD and offsets is not None:
         return input_tensor(with_offsets(scale.array(name).view(np.uint64), offsets), name)
     return scale
 
 
-def _bias_numbers(bias: Any, activations: DType, x2_scale: Tensor) -> DType:
+def _bias_numbers(bias: Any, activations: DType, x2_scale: Tensor, takes_floats: bool) -> DType:
     """Return the dtype that a bias of Python numbers stands for. Only one integer sum over k takes an integer bias."""
-    one_integer_sum = activations in (INT8, INT4, INT32) and x2_scale.ndim == 1
-    return INT32 if one_integer_sum and is_python_integers(bias, "bias") else FP32
+    if activations not in (INT8, INT4, INT32) or x2_scale.ndim != 1 or not is_python_integers(bias, "bias"):
+        return FP32
+    if takes_floats and np.any(bias):
+        raise AclnnError(
+            "bias must say which it is, since this mode takes both: floats such as [1.0], added to the result, or an "
+            f"int32 array, added to the sum before it is scaled; got the Python integers {bias!r:.60}"
+        )
+    return INT32
 
 
 def quant_matmul(
@@ -149,7 +155,11 @@ def quant_matmul(
     right_scale = required(_side_input(x2_scale, "x2_scale", fp4_numbers if fp4_weight else FP32), "x2_scale")
     offset = _side_input(x2_offset, "x2_offset", FP32 if left_scale is None else FP16)
     output_scale = _as_row(_side_input(y_scale, "y_scale"), "y_scale")
-    addend = _side_input(bias, "bias", fp4_numbers if fp4_weight else _bias_numbers(bias, activations, right_scale))
+    addend = None
+    if bias is not None:
+        takes_floats = left_scale is not None or (result_dtype is BF16 and right_scale.dtype not in WORD)
+        numbers = fp4_numbers if fp4_weight else _bias_numbers(bias, activations, right_scale, takes_floats)
+        addend = _side_input(bias, "bias", numbers)
     if fp4_weight:
         addend, output_scale = _as_row(addend, "bias"), output_scale and _as_words(output_scale, "y_scale")
     elif activations is INT8 and int4_weight:

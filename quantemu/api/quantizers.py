@@ -7,11 +7,12 @@ hold one value to an element. HiFloat8 and E1M2 results are uint8 codes.
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import computed, input_tensor, numbers_as
+from quantemu.api.arrays import at_least_1d, computed, input_tensor, is_numbers, numbers_as
 from quantemu.errors import AclnnError
-from quantemu.formats import INT32, DType
+from quantemu.formats import BF16, INT32, DType
 from quantemu.ops.checks import check_dtype
 from quantemu.ops.quantizers.block import BLOCK_QUANT
 from quantemu.ops.quantizers.codes import FLOAT_INPUTS
@@ -80,7 +81,8 @@ def dynamic_quant(
     """Quantize a float16 or bfloat16 x, (..., H), with a float32 scale for each row. Return (y, scale).
 
     x is first multiplied by `smooth_scales`, which is (H,), or (E, H) with the running row counts `group_index`.
-    On Ascend950, `quant_mode` may also be "pertensor" or "perchannel". A `dtype` of int32 means int4 values packed
+    On Ascend950, `quant_mode` may also be "pertensor", or "perchannel" with a smooth scale for each row.
+    A `dtype` of int32 means int4 values packed
     eight to an element. `dst_type_max` is the value that HiFloat8's largest magnitude is scaled to.
     """
     y, scale = _dynamic(x, dtype, smooth_scales, group_index, True, quant_mode, dst_type_max)
@@ -176,8 +178,11 @@ def quantize(
     dtype of x for the scale, and must be integers for the zero point.
     """
     values = _values(x)
-    scales = _static_scale(scale, values.dtype)
-    zero_points = _vector(zero_point, "zero_point", INT32)
+    scales, zero_points = _static_scale(scale, values.dtype), _vector(zero_point, "zero_point", INT32)
+    if is_numbers(scale) and zero_points and zero_points.dtype is not BF16:
+        # Rounded as usual, but passed as float32: the chip takes bfloat16 scales only with bfloat16 zero points.
+        scales = input_tensor(scales.array("scale").astype(np.float32), "scale")
+    scales, zero_points = at_least_1d(scales, "scale"), zero_points and at_least_1d(zero_points, "zero_point")
     return computed(
         QUANTIZE, x=values, scales=scales, zeroPoints=zero_points, dtype=as_dtype(dtype, "dtype"), axis=axis
     )[0]

@@ -3,15 +3,14 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import computed, input_tensor, numbers_as
+from quantemu.api.arrays import at_least_1d, computed, input_tensor, numbers_as
 from quantemu.formats import FP32
 from quantemu.ops.preparation.quant_param import QUANT_PARAM
 from quantemu.tensor import Tensor
 
 
 def _vector(value: ArrayLike, name: str) -> Tensor:
-    tensor = input_tensor(numbers_as(value, name, FP32), name)
-    return tensor if tensor.ndim else input_tensor(tensor.array(name).reshape(1), name)
+    return at_least_1d(input_tensor(numbers_as(value, name, FP32), name), name)
 
 
 def trans_quant_param(scale: ArrayLike, offset: ArrayLike | None = None, *, round_mode: int = 0) -> NDArray[np.uint64]:

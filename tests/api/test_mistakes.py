@@ -69,9 +69,9 @@ def test_the_legal_neighbours_of_those_mistakes_run():
 
 
 @pytest.mark.parametrize("bias", [[2] * 8, list(np.full(8, 2, np.int32)), [[[2] * 8]]])
-def test_any_lists_of_integers_are_added_before_scaling(bias):
+def test_any_lists_of_integers_are_added_before_scaling_where_no_float_bias_is_taken(bias):
     with soc(A2):
-        assert quant_matmul(X1[None], X2, 0.5, bias=bias, out_dtype=BF16)[0, 0, 0] == (64 + 2) / 2
+        assert quant_matmul(X1[None], X2, 0.5, bias=bias, out_dtype=F16)[0, 0, 0] == (64 + 2) / 2
 
 
 def test_integers_are_a_float_bias_where_the_mode_has_no_other():
@@ -95,3 +95,22 @@ def test_old_entries_name_a_wrong_type_as_their_signature_does():
     with soc(A2):
         aclnn.aclnnQuantMatmulV4GetWorkspaceSize(X1, X2, np.ones(8, F32), None, [1.0], None, False, False, X)
     assert "pertokenScaleOptional must be an aclTensor" in aclnn.aclGetRecentErrMsg()
+
+
+@pytest.mark.parametrize("chip", [A2, A5])
+@pytest.mark.parametrize("keywords", [{"x1_scale": [1.0], "out_dtype": F16}, {"out_dtype": "bfloat16"}])
+def test_python_integers_are_refused_where_a_bias_could_go_before_or_after_the_scale(chip, keywords):
+    ones = np.ones((1, 32), np.int8)
+    with soc(chip):
+        assert quant_matmul(ones, ones.T, [0.5], bias=[1.0], **keywords).item() == 17
+        assert quant_matmul(ones, ones.T, [0.5], bias=np.int32([1]), **keywords).item() == 16.5
+        assert quant_matmul(ones, ones.T, [0.5], bias=[0], **keywords).item() == 16
+        for bias in (1, [1], (1,)):
+            with pytest.raises(AclnnError, match="bias must say which it is"):
+                quant_matmul(ones, ones.T, [0.5], bias=bias, **keywords)
+
+
+@pytest.mark.parametrize("scale", [np.uint64([2]), np.int64([-3]), np.uint64(2), np.int64([10**8])])
+def test_plain_integers_of_either_sign_and_dtype_are_no_scale_words(scale):
+    with soc(A2), pytest.raises(AclnnError, match="plain integers"):
+        quant_matmul(X1, X2, scale, out_dtype=F16)

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
 from quantemu.errors import AclnnError, Status
-from quantemu.formats import BF16, E2M1, E4M3, E8M0, FP16, FP32, HIF8, INT8, INT32, UINT8, DType, Format
+from quantemu.formats import BF16, E1M2, E2M1, E4M3, E8M0, FP16, FP32, HIF8, INT8, INT32, UINT8, DType, Format
 from quantemu.jobs import Bytes, Job
 from quantemu.layouts import (
     NZ_FORMATS,
@@ -29,7 +29,7 @@ from quantemu.tensor import TensorDesc, describe, required
 
 _ND, _NZ = Format.ACL_FORMAT_ND, Format.ACL_FORMAT_FRACTAL_NZ
 _C0_16, _C0_32 = Format.ACL_FORMAT_FRACTAL_NZ_C0_16, Format.ACL_FORMAT_FRACTAL_NZ_C0_32
-_PLAIN = (_ND, Format.ACL_FORMAT_NCL)
+_PLAIN = (_ND, Format.ACL_FORMAT_NCL, Format.ACL_FORMAT_NCHW, Format.ACL_FORMAT_NCDHW)
 
 
 class Fractal(NamedTuple):
@@ -47,10 +47,10 @@ _FOR_BYTES, _FOR_HALVES = Fractal(32, _C0_32, (2, 3)), Fractal(16, _C0_16, (2, 3
 FRACTALS: dict[Chip, dict[DType, dict[DType, Fractal]]] = {
     ASCEND_910B: {source: {other: Fractal(nz_block_width(other)) for other in _A2_DTYPES} for source in _A2_DTYPES},
     ASCEND_950: {
-        **{source: {source: Fractal(nz_block_width(source))} for source in (INT8, UINT8, E4M3, HIF8, FP16, BF16)},
+        **{source: {source: Fractal(nz_block_width(source))} for source in (INT8, UINT8, E4M3, HIF8, FP16, BF16, E1M2)},
         E2M1: {E2M1: Fractal(nz_block_width(E2M1)), E4M3: _FOR_BYTES},
         INT32: {INT8: _FOR_BYTES, FP16: _FOR_HALVES, BF16: _FOR_HALVES},
-        FP32: {E4M3: _FOR_BYTES, FP16: _FOR_HALVES, BF16: _FOR_HALVES},
+        FP32: {FP32: Fractal(nz_block_width(FP32)), E4M3: _FOR_BYTES, FP16: _FOR_HALVES, BF16: _FOR_HALVES},
         E8M0: {E8M0: Fractal(2, ranks=(3, 4))},
     },
 }
@@ -91,8 +91,10 @@ def _check_view(source: TensorDesc, ranks: tuple[int, int]) -> None:
 
 def _check_for_nz(chip: Chip, source: TensorDesc, fractal: Fractal) -> None:
     _check_view(source, fractal.ranks)
-    if chip is ASCEND_950 and source.dtype in (FP16, BF16) and source.shape[-2] == 1:
-        raise AclnnError(f"a 16-bit srcTensor must have more than one row on {chip.value}, got shape {source.shape}")
+    if chip is ASCEND_950 and source.dtype in (FP16, BF16, FP32) and fractal.format is _NZ and source.shape[-2] == 1:
+        raise AclnnError(
+            f"an unquantized srcTensor must have more than one row on {chip.value}, got shape {source.shape}"
+        )
 
 
 def cast_destination(chip: Chip, source: TensorDesc, dst_format: int, additional: DType | None) -> tuple[Shape, Format]:
@@ -152,7 +154,7 @@ def _check(call: Call) -> Schedule:
         _check_for_nz(chip, source, _fractal_of(chip, destination, c0))
     else:
         _check_view(source, (3, 4) if is_scale else (2, 6))
-        if source.dtype is E2M1 and source.shape[-1] % 2:
+        if source.is_four_bit and source.shape[-1] % 2:
             raise AclnnError(f"the last axis of an FP4 dstTensor must be even, got shape {source.shape}")
     # Only an NzWeight gets this far with other strides, and its fractals then tile the transposed matrices.
     transposed = nz.from_numpy and nz.holds_nz and nz.strides != contiguous_strides(nz.shape)

@@ -13,7 +13,7 @@ from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, t
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quant_matmul.dtypes import choose_mode
 from quantemu.ops.quant_matmul.matrices import Matrix, batch_shape, matrices, reads_nz, tensors
-from quantemu.ops.quant_matmul.modes import MODES, V3, V4, V5, WEIGHT_NZ, MatmulMode, Scaling
+from quantemu.ops.quant_matmul.modes import INNER_LIMIT, MODES, V3, V4, V5, WEIGHT_NZ, MatmulMode, Scaling
 from quantemu.ops.quant_matmul.prechecks import check_v5_format, has_work
 from quantemu.ops.quant_matmul.problem import Inputs, Problem
 from quantemu.ops.quant_matmul.scales import check_side_inputs
@@ -35,7 +35,7 @@ def _reads_first_scale_only(call: Call, mode: MatmulMode) -> bool:
     return mode.scaling is Scaling.CHANNEL and len(call["x2Scale"].shape) == 2
 
 
-def _warnings(call: Call, mode: MatmulMode, x2: Matrix) -> list[str]:
+def _warnings(call: Call, mode: MatmulMode, x1: Matrix, x2: Matrix) -> list[str]:
     if call.chip is not ASCEND_910B:
         return []
     refused = []
@@ -56,6 +56,12 @@ def _warnings(call: Call, mode: MatmulMode, x2: Matrix) -> list[str]:
             f"this call won't deploy: the manual allows it, but the vendor's code for {call.chip} refuses "
             + ", and ".join(refused)
         )
+    for matrix in (x1, x2):  # only per-token INT8 gets this far with such an axis
+        if mode.limits_inner_axis and min(matrix.inner_lengths) > INNER_LIMIT:
+            messages.append(
+                f"this call needs CANN 9.1 or later on {call.chip}: earlier releases limit the last stored axis of "
+                f"{matrix.name} to {INNER_LIMIT}, and it is {matrix.stored[1]}"
+            )
     if _reads_first_scale_only(call, mode):
         messages.append(
             f"{call.called('x2Scale')} of shape {call['x2Scale'].shape} is a per-tensor scale on {call.chip}: "
@@ -91,7 +97,7 @@ def _check(call: Call) -> Schedule:
     if reads_nz(call):
         check_nz_weight(call, x1, x2)
     swaps = check_side_inputs(call, mode, x1, x2, batch, group_choices(call, mode, x1, x2))
-    call.warnings += _warnings(call, mode, x2)
+    call.warnings += _warnings(call, mode, x1, x2)
 
     count, m, n, k = prod(batch), x1.lines, x2.lines, x1.k
     a, b = _layout(x1, batch), _layout(x2, batch, fractal_width(x1, x2) if reads_nz(call) else 0)

@@ -75,14 +75,11 @@ def _check_smoothing(call: Call, mode: str) -> None:
             raise AclnnError(f"{_GROUPS} picks a row of {_SMOOTH}, which is None")
         check_choice(mode, "quantMode", ("pertoken",), f"with {_GROUPS}")
     if smooth is not None:
-        if mode == "perchannel":
-            raise AclnnError(
-                "smoothScalesOptional is not emulated with quantMode 'perchannel', where the axis that it runs "
-                "along is not documented; multiply x by it first"
-            )
         check_dtype(smooth, _SMOOTH, (x.dtype,), "like that of x")
         check_unblocked(smooth, _SMOOTH)
-        if groups is None:
+        if mode == "perchannel":
+            check_shape(smooth, _SMOOTH, x.shape[-2:-1], "(the rows of a matrix of x,)")
+        elif groups is None:
             check_shape(smooth, _SMOOTH, x.shape[-1:], "(H,)")
         else:
             check_shape(smooth, _SMOOTH, (groups.size, x.shape[-1]), "(groups, H)")
@@ -157,6 +154,7 @@ def _check(call: Call) -> Schedule:
             part = values[:, own]
             if by_column:
                 yield (extremes := extremes_job(part.swapaxes(1, 2), smoothing, (1, rows)))
+                smoothing = tuple(step._replace(values=step.values.swapaxes(1, 2)) for step in smoothing)
             else:
                 yield (extremes := extremes_job(part, smoothing, (1 if mode == "pertoken" else rows, columns)))
             highest, lowest = extremes.out.swapaxes(2, 3) if by_column else extremes.out

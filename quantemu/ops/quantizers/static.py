@@ -55,14 +55,14 @@ def check_along_axis(vector: Described, name: str, x: Described, x_name: str, ax
         )
 
 
-def _check_inputs(call: Call, scale: str, offset: str) -> int:
-    """Check x and the shapes of the two vectors with these keys, and return the axis."""
+def _check_inputs(call: Call, scale: str, offset: str, axis: int) -> int:
+    """Check x and the shapes of the two vectors with these keys, and return the axis counted from the first."""
     x, scales, offsets = call["x"], call[scale], call[offset]
     check_dtype(x, "x", FLOAT_INPUTS)
     check_rank(x, "x", 1, 8)
     check_unblocked(x, "x")
-    axis = as_axis(call["axis"], x, "x")
-    check_dtype(scales, scale, FLOAT_INPUTS if x.dtype is FP32 else (x.dtype,), f"for an {x.dtype.name} x")
+    axis = as_axis(axis, x, "x")
+    check_dtype(scales, scale, FLOAT_INPUTS)
     check_along_axis(scales, scale, x, "x", axis)
     if offsets is not None:
         if offsets.size != scales.size:
@@ -93,7 +93,15 @@ def _schedule(
 
 
 def _check_multiplying(call: Call) -> Schedule:
-    x, axis, mode = call["x"], _check_inputs(call, "scale", "offset"), call["roundMode"]
+    x, mode = call["x"], call["roundMode"]
+    if x.is_nz and x.dtype is FP32 and call["dstType"] is INT32 and call.chip is ASCEND_910B:
+        raise AclnnError(
+            "an x in FRACTAL_NZ is legal on the chip but is not emulated; quantize it as ND, then cast the result",
+            Status.ACLNN_ERR_RUNTIME_ERROR,
+        )
+    axis = _check_inputs(call, "scale", "offset", call["axis"])
+    if x.dtype is not FP32:
+        check_dtype(call["scale"], "scale", (x.dtype,), f"for an {x.dtype.name} x")
     if axis < x.ndim - 2:
         raise AclnnError(f"axis must be one of the last two of x {x.shape}, got {call['axis']}")
     if call["offset"] is not None:
@@ -117,10 +125,30 @@ def _check_multiplying(call: Call) -> Schedule:
     return _schedule(call, axis, "scale", "offset", scaling, Quantize(dtype, rounding or Rounding.NEAREST_AWAY))
 
 
+def _check_as_vendor_code(call: Call) -> None:
+    """aclnnQuantize's code has other rules than its manual. What breaks only the code's runs, with a warning."""
+    given = {name: call[name] for name in ("x", "scales", "zeroPoints") if call[name] is not None}
+    x, *vectors = given.values()
+    broken = [
+        f"{name} must have rank 1, got shape {v.shape}" for name, v in given.items() if name != "x" and v.ndim != 1
+    ]
+    if any(v.dtype is BF16 for v in vectors) and any(tensor.dtype is not BF16 for tensor in given.values()):
+        seen = ", ".join(f"{name} of {tensor.dtype.name}" for name, tensor in given.items())
+        broken.append(f"x, scales and zeroPoints must all be ACL_BF16 if scales or zeroPoints is, got {seen}")
+    if broken and not (x.dtype in (FP32, given["scales"].dtype) and -x.ndim <= call["axis"] < x.ndim):
+        raise AclnnError(broken[-1])
+    if broken:
+        call.warnings.append(f"this call won't deploy: in the vendor's code, {', and '.join(broken)}")
+
+
 def _check_dividing(call: Call) -> Schedule:
-    axis, on_chip = _check_inputs(call, "scales", "zeroPoints"), f"on {call.chip}"
+    x, axis, on_chip = call["x"], call["axis"], f"on {call.chip}"
+    if call["scales"].size == 1 and not -x.ndim <= axis < x.ndim:  # one scale needs no axis
+        axis = -1
+    axis = _check_inputs(call, "scales", "zeroPoints", axis)
     if call["zeroPoints"] is not None:
         check_dtype(call["zeroPoints"], "zeroPoints", ZERO_POINTS[call.chip], on_chip)
+    _check_as_vendor_code(call)
     store = nearest(check_choice(call["dtype"], "dtype", DIVIDING_OUTPUTS[call.chip], on_chip))
 
     def scaling(scale: Floats) -> tuple[Step, ...]:

@@ -301,3 +301,15 @@ def nz_blank(dtype=INT8, shape=(4, 4), storage=(1, 1, 16, 32), format=NZ):
 def test_illegal_casts(source, destination, status, words):
     with quantemu.soc(A5):
         assert_refused(plan(CAST, source, destination), status, words)
+
+
+@pytest.mark.parametrize("label", [aclnn.ACL_FORMAT_ND, aclnn.ACL_FORMAT_NCHW])
+def test_950_casts_float32_to_fractals_of_eight(label):
+    values = np.arange(128 * 64, dtype=np.float32).reshape(128, 64)
+    source = aclnn.aclCreateTensor(values.shape, aclnn.ACL_FLOAT, None, 0, label, None, values)
+    with quantemu.soc("Ascend950"):
+        shape, _, actual, status = aclnn.aclnnNpuFormatCastCalculateSizeAndFormat(source, 29, aclnn.ACL_FLOAT)
+        assert (shape, actual, status) == ((8, 8, 16, 8), 29, 0)
+        out = np.zeros(shape, np.float32)
+        run("aclnnNpuFormatCast", source, aclnn.aclCreateTensor(values.shape, aclnn.ACL_FLOAT, None, 0, 29, shape, out))
+    np.testing.assert_array_equal(out, values.reshape(8, 16, 8, 8).transpose(2, 0, 1, 3))

@@ -54,3 +54,12 @@ def test_a8w4_without_its_correction(rng):
         run(A2, call)
     call["x2"][...] = 0
     run(A2, call)
+
+
+@pytest.mark.parametrize(("k", "n", "named"), [(32, 65536, "x2"), (65536, 8, "x1")])
+def test_a_last_axis_above_65535_names_the_release_that_takes_it(k, n, named):
+    call = {"x1": np.ones((1, k), np.int8), "x2": np.ones((k, n), np.int8), "out": np.zeros((1, n), F16)}
+    call |= {"x1Scale": np.ones(1, F32), "x2Scale": np.full(n, 2 / k, F32)}
+    assert (run(A5, call) == 2).all()
+    with pytest.warns(QuantemuWarning, match=f"CANN 9.1.*{named} to 65535"):
+        assert (run(A2, call) == 2).all()

@@ -119,6 +119,16 @@ def test_other_quant_modes(mode, axis):
     assert_all_same(got, map(np.atleast_1d, wanted))
 
 
+@pytest.mark.parametrize("shape", [(2, 5, 6), (70, 70)])
+def test_per_channel_smoothing_runs_along_the_rows(rng, shape):
+    x, smooth = rng.standard_normal(shape).astype(np.float16), rng.uniform(0.1, 9, shape[-2]).astype(np.float16)
+    keywords = {"quant_mode": "perchannel", "smooth_scales": smooth}
+    with quantemu.soc("Ascend950"):
+        got = *quantemu.dynamic_quant(x, **keywords), *quantemu.dynamic_quant_asymmetric(x, **keywords)
+    values = x.astype(F32) * smooth.astype(F32)[:, None]
+    assert_all_same(got, (*symmetric("950", values, INT8, -2), *asymmetric("950", values, INT8, -2)))
+
+
 def test_dst_type_max_is_hifloat8s_limit_alone():
     x = hard_rows(np.float16, 40)
     with quantemu.soc("Ascend950"):
@@ -204,7 +214,7 @@ def v4_arguments(**changes):
         ("A2", {"groups": blank(INT32, (2,))}, INVALID, "smoothScalesOptional, which is None"),
         ("A2", {"mode": "pertensor"}, INVALID, "quantMode must be 'pertoken' on Ascend910B"),
         ("Ascend950", {"mode": "pergroup"}, INVALID, "'pergroup'"),
-        ("Ascend950", {"mode": "perchannel", "smooth": blank(FP16, (12,))}, INVALID, "not emulated"),
+        ("Ascend950", {"mode": "perchannel", "smooth": blank(FP16, (12,))}, INVALID, "rows of a matrix"),
         *[("Ascend950", {"limit": limit}, INVALID, "dstTypeMax") for limit in (-1.0, 32769.0, np.nan, "1")],
     ],
 )

@@ -24,6 +24,7 @@ from quantemu.formats import BF16, E2M1, E4M3, E5M2, FP16, FP32, HIF8, INT4, INT
 INPUTS = [np.float16, ml_dtypes.bfloat16, F32]
 CASTS = [(dtype, mode) for dtype in (INT8, INT4) for mode in ("round", "floor", "ceil", "trunc")]
 CASTS += [(dtype, "round") for dtype in (HIF8, E5M2, E4M3)]
+MANUAL_ONLY = pytest.mark.filterwarnings("ignore:this call won't deploy")
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +52,7 @@ def test_multiplying(dtype, mode, array_type):
 
 @pytest.mark.parametrize("array_type", INPUTS)
 @pytest.mark.parametrize("dtype", [INT8, UINT8, INT32, HIF8, E5M2, E4M3])
+@MANUAL_ONLY
 def test_dividing(dtype, array_type):
     x, scale = hard_rows(array_type, 37), vector(37, array_type)
     scale[1] = 0
@@ -72,6 +74,7 @@ def test_sqrt_mode_multiplies_in_each_chips_order():
 
 
 @pytest.mark.parametrize("axis", range(-4, 4))
+@MANUAL_ONLY
 def test_every_axis(axis):
     x = np.random.default_rng(0).uniform(-5, 5, (2, 3, 5, 8)).astype(F32)
     scale, zero_point = vector(x.shape[axis], np.float16), np.arange(x.shape[axis], dtype=np.uint8)
@@ -119,7 +122,7 @@ FOR_BOTH = [
     ({"x": blank(INT8, (2, 3, 6))}, INVALID, "dtype of x"),
     ({"x": blank(FP16, ())}, INVALID, "rank 1 to 8"),
     ({"axis": 3}, INVALID, "axis must be -3 to 2"),
-    ({"scale": blank(FP32, (6,))}, INVALID, "for an ACL_FLOAT16 x"),
+    ({"scale": blank(BF16, (6,))}, INVALID, "ACL_BF16"),
     ({"scale": blank(FP16, (3,))}, INVALID, "one for each index along axis 2"),
     ({"scale": blank(FP16, (2, 3))}, INVALID, "one for each index along axis 2"),
     ({"offset": blank(BF16, (1,))}, INVALID, "as many values"),
@@ -134,6 +137,7 @@ FOR_BOTH = [
     ("operator", "changes", "status", "words"),
     [
         *[(operator, *case) for operator in ("aclnnAscendQuantV3", "aclnnQuantize") for case in FOR_BOTH],
+        ("aclnnAscendQuantV3", {"scale": blank(FP32, (6,))}, INVALID, "for an ACL_FLOAT16 x"),
         ("aclnnAscendQuantV3", {"axis": 0, "scale": blank(FP16, (2,))}, INVALID, "last two"),
         ("aclnnAscendQuantV3", {"offset": blank(BF16, (6,))}, INVALID, "dtype of offset"),
         *[("aclnnAscendQuantV3", {"mode": mode}, INVALID, "roundMode") for mode in ("rint", "hybrid", None)],
@@ -153,3 +157,44 @@ def test_illegal_calls(operator, changes, status, words):
 def test_floats_have_no_directed_rounding(dtype):
     with pytest.raises(quantemu.AclnnError, match="roundMode must be 'round'"):
         quantemu.ascend_quant(np.ones(2, F32), 1, dtype=dtype, round_mode="floor")
+
+
+def quantize_call(x=FP16, scales=FP32, shape=(4,), zero_points=None, axis=-1):
+    zero_points = None if zero_points is None else blank(zero_points, shape)
+    return "aclnnQuantize", blank(x, (2, 4)), blank(scales, shape), zero_points, INT8, axis, blank(INT8, (2, 4))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "changes", [{}, {"x": BF16}, {"x": BF16, "scales": FP16}, {"shape": (1,), "axis": 7}, {"zero_points": INT32}]
+)
+def test_quantize_takes_what_the_vendors_code_takes(changes):
+    assert plan(*quantize_call(**changes)) == (OK, None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"x": FP32, "scales": BF16}, "all be ACL_BF16"),
+        ({"x": BF16, "scales": BF16, "zero_points": INT32}, "all be ACL_BF16"),
+        ({"scales": FP16, "zero_points": BF16}, "all be ACL_BF16"),
+        ({"scales": FP16, "shape": (1, 4)}, "rank 1"),
+    ],
+)
+def test_quantize_warns_of_what_only_the_manual_allows(changes, words):
+    with pytest.warns(quantemu.QuantemuWarning, match=f"won't deploy.*{words}"):
+        assert plan(*quantize_call(**changes)) == (OK, None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"), [({"scales": BF16}, "all be ACL_BF16"), ({"shape": (1, 4)}, "rank 1"), ({"axis": 2}, "axis")]
+)
+def test_quantize_refuses_what_neither_allows(changes, words):
+    assert_refused(plan(*quantize_call(**changes)), INVALID, words)
+
+
+@pytest.mark.filterwarnings("error")
+def test_float32_scales_are_not_rounded_to_the_dtype_of_x():
+    x = np.array([100], ml_dtypes.bfloat16)
+    assert quantemu.quantize(x, np.array([0.001], F32), dtype="int32").tolist() == [100000]
+    assert quantemu.quantize(x, 0.001, 1, dtype="int32").tolist() == [100056]  # a Python number is: to 0.00099945
