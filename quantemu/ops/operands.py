@@ -10,7 +10,7 @@ from quantemu.jobs import Operand
 from quantemu.layouts import CARRIED, NZ_ROWS, Shape, contiguous_strides, nz_shape, swapped
 from quantemu.tensor import Tensor, TensorDesc, describe
 
-_KEPT_STARTS = 64  # layouts live in caches, so they keep only short tables
+_KEPT_STARTS = 1024  # layouts live in caches, so they keep no longer a table than a stack of experts needs
 
 
 class MatrixLayout:

@@ -28,6 +28,11 @@ class Words(NamedTuple):
         halves = words.view(_HALVES)
         return cls(halves["low"], halves["high"])
 
+    @classmethod
+    def of_floats(cls, scales: NDArray[np.float32]) -> "Words":
+        """Return the words that hold these scales' bits, with no offset and a signed output."""
+        return cls(scales.view(np.uint32), np.full(1, _SIGNED_OUTPUT >> np.uint64(32), np.uint32))
+
     @property
     def offsets(self) -> NDArray[np.int32]:
         return (self.high << np.uint32(18)).view(np.int32) >> 23  # bits 37 to 45, with their sign

@@ -8,7 +8,7 @@ from quantemu import _kernels
 from quantemu.chips import ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, E8M0, INT64, DType, Format
-from quantemu.jobs import GELU, CubeSum, Job, MatmulJob, MxQuantize, MxRule
+from quantemu.jobs import GELU, Job, MxQuantize, MxRule
 from quantemu.layouts import Shape, ceil_div, mx_scale_shape, nz_block_width, nz_shape, swapped
 from quantemu.ops import examples
 from quantemu.ops.checks import (
@@ -21,12 +21,20 @@ from quantemu.ops.checks import (
     check_storage,
     check_unblocked,
 )
-from quantemu.ops.grouped.group_list import MOST_EXPERTS, row_ends
+from quantemu.ops.grouped.experts import (
+    ExpertInputs,
+    check_x_layout,
+    grouped_problem,
+    is_transposed,
+    is_transposed_mx_scale,
+    read_mx_scales_densely,
+)
+from quantemu.ops.grouped.group_list import COUNTS, ENDS, MOST_EXPERTS, read_groups
 from quantemu.ops.mx_rules import HIGHEST_DST_TYPE_MAX, LOWEST_DST_TYPE_MAX, SCALE_ALGS, mx_rule
-from quantemu.ops.operands import MatrixLayout
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
-from quantemu.tensor import TensorDesc, describe, required
+from quantemu.ops.quant_matmul.arithmetic import mx_sum
+from quantemu.tensor import TensorDesc, required
 
 
 class Variant(NamedTuple):
@@ -47,15 +55,9 @@ VARIANT_OF_X = {dtype: variant for variant in VARIANTS for dtype in variant.x}
 _ZERO_TOLERANCE = 1e-6  # of dstTypeMax
 
 
-def _is_transposed(weight: TensorDesc) -> bool:
-    # The chip compares strides literally, even on an axis of length 1.
-    _, k, n = weight.shape
-    return weight.strides == (k * n, 1, k)
-
-
 def weight_storage_shape(weight: TensorDesc) -> Shape:
     """Return the FRACTAL_NZ storage shape that an (E, K, N) weight with these strides must have."""
-    return nz_shape(swapped(weight.shape) if _is_transposed(weight) else weight.shape, nz_block_width(weight.dtype))
+    return nz_shape(swapped(weight.shape) if is_transposed(weight) else weight.shape, nz_block_width(weight.dtype))
 
 
 def _scale_rule(y_dtype: DType, scale_alg: int, dst_type_max: float) -> MxRule:
@@ -78,15 +80,14 @@ def _check_weight_kind(weight: TensorDesc, variant: Variant) -> None:
 
 def _check_transposition(x: TensorDesc, x_scale: TensorDesc, weight: TensorDesc, weight_scale: TensorDesc) -> bool:
     """Return whether the weight is transposed."""
-    transposed = _is_transposed(weight)
-    if not weight_scale.from_numpy and transposed != (weight_scale.strides[1:] == (2, 2 * weight_scale.shape[1], 1)):
+    transposed = is_transposed(weight)
+    if not weight_scale.from_numpy and transposed != is_transposed_mx_scale(weight_scale):
         raise AclnnError(
             "weight and weightScale must both be transposed, with strides (K*N, 1, K) and (any, 2, 2*ceil(K/64), 1), "
             f"or both be plain, got weight {weight.shape} with strides {weight.strides} and weightScale "
             f"{weight_scale.shape} with strides {weight_scale.strides}"
         )
-    if not x.from_numpy and x.strides == (1, x.shape[0]) and (1, 1) not in (x.shape, x_scale.shape[:2]):
-        raise AclnnError(f"x must not be transposed, got shape {x.shape} with strides {x.strides}")
+    check_x_layout(x, x_scale)
     return transposed
 
 
@@ -133,7 +134,7 @@ def _check(call: Call) -> Schedule:
     check_dtype(x, "x", VARIANT_OF_X)
     variant = VARIANT_OF_X[x.dtype]
     check_choice(y_dtype, "the dtype of y", variant.y, f"for an {variant.name} x")
-    lists_counts = check_choice(call["groupListType"], "groupListType", (0, 1)) == 1
+    list_type = check_choice(call["groupListType"], "groupListType", (ENDS, COUNTS))
     rule = _scale_rule(y_dtype, call["scaleAlg"], call["dstTypeMax"])
     for tensor, name, rank, dtype in (
         (x, "x", 2, x.dtype),
@@ -159,30 +160,17 @@ def _check(call: Call) -> Schedule:
     check_storage(weight, "weight", weight_storage_shape(weight), layout)
 
     call.read_as("bias", None)
-    if transposed and not weight_scale.from_numpy:  # the chip takes a transposed scale to be dense
-        strides = (n * pairs * 2, *weight_scale.strides[1:])
-        call.read_as("weightScale", (describe(E8M0, weight_scale.shape, strides, weight_scale.offset),))
-    left = MatrixLayout(x, x.dtype, (experts,), -1)
-    right = MatrixLayout(weight, weight.dtype, (experts,), -2, transposed, weight.storage_shape[-1])
-    options = call.target.options
+    read_mx_scales_densely(call, "weightScale")
+    keys = {"x1Scale": "xScaleOptional", "x2Scale": "weightScale"}
+    problem = grouped_problem(call, keys, (weight,), transposed=transposed, nz=True)
 
     def jobs(run: Run) -> list[Job]:
-        ends = row_ends(run.array("groupList").tolist(), lists_counts, m)
-        if not (rows := ends[-1]):
+        if not (groups := read_groups(run.array("groupList"), list_type, m)):
             return []
-        (weights,), (scales,) = run.inputs["weight"], run.inputs["weightScale"]
-        a, b = left.operand(run.inputs["x"], "x"), right.operand(weights, "weight")
-        a_scales, b_scales = run.array("xScaleOptional")[None, :rows], scales.array("weightScale").swapaxes(1, 2)
-        total = CubeSum(
-            options.accumulator,
-            None,
-            a_scales.view(np.uint8),
-            b_scales.view(np.uint8),
-            accumulator_bits=options.accumulator_bits,
-        )
-        y, y_scale = (output[None, :rows] for output in run.outputs.values())
-        store = MxQuantize(y_dtype, rule, y_scale.view(np.uint8).reshape(1, rows, -1), options.mx_output_group)
-        return [MatmulJob(a, b, rows, n, k, total, (GELU,), store, y, np.array(ends, np.int64))]
+        inputs, (y, y_scale) = ExpertInputs(problem, run, groups), run.outputs.values()
+        scales = y_scale.view(np.uint8).reshape(1, m, -1)
+        store = MxQuantize(y_dtype, rule, scales, problem.target.options.mx_output_group)
+        return [inputs.job((mx_sum(problem, inputs), (GELU,), store), y)]
 
     if not (x.size and weight.size):
         return Schedule()

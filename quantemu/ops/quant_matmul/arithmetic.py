@@ -1,4 +1,7 @@
-"""Each mode's arithmetic, rounding by rounding, as the sum, steps and store of a job."""
+"""Each mode's arithmetic, rounding by rounding, as the sum, steps and store of a job.
+
+The grouped operators use it too, with inputs that have an entry for each group.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +11,10 @@ import numpy as np
 from quantemu.chips import ASCEND_910B
 from quantemu.formats import BF16, FP16, FP32, INT8
 from quantemu.jobs import (
-    OFFSET_GROUP,
     SCALE_BLOCK,
     BlockSum,
     CastFloat,
+    ChainSum,
     CubeSum,
     Floats,
     IntegerSum,
@@ -31,7 +34,7 @@ from quantemu.ops.quant_matmul.problem import Inputs, Problem
 Recipe = tuple[Sum, tuple[Step, ...], Store]  # of a MatmulJob
 
 _MULTIPLY, _ADD = Op.MULTIPLY, Op.ADD
-_CAST = {dtype: CastFloat(dtype) for dtype in (FP16, BF16, FP32)}
+CAST = {dtype: CastFloat(dtype) for dtype in (FP16, BF16, FP32)}
 _PLAIN_SUM = IntegerSum()
 _FP4_AS_E4M3 = -6  # the chip moves FP4 bits into an E4M3 byte, which scales them by this power of two
 
@@ -51,20 +54,20 @@ def fixpipe_step(name: str, cut_scale: Floats, role: Role = Role.WEIGHT_SCALE) -
     return Step(name, _MULTIPLY, cut_scale, role=role, fixpipe=True)
 
 
-def _weight_step(scale: Floats) -> Step:
-    return Step("x2Scale", _MULTIPLY, scale, role=Role.WEIGHT_SCALE)
+def weight_step(inputs: Inputs, scale: Floats) -> Step:
+    return Step(inputs.called("x2Scale"), _MULTIPLY, scale, role=Role.WEIGHT_SCALE)
 
 
-def _token_step(inputs: Inputs) -> Step:
-    return Step("x1Scale", _MULTIPLY, inputs.token_scales(), role=Role.TOKEN_SCALE)
+def token_step(inputs: Inputs) -> Step:
+    return Step(inputs.called("x1Scale"), _MULTIPLY, inputs.token_scales(), role=Role.TOKEN_SCALE)
 
 
-def _bias_step(inputs: Inputs) -> tuple[Step, ...]:
+def bias_step(inputs: Inputs) -> tuple[Step, ...]:
     bias = inputs.float_bias()
     return () if bias is None else (Step("bias", _ADD, bias, role=Role.BIAS),)
 
 
-def _integer_sum(inputs: Inputs) -> IntegerSum:
+def integer_sum(inputs: Inputs) -> IntegerSum:
     bias = inputs.integer_bias()
     return _PLAIN_SUM if bias is None else IntegerSum(bias)
 
@@ -73,17 +76,22 @@ def _saturates(problem: Problem) -> bool:
     return problem.target.options.fixpipe_overflow == "saturate"
 
 
-def _fixpipe_store(problem: Problem) -> CastFloat:
+def fixpipe_store(problem: Problem) -> CastFloat:
     """Return how Fixpipe narrows a scaled int32 sum."""
     return CastFloat(problem.out_dtype, True, problem.out_dtype is BF16 or _saturates(problem))
 
 
-def _vector_steps(inputs: Inputs) -> tuple[Step, ...]:
+def vector_steps(inputs: Inputs) -> tuple[Step, ...]:
     """Return the one order in which Ascend950's vector unit scales a sum."""
-    scale = _weight_step(inputs.floats("x2Scale"))
+    scale = weight_step(inputs, inputs.floats("x2Scale"))
     if "x1Scale" not in inputs.problem.descs:
-        return scale, *_bias_step(inputs)
-    return scale, _token_step(inputs), *_bias_step(inputs)
+        return scale, *bias_step(inputs)
+    return scale, token_step(inputs), *bias_step(inputs)
+
+
+def sequential_steps(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    """Return vector steps as Ascend910B takes them one by one, which adds +0 after the weight's scale."""
+    return steps[0], _ADD_ZERO, *steps[1:]
 
 
 def premultiplies(problem: Problem) -> bool:
@@ -96,7 +104,7 @@ def premultiplies(problem: Problem) -> bool:
 
 
 def unscaled(problem: Problem, inputs: Inputs) -> Recipe:
-    return _integer_sum(inputs), (), StoreInt32()
+    return integer_sum(inputs), (), StoreInt32()
 
 
 def integer_words(problem: Problem, inputs: Inputs) -> Recipe:
@@ -106,98 +114,101 @@ def integer_words(problem: Problem, inputs: Inputs) -> Recipe:
         store = Requantize(words.offsets, words.signed)
         warn_of_unread_offset(inputs, store.offsets)
     else:
-        store = _fixpipe_store(problem)
+        store = fixpipe_store(problem)
     total = IntegerSum(inputs.integer_bias(), inputs.shifts(words))
-    return total, (fixpipe_step("x2Scale", inputs.cut(words.low)),), store
+    return total, (fixpipe_step(inputs.called("x2Scale"), inputs.cut(words.low)),), store
 
 
 def integer_float_scale(problem: Problem, inputs: Inputs) -> Recipe:
-    total, scale, bias = _integer_sum(inputs), inputs.floats("x2Scale"), _bias_step(inputs)
+    total, scale, bias = integer_sum(inputs), inputs.floats("x2Scale"), bias_step(inputs)
     if problem.target.chip is not ASCEND_910B:
         if scale.size == 1 and not bias:
-            return total, (fixpipe_step("x2Scale", inputs.cut(scale)),), _fixpipe_store(problem)
+            return total, (fixpipe_step(inputs.called("x2Scale"), inputs.cut(scale)),), fixpipe_store(problem)
     elif bias:
         bias = (_ADD_ZERO, *bias)
     elif scale.size == 1 or problem.descs["x2Scale"].dtype is not BF16:
         scale = scale + np.float32(0)
-    return total, (_weight_step(scale), *bias), _CAST[BF16]
+    return total, (weight_step(inputs, scale), *bias), CAST[BF16]
 
 
 def integer_per_token(problem: Problem, inputs: Inputs) -> Recipe:
     if problem.target.chip is not ASCEND_910B:
-        steps = _vector_steps(inputs)
+        steps = vector_steps(inputs)
     elif premultiplies(problem):
         both = Step(
             "x1Scale * x2Scale", _MULTIPLY, inputs.floats("x2Scale"), inputs.token_scales(), role=Role.WEIGHT_SCALE
         )
-        steps = (both, *_bias_step(inputs))
+        steps = (both, *bias_step(inputs))
     else:
-        first, *rest = _vector_steps(inputs)
-        steps = (first, _ADD_ZERO, *rest)
-    return _integer_sum(inputs), steps, _CAST[problem.out_dtype]
+        steps = sequential_steps(vector_steps(inputs))
+    return integer_sum(inputs), steps, CAST[problem.out_dtype]
 
 
 def a4w4_groups(problem: Problem, inputs: Inputs) -> Recipe:
     total = OffsetSum(inputs.floats("x2Scale"), inputs.floats("x2Offset"))
-    return total, (_token_step(inputs),), _CAST[problem.out_dtype]
+    return total, (token_step(inputs),), CAST[problem.out_dtype]
 
 
 def blocks(problem: Problem, inputs: Inputs) -> Recipe:
     left = inputs.batched("x1Scale", 2)
     if left.shape[1] not in (1, problem.m):
         left = left[:, np.arange(problem.m) // SCALE_BLOCK]
-    start, steps = _MINUS_ZERO, _bias_step(inputs)
+    start, steps = _MINUS_ZERO, bias_step(inputs)
     if problem.target.chip is ASCEND_910B:  # here the bias goes in first
         start, steps = (_ZERO + steps[0].values if steps else _ZERO), ()
     options = problem.target.options
     total = BlockSum(options.accumulator, start, left, inputs.batched("x2Scale", 2), options.accumulator_bits)
-    return total, steps, _CAST[problem.out_dtype]
+    return total, steps, CAST[problem.out_dtype]
+
+
+def chain_sum(problem: Problem, inputs: Inputs) -> ChainSum:
+    """Return Fixpipe's float16 sum over as many equal groups along k as the scale words have rows."""
+    words = inputs.words("x2Scale")
+    groups = words.low.shape[-2] if words.low.ndim > 1 else 1
+    return ChainSum(problem.k // groups, inputs.cut(words.low), inputs.shifts(words), _saturates(problem))
 
 
 def a8w4(problem: Problem, inputs: Inputs, offset: Callable[[Inputs, SplitSum], Floats] = a8w4_offset) -> Recipe:
-    words = inputs.words("x2Scale")
-    group = OFFSET_GROUP if words.low.ndim == 2 else problem.k
-    scales, shifts = inputs.cut(words.low).reshape(-1, problem.n), inputs.shifts(words)
-    total = SplitSum(group, scales, None if shifts is None else shifts.reshape(scales.shape), _saturates(problem))
-    steps = Step("yOffset", _ADD, offset(inputs, total), role=Role.OFFSET), _token_step(inputs)
-    return total, steps, _CAST[problem.out_dtype]
+    total = SplitSum(*chain_sum(problem, inputs))
+    steps = Step(inputs.called("yOffset"), _ADD, offset(inputs, total), role=Role.OFFSET), token_step(inputs)
+    return total, steps, CAST[problem.out_dtype]
 
 
-def _cube_sum(problem: Problem, **fields: Any) -> CubeSum:
+def cube_sum(problem: Problem, **fields: Any) -> CubeSum:
     options = problem.target.options
     return CubeSum(options.accumulator, accumulator_bits=options.accumulator_bits, **fields)
 
 
 def float_words(problem: Problem, inputs: Inputs) -> Recipe:
-    scale = fixpipe_step("x2Scale", inputs.cut(inputs.words("x2Scale").low))
-    return _cube_sum(problem, start=inputs.float_bias()), (scale,), _CAST[problem.out_dtype]
+    scale = fixpipe_step(inputs.called("x2Scale"), inputs.cut(inputs.words("x2Scale").low))
+    return cube_sum(problem, start=inputs.float_bias()), (scale,), CAST[problem.out_dtype]
 
 
 def float_dynamic(problem: Problem, inputs: Inputs) -> Recipe:
-    steps = _vector_steps(inputs)
+    steps = vector_steps(inputs)
     if len(steps) == 2 and steps[0].values.size == steps[1].values.size == 1:
         steps = (fixpipe_step("x1Scale * x2Scale", inputs.cut(steps[1].values * steps[0].values), Role.BOTH_SCALES),)
-    return _cube_sum(problem), steps, _CAST[problem.out_dtype]
+    return cube_sum(problem), steps, CAST[problem.out_dtype]
 
 
-def _mx_sum(problem: Problem, inputs: Inputs) -> CubeSum:
+def mx_sum(problem: Problem, inputs: Inputs) -> CubeSum:
     left, right = inputs.batched("x1Scale", 3).view(np.uint8), inputs.batched("x2Scale", 3).view(np.uint8)
-    return _cube_sum(problem, start=inputs.float_bias(), a_scales=left, b_scales=right.swapaxes(1, 2))
+    return cube_sum(problem, start=inputs.float_bias(), a_scales=left, b_scales=right.swapaxes(1, 2))
 
 
 def mx(problem: Problem, inputs: Inputs) -> Recipe:
-    return _mx_sum(problem, inputs), (), _CAST[problem.out_dtype]
+    return mx_sum(problem, inputs), (), CAST[problem.out_dtype]
 
 
 def mx_a8w4(problem: Problem, inputs: Inputs) -> Recipe:
-    total = _mx_sum(problem, inputs)._replace(b_exponent=_FP4_AS_E4M3)
+    total = mx_sum(problem, inputs)._replace(b_exponent=_FP4_AS_E4M3)
     if total.start is not None:  # the bias is scaled down too, in its own dtype
         start = np.ldexp(total.start, _FP4_AS_E4M3).astype(problem.descs["bias"].array_type)
         total = total._replace(start=start.astype(np.float32))
-    return total, (_UNDO_FP4_SHIFT,), _CAST[problem.out_dtype]
+    return total, (_UNDO_FP4_SHIFT,), CAST[problem.out_dtype]
 
 
 def fp4_groups(problem: Problem, inputs: Inputs) -> Recipe:
-    total = _cube_sum(problem, weight_scales=inputs.array("x2Scale"))
+    total = cube_sum(problem, weight_scales=inputs.array("x2Scale"))
     scale = fixpipe_step("yScale", inputs.cut(inputs.words("yScale").low))
-    return total, (scale,), _CAST[problem.out_dtype]
+    return total, (scale,), CAST[problem.out_dtype]

@@ -28,17 +28,19 @@ def warn_of_unread_offset(inputs: Inputs, packed: Ints) -> None:
 
 
 def a8w4_correction(inputs: Inputs, split: SplitSum) -> NDArray[np.float64]:
-    """Return 8 * the sum over k of x2 * scale, for each column."""
-    problem, weight, groups = inputs.problem, inputs.weight(), len(split.scales)
-    # More than one group means an ND weight, with no blocks along k.
+    """Return 8 * the sum over k of x2 * scale, as (P, 1, n)."""
+    weight, n, groups = inputs.weight(), inputs.problem.n, inputs.problem.k // split.group
+    # Each group is a problem. More than one means a weight with no blocks along k.
     step = split.group * (weight.inner_stride if weight.k_is_inner else weight.outer_stride)
-    weight = weight._replace(starts=weight.starts + step * np.arange(groups))
-    ones = _ONES._replace(starts=np.zeros(groups, np.int64))
-    sums = np.empty((groups, 1, problem.n), np.int32)
-    _kernels.matmul(MatmulJob(ones, weight, 1, problem.n, split.group, IntegerSum(), (), StoreInt32(), sums))
-    total = np.zeros(problem.n)
-    for group_sums, scales in zip(sums[:, 0], split.scales, strict=True):  # in order, so that no host reorders it
-        total += group_sums * scales.astype(np.float64)
+    starts = weight.starts[:, None] + step * np.arange(groups)
+    buffers = tuple(weight.buffer(at // groups) for at in range(starts.size))
+    weight = weight._replace(data=buffers, starts=starts.reshape(-1))
+    sums = np.empty((starts.size, 1, n), np.int32)
+    _kernels.matmul(MatmulJob(_ONES, weight, 1, n, split.group, IntegerSum(), (), StoreInt32(), sums))
+    terms = sums.reshape(-1, groups, n) * split.scales.astype(np.float64)
+    total = np.zeros((len(terms), 1, n))
+    for group in range(groups):  # in order, so that no host reorders it
+        total += terms[:, group, None]
     return _ACTIVATION_SHIFT * total
 
 
@@ -46,8 +48,9 @@ def a8w4_offset(inputs: Inputs, split: SplitSum) -> Floats:
     """Return yOffset, which the chip adds as it is."""
     given = inputs.floats("yOffset")
     if not given.any() and a8w4_correction(inputs, split).any():
+        name, x1, x2, scale = map(inputs.called, ("yOffset", "x1", "x2", "x2Scale"))
         warn(
-            "yOffset is all zero, so the result is the product of x1 - 8, not of x1. The chip needs "
-            "yOffset[j] = 8 * the sum over k of x2[k, j] * x2Scale; quantemu.quant_matmul adds that itself"
+            f"{name} is all zero, so the result is the product of {x1} - 8, not of {x1}. The chip needs "
+            f"{name}[j] = 8 * the sum over k of {x2}[k, j] * {scale}; quantemu.quant_matmul adds that itself"
         )
     return given

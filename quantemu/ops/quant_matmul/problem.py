@@ -44,6 +44,10 @@ class Inputs:
     def __init__(self, problem: Problem, run: Run) -> None:
         self.problem, self.run = problem, run
 
+    def called(self, name: str) -> str:
+        """Return the operator's own name for one of QuantMatmul's inputs."""
+        return name
+
     def weight(self) -> Operand:
         return self.problem.x2.operand(self.run.inputs["x2"], "x2")
 
