@@ -1,26 +1,59 @@
-"""Refresh the tables in docs/ that restate the package's data: `python docs/generate.py`.
+"""Refresh the tables in docs/ and the aclnn stubs, which restate the package's data: `python docs/generate.py`.
 
 A page marks the place for one with the lines `<!-- NAME -->` and `<!-- end -->`, where NAME is a key of `TABLES`.
 """
 
+import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from quantemu import aclnn
 from quantemu.chips import Chip
 from quantemu.evidence import EVIDENCE, LEVELS
 from quantemu.formats import DType
-from quantemu.ops.grouped import VARIANTS
+from quantemu.layouts import nz_block_width
+from quantemu.ops.grouped.gelu_quant import VARIANTS
 from quantemu.ops.mx_rules import SCALE_ALGS
 from quantemu.ops.preparation.format_cast import FRACTALS
 from quantemu.ops.preparation.int4_pack import PACKINGS
 from quantemu.ops.preparation.matmul_weight import HIGHEST_RANKS
-from quantemu.ops.quant_matmul import ENTRIES, ROWS, Entry, Row, rows_on
+from quantemu.ops.quant_matmul.modes import (
+    MODES,
+    SUPPORTED,
+    V3,
+    V4,
+    V5,
+    WEIGHT_NZ,
+    MatmulMode,
+    modes_on,
+    refused_dtypes,
+)
 from quantemu.ops.quantizers import block, dynamic, mx, static
 from quantemu.ops.quantizers.codes import FLOAT_INPUTS
+from quantemu.ops.registry import OPERATORS
+from quantemu.tensor import TensorLike
 
 Lines = Iterator[list[Any]]  # a table's heading, then its rows
+
+STUBS = Path(aclnn.__file__).with_name("operators.pyi")
+_STUB_HEAD = """# Written by docs/generate.py from the registry.
+# ruff: noqa: E501
+# fmt: off
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from quantemu.aclnn.executors import Executor
+from quantemu.errors import Status
+from quantemu.tensor import TensorLike
+
+_Planned = tuple[int, Executor | None, Status]
+
+class _PhaseTwo(Protocol):
+    def __call__(self, workspace: Any, workspaceSize: int, executor: Executor | None, stream: Any = None) -> Status: ...
+
+"""
 
 
 def cell(value: Any) -> str:
@@ -42,66 +75,73 @@ def merged(lines: Mapping[Chip, list[Any]]) -> Lines:
         yield from ([chip, *line] for chip, line in lines.items())
 
 
-def by_mode(describe: Callable[[Row], list[Any]]) -> Lines:
-    for row in ROWS:
-        for line in merged({chip: describe(row.on(chip)) for chip in row.chips}):
-            yield [f"`{row.mode}`", *line]
+def operators() -> Lines:
+    yield ["Operator", "Chip", "Parameters of phase 1"]
+    for name, operator in sorted(OPERATORS.items()):
+        yield [f"`{name}`", operator.only_chip or "both", operator.by_name]
+
+
+def by_mode(describe: Callable[[MatmulMode], list[Any]]) -> Lines:
+    for mode in MODES:
+        for line in merged({chip: describe(mode.on(chip)) for chip in mode.chips}):
+            yield [f"`{mode.name}`", *line]
 
 
 def modes() -> Lines:
     yield ["Mode", "What it is"]
-    yield from ([f"`{row.mode}`", row.title] for row in ROWS)
+    yield from ([f"`{mode.name}`", mode.title] for mode in MODES)
 
 
 def dtypes() -> Lines:
-    def describe(row: Row) -> list[Any]:
-        pairs = [f"{cell(left)} × {cell(right)}" for left, right in row.pairs]  # noqa: RUF001
-        others = {"x2Offset": row.x2_offset, "yScale": row.y_scale, "yOffset": row.y_offset}
+    def describe(mode: MatmulMode) -> list[Any]:
+        pairs = [f"{cell(left)} × {cell(right)}" for left, right in mode.pairs]  # noqa: RUF001
+        others = {"x2Offset": mode.x2_offset, "yScale": mode.y_scale, "yOffset": mode.y_offset}
         used = [f"{name}: {cell(choices)}" for name, choices in others.items() if choices != (None,)]
-        return [pairs, row.x1_scale, row.x2_scale, row.bias, row.out, used]
+        return [pairs, mode.x1_scale, mode.x2_scale, mode.bias, mode.out, used]
 
     yield ["Mode", "Chip", "x1 and x2", "x1Scale", "x2Scale", "bias", "out", "Other inputs"]
     yield from by_mode(describe)
 
 
 def limits() -> Lines:
-    def describe(row: Row) -> list[Any]:
+    def describe(mode: MatmulMode) -> list[Any]:
         rules = {
-            "no batch axes, x1 not transposed": row.unbatched,
-            f"x2 {'' if row.transpose_x2 else 'not '}transposed": row.transpose_x2 is not None,
-            f"but {'' if row.transpose_nz else 'not '}transposed if NZ": row.transpose_nz
-            not in (None, row.transpose_x2),
-            f"k % {row.k_multiple} = 0": row.k_multiple > 1,
-            f"n % {row.n_multiple} = 0": row.n_multiple > 1,
-            f"n % {row.nz_n_multiple} = 0 if NZ": row.nz_n_multiple > 1,
-            f"k ≥ {row.least_k}": row.least_k > 1,
-            f"k ≤ {row.most_k}": bool(row.most_k),
+            "no batch axes, x1 not transposed": mode.unbatched,
+            f"x2 {'' if mode.transpose_x2 else 'not '}transposed": mode.transpose_x2 is not None,
+            f"but {'' if mode.transpose_nz else 'not '}transposed if NZ": mode.transpose_nz
+            not in (None, mode.transpose_x2),
+            f"k % {mode.k_multiple} = 0": mode.k_multiple > 1,
+            f"n % {mode.n_multiple} = 0": mode.n_multiple > 1,
+            f"n % {mode.nz_n_multiple} = 0 if NZ": mode.nz_n_multiple > 1,
+            f"k ≥ {mode.least_k}": mode.least_k > 1,
+            f"k ≤ {mode.most_k}": bool(mode.most_k),
         }
-        sizes = " or ".join(str(list(sizes)) for sizes in row.group_sizes)
-        note = {"infer": "; a 0 is inferred", "k": "; only gK counts"}.get(row.group_rule, "")
-        return [row.scaling.value, sizes + note, [rule for rule, holds in rules.items() if holds]]
+        sizes = " or ".join(str(list(sizes)) for sizes in mode.group_sizes)
+        note = {"infer": "; a 0 is inferred", "k": "; only gK counts"}.get(mode.group_rule, "")
+        return [mode.scaling.value, sizes + note, [rule for rule, holds in rules.items() if holds]]
 
     yield ["Mode", "Chip", "One x2Scale covers", "groupSize", "Limits"]
     yield from by_mode(describe)
 
 
 def calls() -> Lines:
-    def formats(entry: Entry, chip: Chip, row: Row) -> Iterator[str]:
+    def formats(version: str, chip: Chip, mode: MatmulMode) -> Iterator[str]:
         for label, nz in (("ND", False), ("NZ", True)):
-            numbers, without = entry.offer(chip, nz)
-            if row.number in numbers:
-                refused = [dtype for dtype in without if any(dtype in pair for pair in row.pairs)]
+            if mode.name in SUPPORTED.get((version, chip, nz), ()):
+                without = refused_dtypes(version, chip, nz)
+                refused = [dtype for dtype in without if any(dtype in pair for pair in mode.pairs)]
                 yield label + (f" (no {cell(refused)})" if refused else "")
 
-    yield ["Mode", "Chip", *(entry.name.removeprefix("aclnnQuantMatmul") for entry in ENTRIES)]
+    versions = (V5, WEIGHT_NZ, V4, V3)
+    yield ["Mode", "Chip", *(version.removeprefix("aclnnQuantMatmul") for version in versions)]
     for chip in Chip:
-        for row in rows_on(chip):
-            yield [f"`{row.mode}`", chip, *(formats(entry, chip, row) for entry in ENTRIES)]
+        for mode in modes_on(chip):
+            yield [f"`{mode.name}`", chip, *(formats(version, chip, mode) for version in versions)]
 
 
 def grouped() -> Lines:
     yield ["Variant", "x", "weight", "y", "C0"]
-    yield from (list(variant) for variant in VARIANTS)
+    yield from ([*variant, nz_block_width(variant.weight[0])] for variant in VARIANTS)
 
 
 def mx_outputs() -> Lines:
@@ -158,7 +198,7 @@ def evidence() -> Lines:
 
 
 _MATMUL = (modes, dtypes, limits, calls)
-_OTHERS = (grouped, mx_outputs, quantizers, weight_ranks, packings, format_casts, levels, evidence)
+_OTHERS = (operators, grouped, mx_outputs, quantizers, weight_ranks, packings, format_casts, levels, evidence)
 TABLES = {table.__name__: table for table in _MATMUL + _OTHERS}
 
 
@@ -173,7 +213,23 @@ def refreshed(page: str) -> str:
     return re.sub(rf"<!-- ({'|'.join(TABLES)}) -->.*?<!-- end -->", table, page, flags=re.DOTALL)
 
 
+def annotation(hint: Any) -> str:
+    aliases = {TensorLike: "TensorLike", Sequence[TensorLike] | None: "Sequence[TensorLike] | None"}
+    return aliases.get(hint) or inspect.formatannotation(hint).replace("collections.abc.", "")
+
+
+def stubs() -> str:
+    """Return the text of STUBS."""
+    lines = []
+    for name in sorted(OPERATORS):
+        signature = inspect.signature(getattr(aclnn, f"{name}GetWorkspaceSize"))
+        parameters = ", ".join(f"{p.name}: {annotation(p.annotation)}" for p in signature.parameters.values())
+        lines += [f"def {name}GetWorkspaceSize({parameters}) -> _Planned: ...", f"{name}: _PhaseTwo"]
+    return _STUB_HEAD + "\n".join(lines) + "\n"
+
+
 if __name__ == "__main__":
+    STUBS.write_text(stubs(), encoding="utf-8")
     for path in Path(__file__).parent.glob("*.md"):
         text = path.read_text(encoding="utf-8")
         if refreshed(text) != text:

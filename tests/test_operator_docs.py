@@ -36,9 +36,14 @@ def test_the_examples_run(page):
 
 def test_the_generated_tables_are_current_and_all_shown():
     generator = runpy.run_path(str(DOCS / "generate.py"))
-    text = text_of("support") + text_of("numerics")
+    text = "".join(path.read_text(encoding="utf-8") for path in DOCS.glob("*.md"))
     assert generator["refreshed"](text) == text, "run python docs/generate.py"
     assert [name for name in generator["TABLES"] if f"<!-- {name} -->" not in text] == []
+
+
+def test_the_stubs_are_current():
+    generator = runpy.run_path(str(DOCS / "generate.py"))
+    assert generator["STUBS"].read_text(encoding="utf-8") == generator["stubs"](), "run python docs/generate.py"
 
 
 def test_every_public_function_and_option_is_named():

@@ -17,7 +17,7 @@ Choices = tuple[DType | None, ...]  # None stands for an absent tensor
 GroupSize = tuple[int, int, int]  # gM, gN, gK
 
 INNER_LIMIT = 65535  # on Ascend910B, for the last stored axis of x1 and x2
-WORD: Choices = (UINT64, INT64)
+WORD = (UINT64, INT64)
 _ABSENT: Choices = (None,)
 _HALVES = (FP16, BF16)
 _FLOATS = (FP16, BF16, FP32)

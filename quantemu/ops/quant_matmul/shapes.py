@@ -149,7 +149,7 @@ def group_choices(call: Call, mode: MatmulMode, x1: Matrix, x2: Matrix) -> list[
 
     def fits(sizes: GroupSize) -> bool:
         if mode.group_rule == "exact":
-            return given == pack_group_size(*sizes)
+            return bool(given == pack_group_size(*sizes))
         if mode.group_rule == "k":
             return fields[2] == sizes[2]
         if mode.group_rule == "fields":
