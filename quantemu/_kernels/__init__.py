@@ -1,7 +1,7 @@
 """The compiled kernels. They carry out the records of `quantemu.jobs`, and know nothing of operators or chips."""
 
 from quantemu._kernels.elementwise import convert, extremes
-from quantemu._kernels.gemm import matmul, workspace_size
+from quantemu._kernels.gemm import gemm_kernels, kernels_for, matmul, workspace_size
 from quantemu._kernels.mx import mx_quantize
 from quantemu._kernels.runtime import (
     HAS_OPENMP,
@@ -13,7 +13,6 @@ from quantemu._kernels.runtime import (
     measure_peak,
     set_isa,
     set_num_threads,
-    swap_crossing,
 )
 from quantemu.jobs import Bytes, ConvertJob, ExtremesJob, Job, MatmulJob
 
@@ -23,16 +22,17 @@ __all__ = [
     "available_isas",
     "convert",
     "extremes",
+    "gemm_kernels",
     "get_isa",
     "get_num_threads",
     "ieee_mode",
+    "kernels_for",
     "matmul",
     "measure_peak",
     "mx_quantize",
     "run_job",
     "set_isa",
     "set_num_threads",
-    "swap_crossing",
     "workspace_size",
 ]
 

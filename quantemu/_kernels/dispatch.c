@@ -1,4 +1,4 @@
-/* The list of code paths. To add one, write isa/NAME.c, name its compiler flags in setup.py and test for it here. */
+/* The list of code paths. This file is compiled for any CPU, so it is where each path's instructions are tested for. */
 #include "kernels.h"
 
 #if defined(__aarch64__) && defined(__linux__)
@@ -7,36 +7,31 @@
 
 extern const Kernels quantemu_portable, quantemu_avx2, quantemu_avx512, quantemu_neon;
 
-int quantemu_usable_paths(const Kernels *paths[MAX_PATHS])
+#define HAS(feature) __builtin_cpu_supports(feature)
+
+const Kernels *quantemu_usable_path(int index)
 {
-    int count = 0;
-    paths[count++] = &quantemu_portable;
+    const struct {
+        const Kernels *path;
+        int usable;
+    } paths[] = {
+        {&quantemu_portable, 1},
 #ifdef QUANTEMU_HAS_AVX2
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        paths[count++] = &quantemu_avx2;
+        {&quantemu_avx2, HAS("avx2") && HAS("fma")},
 #endif
 #if defined(QUANTEMU_HAS_AVX512) && defined(QUANTEMU_SIMDE)
-    paths[count++] = &quantemu_avx512;
+        {&quantemu_avx512, 1},
 #elif defined(QUANTEMU_HAS_AVX512)
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
-        paths[count++] = &quantemu_avx512;
+        {&quantemu_avx512, HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni")},
 #endif
 #if defined(QUANTEMU_HAS_NEON) && defined(__linux__)
-    if (getauxval(AT_HWCAP) & (1 << 20)) /* HWCAP_ASIMDDP, which old headers lack */
-        paths[count++] = &quantemu_neon;
+        {&quantemu_neon, (getauxval(AT_HWCAP) & (1 << 20)) != 0}, /* HWCAP_ASIMDDP, which old headers lack */
 #elif defined(QUANTEMU_HAS_NEON) && defined(__APPLE__)
-    paths[count++] = &quantemu_neon;
+        {&quantemu_neon, 1},
 #endif
-    return count;
-}
-
-/* Half of Zen's vector units cannot multiply. With 512 bits, Intel's cores have only two, which do either job. */
-int quantemu_has_spare_adders(void)
-{
-#ifdef QUANTEMU_HAS_AVX512
-    return __builtin_cpu_is("amd") != 0;
-#else
-    return 0;
-#endif
+    };
+    for (size_t i = 0; i < sizeof paths / sizeof *paths; i++)
+        if (paths[i].usable && index-- == 0)
+            return paths[i].path;
+    return NULL;
 }

@@ -1,17 +1,18 @@
 """The matmul driver.
 
-Rows are cut into bands. A wave of bands is packed into the workspace; then each task multiplies one band by a
-span of panels, usually one, over all of k, and finishes and stores it. No output is shared, so threads change no bit.
+Rows are cut into M blocks, and each gets a kernel from the code path's table. As many M blocks as fit, a wave, are
+packed into the workspace. Then each task multiplies one of them by a span of panels over all of k, and runs the
+epilogue. No output is shared, so threads change no bit.
 """
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
 from quantemu._kernels cimport float_sums, integer_sums
 from quantemu._kernels.epilogue cimport FINISH_ROWS, Epilogue, Tile, finish_tile, read_epilogue
-from quantemu._kernels.micro cimport PANEL, RAW, TILE_ROWS, ceil_div, round_up
-from quantemu._kernels.product cimport Band, Location, Product, locate, read_product, read_row_ends
-from quantemu._kernels.runtime cimport run_tasks, threads_for
+from quantemu._kernels.micro cimport MR, PANEL, RAW, GemmKernel, GemmShape, Kernels, ceil_div, round_up
+from quantemu._kernels.product cimport WHOLE, Location, MBlock, Product, locate, read_product, read_row_ends
+from quantemu._kernels.runtime cimport current_kernels, run_tasks, threads_for
 
 import numpy as np
 
@@ -21,13 +22,19 @@ cnp.import_array()
 
 cdef enum:
     WAVE_BYTES = 16 << 20  # of packed rows; it also keeps a task short enough for Ctrl-C
-    WAVE_BANDS = 256
-    BAND_ROWS = 1032  # packed rows whose running sums for one panel still fit a small L2 cache
-    FEWEST_BAND_ROWS = 48  # below this, packing a panel again costs more than idle threads do
+    WAVE_BLOCKS = 256
+    MC = 1032  # packed rows whose running sums for one panel still fit a small L2 cache
+    SMALLEST_MC = 48  # below this, packing a panel again costs more than idle threads do
     TASKS_PER_THREAD = 8
     WIDEST_SPAN = 32
     PACK_ROWS = 12
     ALIGNMENT = 64
+
+cdef struct Wave:
+    int count, tallest
+    int64_t tasks
+    size_t scratch_size
+    MBlock m_blocks[WAVE_BLOCKS]
 
 cdef struct Work:
     Product product
@@ -36,10 +43,9 @@ cdef struct Work:
     Location *a
     Location *b
     int64_t *row_ends  # NULL if each problem has all m rows
-    int span  # panels to a task
-    # The wave
-    Band bands[WAVE_BANDS]
-    int band_count, band_rows
+    const GemmKernel *forced  # or NULL
+    uint64_t kernels_run  # a bit for each place in the table
+    Wave wave
 
 
 cdef int64_t wave_size(int64_t row_size, double rows) noexcept:
@@ -54,62 +60,105 @@ def workspace_size(dtype, rows, k):
     return wave_size(round_up(size, ALIGNMENT), min(rows, 1 << 56)) + ALIGNMENT
 
 
+cdef bint applies(const GemmKernel *kernel, const Product *product, int64_t rows, bint must_pay) noexcept:
+    cdef GemmShape shape = GemmShape(product.operands, product.kind != WHOLE, &product.cube, &product.b, rows,
+                                     product.k)
+    return kernel.applies(&shape) and (not must_pay or kernel.pays == NULL or kernel.pays(&shape))
+
+
+cdef int choose_kernel(const Work *work, int64_t rows) except -1:
+    """Return the place in the table of the kernel for an M block."""
+    cdef const Product *product = &work.product
+    cdef int place = 0
+    while product.kernels.gemm[place] != NULL:
+        if (work.forced == NULL or work.forced == product.kernels.gemm[place]) and applies(
+                product.kernels.gemm[place], product, rows, work.forced == NULL):
+            return place
+        place += 1
+    raise ValueError(f"the kernel {work.forced.name.decode()} does not apply to this job")
+
+
+cdef inline size_t state_size(const Product *product, int rows) noexcept nogil:
+    return float_sums.state_size(product, rows) if product.floats else integer_sums.state_size(product, rows)
+
+
+cdef int64_t widest_row(const Product *product) noexcept:
+    """The most bytes that a row takes when packed, whichever kernel its M block gets."""
+    cdef int64_t size = float_sums.packed_row_size(product.k) if product.floats else 0
+    cdef int place = 0
+    while not product.floats and product.kernels.gemm[place] != NULL:
+        if product.kernels.gemm[place].integer.width:
+            size = max(size, integer_sums.packed_row_size(product, product.kernels.gemm[place]))
+        place += 1
+    return round_up(size, ALIGNMENT)
+
+
 cdef void pack_task(const void *context, int64_t index, char *_scratch) noexcept nogil:
     cdef const Work *work = <const Work *>context
-    cdef int64_t parts = ceil_div(work.band_rows, PACK_ROWS)
-    cdef const Band *band = &work.bands[index // parts]
-    cdef int first = <int>(index % parts) * PACK_ROWS, end = min(first + PACK_ROWS, band.rows)
+    cdef int64_t parts = ceil_div(work.wave.tallest, PACK_ROWS)
+    cdef const MBlock *m_block = &work.wave.m_blocks[index // parts]
+    cdef int first = <int>(index % parts) * PACK_ROWS, end = min(first + PACK_ROWS, m_block.rows)
     if work.product.floats:
-        float_sums.pack_rows(&work.product, band, first, end)
+        float_sums.pack_rows(&work.product, m_block, first, end)
     else:
-        integer_sums.pack_rows(&work.product, band, first, end)
-
-
-cdef void multiply_panel(const Work *work, const Band *band, int64_t column, char *scratch, float *tile) noexcept nogil:
-    cdef const Product *product = &work.product
-    cdef int columns = <int>min(<int64_t>PANEL, product.n - column)
-    if product.floats:
-        float_sums.sum_panel(product, band, column, columns, scratch, tile)
-    else:
-        integer_sums.sum_panel(product, band, column, columns, scratch, tile)
-
-    cdef Tile part = Tile(band.problem, band.row, column, 0, columns, tile)
-    while part.row < band.row + band.rows:
-        part.rows = <int>min(<int64_t>FINISH_ROWS, band.row + band.rows - part.row)
-        finish_tile(product.kernels, &work.epilogue, &part)
-        part.row += FINISH_ROWS
-        part.values += FINISH_ROWS * PANEL
+        integer_sums.pack_rows(&work.product, m_block, first, end)
 
 
 cdef void multiply_task(const void *context, int64_t index, char *scratch) noexcept nogil:
     cdef const Work *work = <const Work *>context
     cdef const Product *product = &work.product
-    cdef int64_t spans = ceil_div(product.n, work.span * PANEL), column = index % spans * work.span * PANEL
-    cdef const Band *band = &work.bands[index // spans]
-    cdef int columns = <int>min(<int64_t>work.span * PANEL, product.n - column), panel
-    cdef float *state = <float *>(scratch + product.kernels.panel_size)
-    if integer_sums.is_streamed(product, band.rows):
-        integer_sums.stream_panels(product, band, column, columns // PANEL, state)
+    cdef const MBlock *m_block = &work.wave.m_blocks[work.wave.count - 1]
+    while m_block.first_task > index:
+        m_block -= 1
+    cdef int64_t column = (index - m_block.first_task) * m_block.span * PANEL
+    cdef int columns = <int>min(<int64_t>m_block.span * PANEL, product.n - column), panel, part
+    cdef char *state = scratch + m_block.kernel.panel_size
+    if product.floats:
+        float_sums.sum_panels(product, m_block, column, columns, scratch, <float *>state)
+    else:
+        integer_sums.sum_panels(product, m_block, column, columns, scratch, <float *>state)
+
+    cdef Tile tile
     for panel in range(ceil_div(columns, PANEL)):
-        multiply_panel(work, band, column + panel * PANEL, scratch, state + panel * band.rows * PANEL)
+        for part in range(ceil_div(m_block.rows, FINISH_ROWS)):
+            tile = Tile(m_block.problem, m_block.row + part * FINISH_ROWS, column + panel * PANEL,
+                        min(<int>FINISH_ROWS, m_block.rows - part * FINISH_ROWS),
+                        min(<int>PANEL, columns - panel * PANEL), <float *>state + part * FINISH_ROWS * PANEL)
+            finish_tile(product.kernels, &work.epilogue, &tile)
+        state += state_size(product, m_block.rows)
 
 
-cdef int choose_span(const Product *product, int64_t most_rows, int threads) noexcept:
-    """A streamed ND matrix is read across panels, so its tasks are wide, and come in a multiple of the threads."""
-    if not integer_sums.is_streamed(product, most_rows) or product.b.block:
+cdef int choose_span(const Product *product, const MBlock *m_block, int threads) noexcept:
+    """Few rows read an ND matrix across panels, so their tasks are wide, and come in a multiple of the threads."""
+    if m_block.rows > m_block.kernel.span_rows or product.b.k_is_inner or product.b.block:
         return 1
     cdef int64_t panels = ceil_div(product.n, PANEL)
     return <int>ceil_div(panels, round_up(ceil_div(panels, WIDEST_SPAN), threads))
 
 
-cdef int run_wave(Work *work, int threads) except -1:
+cdef int add_to_wave(Work *work, int64_t problem, int64_t row, int rows, char *packed, int threads) except -1:
     cdef const Product *product = &work.product
-    cdef size_t state = (float_sums.state_size(product, work.band_rows) if product.floats
-                         else integer_sums.state_size(product, work.band_rows))
-    run_tasks(pack_task, work, work.band_count * ceil_div(work.band_rows, PACK_ROWS), threads, 0)
-    run_tasks(multiply_task, work, work.band_count * ceil_div(product.n, work.span * PANEL), threads,
-              product.kernels.panel_size + work.span * state)
-    work.band_count = work.band_rows = 0
+    cdef Wave *wave = &work.wave
+    cdef MBlock *m_block = &wave.m_blocks[wave.count]
+    cdef int place = choose_kernel(work, rows)
+    work.kernels_run |= <uint64_t>1 << place
+    m_block[0] = MBlock(problem, row, work.a[problem], work.b[problem], product.kernels.gemm[place], rows, 1,
+                        wave.tasks, packed)
+    m_block.span = choose_span(product, m_block, threads)
+    wave.count, wave.tallest = wave.count + 1, max(wave.tallest, rows)
+    wave.tasks += ceil_div(product.n, m_block.span * PANEL)
+    wave.scratch_size = max(wave.scratch_size, m_block.kernel.panel_size + m_block.span * state_size(product, rows))
+    return 0
+
+
+cdef inline void clear_wave(Wave *wave) noexcept:
+    wave.count = wave.tallest = wave.tasks = wave.scratch_size = 0
+
+
+cdef int run_wave(Work *work, int threads) except -1:
+    run_tasks(pack_task, work, work.wave.count * ceil_div(work.wave.tallest, PACK_ROWS), threads, 0)
+    run_tasks(multiply_task, work, work.wave.tasks, threads, work.wave.scratch_size)
+    clear_wave(&work.wave)
     return 0
 
 
@@ -123,7 +172,7 @@ cdef int decode(object job, Work *work, list keep) except -1:
     cdef cnp.ndarray tables = cnp.PyArray_EMPTY(1, [problems * (2 * sizeof(Location) + 8)], cnp.NPY_UINT8, False)
     keep.append(tables)
     work.problems, work.a, work.row_ends = problems, <Location *>tables.data, NULL
-    work.b = work.a + problems
+    work.b, work.forced = work.a + problems, NULL
     locate(job.a, product.a, problems, product.m, product.k, work.a)
     locate(job.b, product.b, problems, product.n, product.k, work.b)
     if job.row_ends is not None:
@@ -144,14 +193,12 @@ cdef bint holds(cnp.ndarray memory, int64_t size) noexcept:
 
 cdef int run(Work *work, object workspace) except -1:
     cdef const Product *product = &work.product
-    cdef int64_t problem, row, end, total_rows = 0, tallest = 0, busy = 0
+    cdef int64_t problem, row, end, total_rows = 0, busy = 0
     for problem in range(work.problems):
         row, end = rows_of(work, problem)
-        total_rows, tallest, busy = total_rows + end - row, max(tallest, end - row), busy + (row < end)
+        total_rows, busy = total_rows + end - row, busy + (row < end)
 
-    cdef int64_t row_size = round_up(
-        float_sums.packed_row_size(product.k) if product.floats else integer_sums.packed_row_size(product), ALIGNMENT)
-    cdef int64_t size = wave_size(row_size, total_rows), used = 0
+    cdef int64_t pitch = widest_row(product), size = wave_size(pitch, total_rows), used = 0
     if workspace is None or not holds(workspace, size + ALIGNMENT):
         workspace = np.empty(size + ALIGNMENT, np.uint8)
     cdef char *packed = <char *>cnp.PyArray_DATA(workspace)
@@ -160,34 +207,75 @@ cdef int run(Work *work, object workspace) except -1:
     # Packing a panel costs about as much as multiplying it by eight rows.
     cdef double products = (total_rows + 8.0 * busy) * product.n * product.k
     cdef int threads = threads_for(products / (50 if product.floats else 400))
-    cdef int64_t most_rows = min(BAND_ROWS // (1 + product.split), max(1, WAVE_BYTES // row_size)), bands, rows
+    cdef int64_t most_rows = min(MC // (1 + product.split), max(1, WAVE_BYTES // pitch)), parts, rows
     if threads > 1:
-        bands = ceil_div(TASKS_PER_THREAD * threads, ceil_div(product.n, PANEL))
-        most_rows = min(most_rows, max(<int64_t>FEWEST_BAND_ROWS, round_up(ceil_div(total_rows, bands), TILE_ROWS)))
+        parts = ceil_div(TASKS_PER_THREAD * threads, ceil_div(product.n, PANEL))
+        most_rows = min(most_rows, max(<int64_t>SMALLEST_MC, round_up(ceil_div(total_rows, parts), MR)))
 
-    work.span = choose_span(product, tallest, threads)
-    work.band_count = work.band_rows = 0
+    work.kernels_run = 0
+    clear_wave(&work.wave)
     for problem in range(work.problems):
         row, end = rows_of(work, problem)
         while row < end:
-            rows = round_up(ceil_div(end - row, ceil_div(end - row, most_rows)), TILE_ROWS)
+            rows = round_up(ceil_div(end - row, ceil_div(end - row, most_rows)), MR)
             rows = min(rows, most_rows, end - row)
-            if work.band_count == WAVE_BANDS or used + rows * row_size > size:
+            if work.wave.count == WAVE_BLOCKS or used + rows * pitch > size:
                 run_wave(work, threads)
                 used = 0
-            work.bands[work.band_count] = Band(problem, row, work.a[problem], work.b[problem], <int>rows, packed + used)
-            work.band_count += 1
-            work.band_rows = max(work.band_rows, <int>rows)
-            used += rows * row_size
+            add_to_wave(work, problem, row, <int>rows, packed + used, threads)
+            used += rows * pitch
             row += rows
-    if work.band_count:
+    if work.wave.count:
         run_wave(work, threads)
     return 0
 
 
-def matmul(job, workspace=None):
-    """Carry out a MatmulJob. `workspace` is a byte array of `workspace_size`; without one, it is allocated."""
+cdef dict places(const Kernels *kernels):
+    """Return each kernel's place in the table by name, without those that the code path overrides."""
+    cdef dict found = {}
+    cdef int place = 0
+    while kernels.gemm[place] != NULL:
+        found.setdefault(kernels.gemm[place].name.decode(), place)
+        place += 1
+    return found
+
+
+def gemm_kernels():
+    """Return the (MR, NR, KC) of each of this code path's kernels by name, the preferred first."""
+    cdef const Kernels *kernels = current_kernels()
+    cdef int place
+    return {name: (kernels.gemm[place].mr, kernels.gemm[place].nr, kernels.gemm[place].kc)
+            for name, place in places(kernels).items()}
+
+
+def kernels_for(job):
+    """Return the names of the kernels that can be forced on a job."""
     cdef Work work
+    cdef int64_t problem, row, end, tallest = 1
+    cdef int place
     cdef list keep = []
     decode(job, &work, keep)
+    for problem in range(work.problems):
+        row, end = rows_of(&work, problem)
+        tallest = max(tallest, end - row)
+    return [name for name, place in places(work.product.kernels).items()
+            if applies(work.product.kernels.gemm[place], &work.product, tallest, False)]
+
+
+def matmul(job, workspace=None, kernel=None):
+    """Carry out a MatmulJob, and return the names of the kernels that ran. `kernel` names one to force.
+
+    `workspace` is a byte array of `workspace_size`; without one, it is allocated.
+    """
+    cdef Work work
+    cdef list keep = [], names = []
+    cdef int place = 0
+    decode(job, &work, keep)
+    if kernel is not None:
+        work.forced = work.product.kernels.gemm[<int>places(work.product.kernels)[kernel]]
     run(&work, workspace)
+    while work.kernels_run >> place:
+        if work.kernels_run >> place & 1:
+            names.append(work.product.kernels.gemm[place].name.decode())
+        place += 1
+    return names

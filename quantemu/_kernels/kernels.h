@@ -7,13 +7,14 @@
 
 enum {
     CACHE_LINE = 64,
-    TILE_ROWS = 6,     /* the most rows of a register tile */
-    PANEL = 64,        /* columns of a panel, and the row pitch of every tile in memory */
-    BLOCK = 32,        /* products that the matrix unit sums at a time; k is padded with zeros to a multiple */
-    FLOAT_CHUNK = 128, /* how much of k a floating-point panel holds; one BlockSum group */
-    CHUNK_BLOCKS = FLOAT_CHUNK / BLOCK,
-    MAX_CHUNK = 512,   /* the most bytes of one line that any panel holds */
-    MX_RUN = 2048      /* the most elements that mx_quantize_run takes */
+    MR = 6,         /* the most rows of a register tile */
+    PANEL = 64,     /* columns of a panel, and the row pitch of every tile in memory */
+    BLOCK = 32,     /* products that the matrix unit sums at a time; k is padded with zeros to a multiple */
+    FLOAT_KC = 128, /* the K block of every floating-point kernel; one BlockSum group */
+    KC_BLOCKS = FLOAT_KC / BLOCK,
+    MAX_KC = 512,   /* the most bytes of one line that any packed K block holds */
+    SAFE_K = 65536, /* so many int8 products cannot overflow int32 */
+    MX_RUN = 2048   /* the most elements that mx_quantize_run takes */
 };
 
 /* One matrix of codes. The fields are those of jobs.Operand. */
@@ -32,36 +33,32 @@ typedef struct {
 
 /* ---- Integer sums ---- */
 
-/* How a product's operands are packed and multiplied. The last two need both, once split, to be int4. A path
-   without the method of micro/crossed.h takes them alike. */
-typedef enum { WIDE_OPERANDS, NARROW_OPERANDS, CROSSED_OPERANDS, PACKINGS } Packing;
-
-/* What packing finds of one group of a row. Only crossed operands have a term. */
+/* What packing finds of one group of a row. Only the Winograd kernel has a term. */
 typedef struct {
     int32_t sum, term;
 } RowSums;
 
-typedef enum { FOLD_ADD, FOLD_BLOCK, FOLD_OFFSET, FOLD_SPLIT } FoldKind;
+typedef enum { ACCUMULATE_SUM, ACCUMULATE_BLOCK, ACCUMULATE_OFFSET, ACCUMULATE_CHAIN } AccumulationKind;
 
 /* How one group's exact sums join a tile's running state. The arrays have PANEL entries. */
 typedef struct {
-    FoldKind kind;
-    int first;                   /* ADD: the state holds nothing yet */
-    float row_scales[TILE_ROWS]; /* BLOCK */
-    const float *scales;         /* OFFSET, SPLIT */
-    const float *offsets;        /* OFFSET */
-    const int32_t *shifts;       /* SPLIT; may be NULL */
-    int saturate;                /* SPLIT */
-    int wide;                    /* SPLIT, in fold_split alone: as jobs.SplitSum has it */
-    int moderate;                /* SPLIT: there are no shifts, and no term can be NaN or overflow float16 */
-} Fold;
+    AccumulationKind kind;
+    int first;             /* SUM: the state holds nothing yet */
+    float row_scales[MR];  /* BLOCK */
+    const float *scales;   /* OFFSET, CHAIN */
+    const float *offsets;  /* OFFSET */
+    const int32_t *shifts; /* CHAIN; may be NULL */
+    int saturate;          /* CHAIN */
+    int wide;              /* CHAIN, in accumulate_chain alone: as jobs.SplitSum has it */
+    int in_range;          /* CHAIN: there are no shifts, and no term can be NaN or overflow float16 */
+} Accumulation;
 
-/* A whole band of packed int8 rows, and their sums over each chunk. k is whole blocks; for thin_product, of 64. */
+/* A whole M block of packed rows, and their sums over each K block. */
 typedef struct {
     const char *packed;
     const RowSums *sums;
     int count, k;
-} ThinRows;
+} GemvRows;
 
 /* ---- Floating-point sums ---- */
 
@@ -79,30 +76,83 @@ typedef struct {
 
 typedef struct {
     Accumulator accumulator;
-    int bits;   /* the truncating accumulator's width, and 24 for the others */
-    int narrow; /* both formats have 4 bits, so a block's sum always fits float32 */
+    int bits; /* the truncating accumulator's width, and 24 for the others */
     const CodeTable *a, *b;
 } Cube;
 
-/* FLOAT_CHUNK elements of one row of the left matrix, prepared for the accumulator in use. */
+/* FLOAT_KC elements of one row of the left matrix, packed for the kernel in use. */
 typedef struct {
-    float units[CHUNK_BLOCKS];
-    int32_t sums[CHUNK_BLOCKS]; /* of a narrow block's integers */
-    uint8_t scales[CHUNK_BLOCKS];
-    uint8_t wild; /* holds values or scales that only the careful kernel handles */
+    float units[KC_BLOCKS];
+    int32_t sums[KC_BLOCKS]; /* of an FP4 block's integers */
+    uint8_t scales[KC_BLOCKS];
+    uint8_t needs_fallback; /* holds values or scales that only the fallback kernel handles */
     uint8_t padding[27];
     union {
-        float scaled[FLOAT_CHUNK];
-        char narrow[2 * FLOAT_CHUNK];
+        float scaled[FLOAT_KC];
+        char fp4[2 * FLOAT_KC];
         struct {
-            int16_t integers[FLOAT_CHUNK];
-            int8_t room[FLOAT_CHUNK];
+            int16_t integers[FLOAT_KC];
+            int8_t room[FLOAT_KC];
         } fixed;
     } as;
-    uint8_t codes[FLOAT_CHUNK];
-} RowChunk;
+    uint8_t codes[FLOAT_KC];
+} PackedRow;
 
-/* ---- Steps and stores ---- */
+/* ---- The table of GEMM kernels ---- */
+
+/* The narrowest kind that both operands fit. An int8 row that is split into halves counts as int4. */
+typedef enum { INT8_OPERANDS, INT4_OPERANDS, FP8_OPERANDS, FP4_OPERANDS } Operands;
+
+/* What the choice of a kernel for one M block depends on. */
+typedef struct {
+    Operands operands;
+    int in_groups; /* the sum is not one over all of k */
+    const Cube *cube;
+    const Matrix *b;
+    int64_t rows, k;
+} GemmShape;
+
+/* Pack one K block of a row, and write each group's sums `sums_stride` apart. A split row packs as two, hi then lo. */
+typedef void PackIntegerRow(const Matrix *, int64_t row, int64_t k, int count, int group, int split, char *packed,
+                            RowSums *, ptrdiff_t sums_stride);
+typedef void PackIntegerPanel(const Matrix *, int64_t column, int columns, int64_t k, int count, void *panel);
+/* Multiply up to `mr` packed rows of `padded` elements by a panel, over `count` of k starting at `from`, and
+   accumulate the sums in `state`. The RowSums are each row's own over that range. */
+typedef void IntegerTile(const char *packed, int padded, const RowSums *, int rows, const void *panel, int columns,
+                         int from, int count, const Accumulation *, void *state);
+/* Set `state` to the sums over all of k with weights that are read in place: one panel's, then the next one's. */
+typedef void IntegerGemv(const GemvRows *, const Matrix *, int64_t column, int columns, int32_t *state);
+
+/* Pack a row, or one micro-panel, whose codes and scales are in place. Either may set `needs_fallback`. */
+typedef void PackFloatRow(const Cube *, int blocks, PackedRow *);
+typedef void PackFloatPanel(const Cube *, int blocks, int micro_panel, void *panel);
+/* Add the blocks of up to `mr` rows and one micro-panel to running sums. */
+typedef void FloatTile(const Cube *, const PackedRow *, int rows, void *panel, int micro_panel, int blocks,
+                       float *state);
+
+/* One way to multiply. It has the functions of either `integer` or `floats`. */
+typedef struct {
+    const char *name;
+    int (*applies)(const GemmShape *); /* whether it can compute this at all */
+    int (*pays)(const GemmShape *);    /* whether it then beats the later entries; NULL if it always does */
+    int mr, nr, kc;
+    int span_rows;     /* up to this many rows, a task takes many panels of an ND matrix whose n is contiguous */
+    size_t panel_size; /* of a packed K block of a panel, with room to work in */
+    struct {
+        int width; /* bytes of a packed element of a row */
+        PackIntegerRow *pack_a;
+        PackIntegerPanel *pack_b;
+        IntegerTile *tile;
+        IntegerGemv *gemv; /* NULL, or takes every multiple of `nr` columns and leaves only the rest to `tile` */
+    } integer;
+    struct {
+        PackFloatRow *pack_a;
+        PackFloatPanel *pack_b;
+        FloatTile *tile;
+    } floats;
+} GemmKernel;
+
+/* ---- The epilogue ---- */
 
 typedef enum {
     MULTIPLY, ADD, DIVIDE, DIVIDE_INTO, MINIMUM, MAXIMUM, SILU, SIGMOID, GATE, GELU, ROUND_FLOAT16, ROUND_BFLOAT16
@@ -148,30 +198,19 @@ typedef struct {
    defined, under micro/. */
 typedef struct {
     const char *name;
-    int integer_bytes[PACKINGS], integer_rows[PACKINGS]; /* the width of a packed element; a tile's height */
-    int stream_rows;                                     /* the most that stream_product takes */
-    size_t panel_size;
+    const GemmKernel *const *gemm; /* the preferred first; ends with NULL */
 
-    void (*pack_integer_row)(Packing, const Matrix *, int64_t row, int64_t k, int count, int group, int split,
-                             char *packed, RowSums *, ptrdiff_t sums_stride);
-    void (*pack_integer_panel)(Packing, const Matrix *, int64_t column, int columns, int64_t k, int count, void *panel);
-    void (*integer_tile)(Packing, const char *packed, int padded, const RowSums *, int rows, const void *panel,
-                         int columns, int from, int count, const Fold *, void *state);
-    void (*pack_thin_row)(const Matrix *, int64_t row, int64_t k, int count, char *packed, RowSums *);
-    void (*thin_product)(const ThinRows *, const uint8_t *weights, ptrdiff_t stride, int columns, int32_t *state);
-    void (*stream_product)(const ThinRows *, const Matrix *, int64_t column, int panels, int32_t *state);
-    void (*fold_split)(const int32_t *sums, int rows, const Fold *, float *state);
+    void (*accumulate_chain)(const int32_t *sums, int rows, const Accumulation *, float *state);
     void (*join_halves)(const float *state, int rows, float *tile);
     void (*finish_integers)(void *tile, int rows, const int32_t *bias, const int32_t *shifts, int to_float);
 
-    void (*pack_float_row)(const Cube *, const Matrix *, int64_t row, int64_t k, int count, const uint8_t *scales,
-                           RowChunk *);
+    void (*read_float_row)(const Matrix *, int64_t row, int64_t k, int count, const uint8_t *scales, PackedRow *);
     void (*fetch_float_panel)(const Matrix *, int64_t column, int columns, int64_t k, int count, void *panel);
     void (*rescale_weights)(const CodeTable *, const float *scales, Encoding, int blocks, void *panel);
-    void (*prepare_float_panel)(const Cube *, const uint8_t *scales, int blocks, void *panel);
-    int (*float_tile)(const Cube *, const RowChunk *, int rows, const void *panel, int columns, int blocks, int tame,
-                      float *state);
-    void (*fold_block)(const float *sums, int rows, const float *row_scales, float *state);
+    void (*pack_float_panel)(const GemmKernel *, const Cube *, const uint8_t *scales, int blocks, void *panel);
+    int (*float_tiles)(const GemmKernel *, const Cube *, const PackedRow *, int rows, void *panel, int columns,
+                       int blocks, int in_range, float *state);
+    void (*accumulate_block)(const float *sums, int rows, const float *row_scales, float *state);
 
     void (*load_tile)(const Source *, int rows, int columns, float *tile);
     void (*apply_step)(const Step *, int64_t problem, int64_t row, int64_t column, int rows, int columns,
@@ -186,11 +225,7 @@ typedef struct {
     double (*peak_loop)(int integers, int64_t rounds);
 } Kernels;
 
-/* Fill `paths` with those that this build has and this CPU runs, slowest first, and return their number. */
-enum { MAX_PATHS = 4 };
-int quantemu_usable_paths(const Kernels *paths[MAX_PATHS]);
-
-/* Whether this CPU is faster with CROSSED_OPERANDS. */
-int quantemu_has_spare_adders(void);
+/* Of the paths that this build has and this CPU runs, slowest first, the one at `index`; NULL after the last. */
+const Kernels *quantemu_usable_path(int index);
 
 #endif

@@ -5,14 +5,14 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 cdef extern from "kernels.h" nogil:
     enum:
-        TILE_ROWS
+        MR
         PANEL
         BLOCK
-        FLOAT_CHUNK
-        CHUNK_BLOCKS
-        MAX_CHUNK
+        FLOAT_KC
+        KC_BLOCKS
+        MAX_KC
+        SAFE_K
         MX_RUN
-        MAX_PATHS
 
     ctypedef struct Matrix:
         const uint8_t *data
@@ -23,24 +23,21 @@ cdef extern from "kernels.h" nogil:
         char *data
         ptrdiff_t stride[4]
 
-    ctypedef enum Packing:
-        WIDE_OPERANDS, NARROW_OPERANDS, CROSSED_OPERANDS, PACKINGS
-
     ctypedef struct RowSums:
         pass
 
-    ctypedef enum FoldKind:
-        FOLD_ADD, FOLD_BLOCK, FOLD_OFFSET, FOLD_SPLIT
+    ctypedef enum AccumulationKind:
+        ACCUMULATE_SUM, ACCUMULATE_BLOCK, ACCUMULATE_OFFSET, ACCUMULATE_CHAIN
 
-    ctypedef struct Fold:
-        FoldKind kind
-        int first, saturate, wide, moderate
-        float row_scales[TILE_ROWS]
+    ctypedef struct Accumulation:
+        AccumulationKind kind
+        int first, saturate, wide, in_range
+        float row_scales[MR]
         const float *scales
         const float *offsets
         const int32_t *shifts
 
-    ctypedef struct ThinRows:
+    ctypedef struct GemvRows:
         const char *packed
         const RowSums *sums
         int count, k
@@ -53,12 +50,43 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct Cube:
         Accumulator accumulator
-        int bits, narrow
+        int bits
         const CodeTable *a
         const CodeTable *b
 
-    ctypedef struct RowChunk:
+    ctypedef struct PackedRow:
         pass
+
+    ctypedef enum Operands:
+        INT8_OPERANDS, INT4_OPERANDS, FP8_OPERANDS, FP4_OPERANDS
+
+    ctypedef struct GemmShape:
+        Operands operands
+        int in_groups
+        const Cube *cube
+        const Matrix *b
+        int64_t rows, k
+
+    ctypedef struct IntegerFunctions:
+        int width
+        void (*pack_a)(const Matrix *, int64_t, int64_t, int, int, int, char *, RowSums *, ptrdiff_t) noexcept nogil
+        void (*pack_b)(const Matrix *, int64_t, int, int64_t, int, void *) noexcept nogil
+        void (*tile)(
+            const char *, int, const RowSums *, int, const void *, int, int, int, const Accumulation *,
+            void *) noexcept nogil
+        void (*gemv)(const GemvRows *, const Matrix *, int64_t, int, int32_t *) noexcept nogil
+
+    ctypedef struct FloatFunctions:
+        void (*pack_a)(const Cube *, int, PackedRow *) noexcept nogil
+
+    ctypedef struct GemmKernel:
+        const char *name
+        int (*applies)(const GemmShape *) noexcept nogil
+        int (*pays)(const GemmShape *) noexcept nogil
+        int mr, nr, kc, span_rows
+        size_t panel_size
+        IntegerFunctions integer
+        FloatFunctions floats
 
     ctypedef enum Op:
         MULTIPLY, DIVIDE, GATE
@@ -98,31 +126,19 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct Kernels:
         const char *name
-        int integer_bytes[PACKINGS]
-        int integer_rows[PACKINGS]
-        int stream_rows
-        size_t panel_size
+        const GemmKernel **gemm
 
-        void (*pack_integer_row)(
-            Packing, const Matrix *, int64_t, int64_t, int, int, int, char *, RowSums *, ptrdiff_t) noexcept nogil
-        void (*pack_integer_panel)(Packing, const Matrix *, int64_t, int, int64_t, int, void *) noexcept nogil
-        void (*integer_tile)(
-            Packing, const char *, int, const RowSums *, int, const void *, int, int, int, const Fold *,
-            void *) noexcept nogil
-        void (*pack_thin_row)(const Matrix *, int64_t, int64_t, int, char *, RowSums *) noexcept nogil
-        void (*thin_product)(const ThinRows *, const uint8_t *, ptrdiff_t, int, int32_t *) noexcept nogil
-        void (*stream_product)(const ThinRows *, const Matrix *, int64_t, int, int32_t *) noexcept nogil
-        void (*fold_split)(const int32_t *, int, const Fold *, float *) noexcept nogil
+        void (*accumulate_chain)(const int32_t *, int, const Accumulation *, float *) noexcept nogil
         void (*join_halves)(const float *, int, float *) noexcept nogil
         void (*finish_integers)(void *, int, const int32_t *, const int32_t *, int) noexcept nogil
 
-        void (*pack_float_row)(
-            const Cube *, const Matrix *, int64_t, int64_t, int, const uint8_t *, RowChunk *) noexcept nogil
+        void (*read_float_row)(const Matrix *, int64_t, int64_t, int, const uint8_t *, PackedRow *) noexcept nogil
         void (*fetch_float_panel)(const Matrix *, int64_t, int, int64_t, int, void *) noexcept nogil
         void (*rescale_weights)(const CodeTable *, const float *, Encoding, int, void *) noexcept nogil
-        void (*prepare_float_panel)(const Cube *, const uint8_t *, int, void *) noexcept nogil
-        int (*float_tile)(const Cube *, const RowChunk *, int, const void *, int, int, int, float *) noexcept nogil
-        void (*fold_block)(const float *, int, const float *, float *) noexcept nogil
+        void (*pack_float_panel)(const GemmKernel *, const Cube *, const uint8_t *, int, void *) noexcept nogil
+        int (*float_tiles)(
+            const GemmKernel *, const Cube *, const PackedRow *, int, void *, int, int, int, float *) noexcept nogil
+        void (*accumulate_block)(const float *, int, const float *, float *) noexcept nogil
 
         void (*load_tile)(const Source *, int, int, float *) noexcept nogil
         void (*apply_step)(const Step *, int64_t, int64_t, int64_t, int, int, float *) noexcept nogil
@@ -135,8 +151,7 @@ cdef extern from "kernels.h" nogil:
 
         double (*peak_loop)(int, int64_t) noexcept nogil
 
-    bint quantemu_has_spare_adders()
-    int quantemu_usable_paths(const Kernels **)
+    const Kernels *quantemu_usable_path(int)
 
 
 cdef extern from "fpmode.h" nogil:

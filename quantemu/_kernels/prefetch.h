@@ -1,5 +1,5 @@
-/* Asking for the next chunk of weights, a few cache lines at a time, while the current one is being multiplied.
-   A chunk is many short runs far apart, which the hardware's own prefetcher doesn't foresee. */
+/* Asking for the next K block of weights, a few cache lines at a time, while the current one is being multiplied.
+   A K block is many short runs far apart, which the hardware's own prefetcher doesn't foresee. */
 #ifndef QUANTEMU_PREFETCH_H
 #define QUANTEMU_PREFETCH_H
 
@@ -10,7 +10,7 @@ typedef struct {
     int64_t runs, run_size, stride, done, per_turn;
 } Prefetch;
 
-/* Spread a chunk over `turns` calls of prefetch_some. Layouts without dense runs get nothing. */
+/* Spread a K block over `turns` calls of prefetch_some. Layouts without dense runs get nothing. */
 static inline void plan_prefetch(Prefetch *plan, const Matrix *matrix, int64_t column, int columns, int64_t k,
                                  int64_t count, int turns)
 {

@@ -3,29 +3,27 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memcpy, memset
 
 from quantemu._kernels.micro cimport (
-    PANEL, Array, CodeTable, Cube, Encoding, Kernels, Matrix, Packing, element
+    PANEL, Array, CodeTable, Cube, Encoding, GemmKernel, Kernels, Matrix, Operands, element
 )
 
 cdef enum SumKind:
     WHOLE, BY_BLOCK, CHAINED, WITH_OFFSETS
 
 cdef enum:
-    SCALE_BLOCK = 128
-    GROUP = 256
-    SHORTEST_GROUP = 64  # that may share a chunk, since a row's own sums are taken over whole vectors
+    SHORTEST_KC = 256  # of the integer kernels
+    SHORTEST_GROUP = 64  # that may share a K block, since a row's own sums are taken over whole vectors
 
 cdef struct Product:
     const Kernels *kernels
     Matrix a, b  # but for their data and start, which are in a Location
     int64_t m, n, k
     SumKind kind
+    Operands operands
     bint floats
     # Integers
     bint keep_integers
-    Packing packing
-    int width, chunk  # the bytes of a packed element, and how much of k a panel holds
-    int group  # how much of a chunk is summed before it joins the result
-    int64_t segment  # k is packed and swept in pieces this long: all of it, or groups that don't divide a chunk
+    int group  # how much of a K block is summed before it joins the result; 0 for all of it
+    int64_t segment  # k is packed and multiplied in pieces this long: all of it, or groups that don't divide a K block
     # Per column, indexed [problem, group, column].
     Array start, scales, offsets, shifts
     # Per block: as jobs.BlockSum or jobs.CubeSum has them.
@@ -42,11 +40,13 @@ cdef struct Location:
     const uint8_t *data
     int64_t start
 
-# Consecutive rows of one problem. One task multiplies a band by a panel of columns.
-cdef struct Band:
+# Consecutive rows of one problem. A task multiplies them by a span of panels, usually one.
+cdef struct MBlock:
     int64_t problem, row
     Location a, b
-    int rows
+    const GemmKernel *kernel
+    int rows, span
+    int64_t first_task
     char *packed
 
 
@@ -73,20 +73,20 @@ cdef inline void repeat_first_row(float *state, int rows) noexcept nogil:
         memcpy(state + row * PANEL, state, 4 * PANEL)
 
 
-cdef inline void fill_rows(const Product *product, const Band *band, int64_t column, int columns,
+cdef inline void fill_rows(const Product *product, const MBlock *m_block, int64_t column, int columns,
                            float *state) noexcept nogil:
     """Give every row of the state its start values."""
-    gather_columns(&product.start, band.problem, 0, column, columns, state)
-    repeat_first_row(state, band.rows)
+    gather_columns(&product.start, m_block.problem, 0, column, columns, state)
+    repeat_first_row(state, m_block.rows)
 
 
-cdef inline void block_scales(const Product *product, const Band *band, int row, int rows, int64_t group,
+cdef inline void block_scales(const Product *product, const MBlock *m_block, int row, int rows, int64_t group,
                               int64_t column, float *products) noexcept nogil:
     cdef float a, b
     cdef int i
-    memcpy(&b, element(&product.b_scales, band.problem, group, column // SCALE_BLOCK), 4)
+    memcpy(&b, element(&product.b_scales, m_block.problem, group, column // product.group), 4)
     for i in range(rows):
-        memcpy(&a, element(&product.a_scales, band.problem, band.row + row + i, group), 4)
+        memcpy(&a, element(&product.a_scales, m_block.problem, m_block.row + row + i, group), 4)
         products[i] = a * b
 
 

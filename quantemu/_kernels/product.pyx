@@ -5,10 +5,11 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.string cimport memset
 
 from quantemu._kernels.micro cimport (
-    BFLOAT16, BLOCK, FLOAT16, FP32_SUM, MAX_CHUNK, ROUNDED, TRUNCATING, WIDE_OPERANDS, CodeTable, Matrix, ceil_div
+    BFLOAT16, BLOCK, FLOAT16, FP4_OPERANDS, FP8_OPERANDS, FP32_SUM, INT4_OPERANDS, INT8_OPERANDS, ROUNDED, TRUNCATING,
+    CodeTable, Matrix, ceil_div
 )
 from quantemu._kernels.records cimport read_array, read_grid
-from quantemu._kernels.runtime cimport current_kernels, narrow_packing
+from quantemu._kernels.runtime cimport current_kernels
 
 import numpy as np
 
@@ -21,6 +22,7 @@ cnp.import_array()
 cdef enum:
     LONGEST_GROUP = 1 << 20  # so many products of int8 by int4 cannot overflow int32
 
+cdef int SCALE_BLOCK = jobs.SCALE_BLOCK, OFFSET_GROUP = jobs.OFFSET_GROUP
 cdef dict ACCUMULATORS = {"truncating": TRUNCATING, "fp32": FP32_SUM, "rounded": ROUNDED}
 cdef frozenset INTEGERS = frozenset([INT8, INT4])
 cdef object IntegerSum = jobs.IntegerSum, CubeSum = jobs.CubeSum, BlockSum = jobs.BlockSum
@@ -56,7 +58,9 @@ cdef int check_reach(const Matrix *matrix, int64_t size, int64_t lines, int64_t 
 
 
 cdef const CodeTable *table_of(object dtype, int exponent) except NULL:
-    return <const CodeTable *>cnp.PyArray_DATA(code_table(dtype, exponent))
+    cdef cnp.ndarray table = code_table(dtype, exponent)
+    assert cnp.PyArray_NBYTES(table) == sizeof(CodeTable), "tables.py and kernels.h differ"
+    return <const CodeTable *>table.data
 
 
 cdef int read_cube(object job, int exponent, Product *product) except -1:
@@ -64,7 +68,7 @@ cdef int read_cube(object job, int exponent, Product *product) except -1:
     product.cube.bits = job.sum.accumulator_bits if product.cube.accumulator == TRUNCATING else 24
     if not 16 <= product.cube.bits <= 24:
         raise ValueError(f"an accumulator has 16 to 24 bits, not {product.cube.bits}")
-    product.cube.narrow = product.a.is_nibble and product.b.is_nibble
+    product.operands = FP4_OPERANDS if product.a.is_nibble and product.b.is_nibble else FP8_OPERANDS
     product.cube.a, product.cube.b = table_of(job.a.dtype, 0), table_of(job.b.dtype, exponent)
     return 0
 
@@ -77,7 +81,7 @@ cdef int read_cube_sum(object job, int64_t problems, Product *product, list keep
     read_array(a_scales, 1, 4, [problems, product.m, pairs, 2], &product.a_scales)
     read_array(b_scales, 1, 4, [problems, product.n, pairs, 2], &product.b_scales)
     if weight_scales is not None:
-        product.weight_table, product.cube.b, product.cube.narrow = product.cube.b, table_of(E4M3, 0), False
+        product.weight_table, product.cube.b, product.operands = product.cube.b, table_of(E4M3, 0), FP8_OPERANDS
         product.weight_scale_type = FLOAT16 if weight_scales.dtype == np.float16 else BFLOAT16
         widened = weight_scales.astype(np.float32)
         keep.append(widened)
@@ -91,7 +95,7 @@ cdef int read_chain(object total, int64_t problems, Product *product) except -1:
         raise ValueError(f"a {type(total).__name__} needs an int4 b and groups of 1 to {LONGEST_GROUP}, not {group}")
     product.kind, product.saturate, product.split = CHAINED, total.saturate, type(total) is SplitSum
     product.wide = product.split and total.wide
-    product.by_segment = product.wide or group < SHORTEST_GROUP or GROUP % group != 0
+    product.by_segment = product.wide or group < SHORTEST_GROUP or SHORTEST_KC % group != 0
     if product.by_segment:
         product.segment = group
     else:
@@ -113,10 +117,7 @@ cdef int read_product(object job, int64_t problems, Product *product, list keep)
     if (product.floats != (b.dtype not in INTEGERS) or (kind is not BlockSum and product.floats != (kind is CubeSum))
             or min(product.m, n, k) < 1):
         raise ValueError(f"no {kind.__name__} of {a.dtype.name} by {b.dtype.name} has size {(product.m, k, n)}")
-    cdef bint narrow = product.b.is_int4 and (product.a.is_int4 or kind is SplitSum)
-    product.packing = narrow_packing() if narrow else WIDE_OPERANDS
-    product.width = product.kernels.integer_bytes[<int>product.packing]
-    product.chunk = product.group = MAX_CHUNK // product.width
+    product.operands = INT4_OPERANDS if product.b.is_int4 and (product.a.is_int4 or kind is SplitSum) else INT8_OPERANDS
     product.segment = k
 
     if kind is IntegerSum:
@@ -133,10 +134,10 @@ cdef int read_product(object job, int64_t problems, Product *product, list keep)
         read_grid(<cnp.ndarray?>total.b_scales, 4, problems, groups, ceil_div(n, SCALE_BLOCK), &product.b_scales)
     elif kind is ChainSum or kind is SplitSum:
         read_chain(total, problems, product)
-    elif not narrow:
+    elif product.operands != INT4_OPERANDS:
         raise ValueError(f"an OffsetSum is of int4 by int4, not {a.dtype.name} by {b.dtype.name}")
     else:
-        product.kind, product.group, groups = WITH_OFFSETS, GROUP, ceil_div(k, GROUP)
+        product.kind, product.group, groups = WITH_OFFSETS, OFFSET_GROUP, ceil_div(k, OFFSET_GROUP)
         read_grid(total.scales, 4, problems, groups, n, &product.scales)
         read_grid(total.offsets, 4, problems, groups, n, &product.offsets)
     return 0

@@ -8,10 +8,7 @@ from libc.string cimport memset
 from posix.time cimport CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID, clock_gettime, timespec
 from posix.types cimport clockid_t
 
-from quantemu._kernels.micro cimport (
-    CROSSED_OPERANDS, IEEE_MODE, MAX_PATHS, NARROW_OPERANDS, Kernels, Packing,
-    get_fp_mode, quantemu_has_spare_adders, quantemu_usable_paths, round_up, set_fp_mode
-)
+from quantemu._kernels.micro cimport IEEE_MODE, Kernels, get_fp_mode, quantemu_usable_path, round_up, set_fp_mode
 
 import operator
 import os
@@ -56,10 +53,7 @@ cdef double PAUSE_PER_LOSS = 12
 cdef double LARGEST_LOSS = 0.03
 cdef double LARGEST_CREDIT = 0.04  # more than any one loss, so that a single hiccup pauses nothing
 
-cdef const Kernels *paths[MAX_PATHS]
-cdef int path_count = quantemu_usable_paths(paths)
 cdef const Kernels *chosen = NULL  # until first use, so that a program can catch a bad QUANTEMU_ISA
-cdef bint crossing = quantemu_has_spare_adders()
 cdef int thread_count = 1
 cdef double team_resumes_at = 0  # until this time, the calling thread works alone
 cdef bint forked = host.is_fork_child()
@@ -67,7 +61,10 @@ cdef bint forked = host.is_fork_child()
 
 def available_isas():
     """Return the code paths that this CPU can run, slowest first."""
-    return tuple([paths[i].name.decode() for i in range(path_count)])
+    names = []
+    while quantemu_usable_path(len(names)) != NULL:
+        names.append(quantemu_usable_path(len(names)).name.decode())
+    return tuple(names)
 
 
 def get_isa():
@@ -81,15 +78,7 @@ def set_isa(name):
     names = available_isas()
     if name not in names:
         raise ValueError(f"the code path must be one that this CPU and build have ({', '.join(names)}), not {name!r}")
-    cdef int index = names.index(name)
-    chosen = paths[index]
-
-
-def swap_crossing(bint wanted):
-    """Choose whether int4 products are crossed, so that tests meet both kernels on one CPU. Return the last choice."""
-    global crossing
-    wanted, crossing = crossing, wanted
-    return wanted
+    chosen = quantemu_usable_path(names.index(name))
 
 
 def get_num_threads():
@@ -123,14 +112,10 @@ cdef class ieee_mode:
 cdef const Kernels *current_kernels() except NULL:
     if chosen == NULL:
         try:
-            set_isa(FORCED_PATH or paths[path_count - 1].name.decode())
+            set_isa(FORCED_PATH or available_isas()[-1])
         except ValueError as error:
             raise ValueError(f"QUANTEMU_ISA: {error}") from None
     return chosen
-
-
-cdef Packing narrow_packing() noexcept:
-    return CROSSED_OPERANDS if crossing else NARROW_OPERANDS
 
 
 cdef int threads_for(double nanoseconds) noexcept:

@@ -1,14 +1,12 @@
-"""Hold a kernel to its reference on every code path and thread count."""
+"""Compare a job's result with the reference's bit for bit, on every code path, thread count and GEMM kernel."""
 
 import os
 from contextlib import contextmanager
-from itertools import product
 
 import numpy as np
 from support.kernel_memory import GUARD
 
 from quantemu import _kernels, reference
-from quantemu.formats import INT4
 from quantemu.jobs import MatmulJob, MxJob
 
 # A forced path is the only one tested. That is how the emulated runs spend their time on theirs.
@@ -16,8 +14,8 @@ PATHS = (_kernels.get_isa(),) if os.environ.get("QUANTEMU_ISA") else tuple(_kern
 
 
 @contextmanager
-def running_on(path, threads, crossing=False):
-    before = _kernels.get_isa(), _kernels.get_num_threads(), _kernels.swap_crossing(crossing)
+def running_on(path, threads):
+    before = _kernels.get_isa(), _kernels.get_num_threads()
     _kernels.set_isa(path)
     _kernels.set_num_threads(threads)
     try:
@@ -25,7 +23,6 @@ def running_on(path, threads, crossing=False):
     finally:
         _kernels.set_isa(before[0])
         _kernels.set_num_threads(before[1])
-        _kernels.swap_crossing(before[2])
 
 
 def _outputs(job):
@@ -33,12 +30,15 @@ def _outputs(job):
     return {"out": job.out} if scales is None else {"out": job.out, "scales": scales}
 
 
-def results(module, job, **options):
+def results(module, job, kernel=None, **options):
     """Run a job with guarded outputs. Return copies of them, and of their whole buffers, as integers."""
     outputs = _outputs(job)
     for output in outputs.values():
         output.base[...] = GUARD
-    module.run_job(job, **options)
+    if kernel is None:
+        module.run_job(job, **options)
+    else:
+        assert set(module.matmul(job, kernel=kernel, **options)) <= {kernel}
     copies = {name: output.view(f"u{output.itemsize}").copy() for name, output in outputs.items()}
     return copies | {f"the buffer around {name}": output.base.copy() for name, output in outputs.items()}
 
@@ -70,11 +70,14 @@ def describe(value):
 def assert_gives(job, expected, **options):
     __tracebackhide__ = True
     faults = []
-    crossings = (False, True) if isinstance(job, MatmulJob) and job.b.dtype is INT4 else (False,)
-    for path, threads, crossing in product(PATHS, (1, 2), crossings):
-        with running_on(path, threads, crossing):
-            if fault := difference(results(_kernels, job, **options), expected):
-                faults.append(f"{path}, {threads} thread(s), {crossing=}: {fault}")
+    for path in PATHS:
+        with running_on(path, 1):
+            forced = _kernels.kernels_for(job) if isinstance(job, MatmulJob) else [None]
+        # The dispatcher's own choice runs on two threads, and each kernel that applies on one.
+        for threads, kernel in [(2, None), *((1, name) for name in forced)]:
+            with running_on(path, threads):
+                if fault := difference(results(_kernels, job, kernel, **options), expected):
+                    faults.append(f"{path}, {threads} thread(s), {kernel=}: {fault}")
     if faults:
         raise AssertionError("\n".join([*faults, describe(job)]))
 

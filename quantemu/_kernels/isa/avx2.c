@@ -33,9 +33,9 @@ INLINE vi minimum_unsigned(vi a, vi b) { return (vi)_mm256_min_epu32(AS(a), AS(b
 INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)_mm256_max_epi16(AS(a), AS(b)); }
 INLINE vf larger_magnitude(vf magnitude, vf value) { return (vf)maximum((vi)magnitude, (vi)value & MAGNITUDE); }
 INLINE int any_bits(vi value) { return !_mm256_testz_si256(AS(value), AS(value)); }
-INLINE int32_t fold_sum(vi value) { return fold_sum256(AS(value)); }
-INLINE int32_t fold_maximum(vi value) { return fold_maximum256(AS(value)); }
-INLINE int32_t fold_byte_maxima(vi value) { return fold_byte_maxima256(AS(value)); }
+INLINE int32_t reduce_add(vi value) { return reduce_add256(AS(value)); }
+INLINE int32_t reduce_max(vi value) { return reduce_max256(AS(value)); }
+INLINE int32_t reduce_max_bytes(vi value) { return reduce_max_bytes256(AS(value)); }
 
 INLINE vi look_up_nibbles(const void *table, vi codes)
 {
@@ -88,4 +88,8 @@ INLINE vf load_float16(const void *from) { return _mm256_cvtph_ps(load128(from))
 INLINE void store_float16(void *to, vf value) { _mm_storeu_si128(to, _mm256_cvtps_ph(value, 0)); }
 INLINE vf round_to_float16(vf value) { return _mm256_cvtph_ps(_mm256_cvtps_ph(value, 0)); }
 
+static const GemmKernel int4;
+#define OWN_KERNELS &int4,
 #include "../micro/table.h"
+
+PACKED_INTEGER_KERNEL(int4, NIBBLES, .applies = is_int4);

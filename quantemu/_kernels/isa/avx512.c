@@ -10,7 +10,6 @@
 #define LANES 16
 #define TILE_VECTORS 4
 #define BYTE_DOT
-#define CROSSED_DOT
 #define WEIGHT_BIAS 128
 #include "../micro/vector.h"
 #include "x86.h"
@@ -47,12 +46,12 @@ INLINE int any_bits(vi value) { return _mm512_test_epi32_mask(AS(value), AS(valu
 INLINE __m256i low_half(vi value) { return _mm512_castsi512_si256(AS(value)); }
 INLINE __m256i high_half(vi value) { return _mm512_extracti64x4_epi64(AS(value), 1); }
 INLINE __m512i join(__m256i low, __m256i high) { return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1); }
-INLINE int32_t fold_sum(vi value) { return fold_sum256(_mm256_add_epi32(low_half(value), high_half(value))); }
-INLINE int32_t fold_maximum(vi value) { return fold_maximum256(_mm256_max_epi32(low_half(value), high_half(value))); }
+INLINE int32_t reduce_add(vi value) { return reduce_add256(_mm256_add_epi32(low_half(value), high_half(value))); }
+INLINE int32_t reduce_max(vi value) { return reduce_max256(_mm256_max_epi32(low_half(value), high_half(value))); }
 
-INLINE int32_t fold_byte_maxima(vi value)
+INLINE int32_t reduce_max_bytes(vi value)
 {
-    return fold_byte_maxima256(_mm256_max_epu8(low_half(value), high_half(value)));
+    return reduce_max_bytes256(_mm256_max_epu8(low_half(value), high_half(value)));
 }
 
 INLINE vi look_up_nibbles(const void *table, vi codes)
@@ -112,4 +111,11 @@ INLINE vf load_float16(const void *from) { return _mm512_cvtph_ps(load256(from))
 INLINE void store_float16(void *to, vf value) { _mm256_storeu_si256(to, _mm512_cvtps_ph(value, 0)); }
 INLINE vf round_to_float16(vf value) { return _mm512_cvtph_ps(_mm512_cvtps_ph(value, 0)); }
 
+static const GemmKernel int4_winograd;
+#define OWN_KERNELS &int4_winograd,
 #include "../micro/table.h"
+
+/* Half of Zen's vector units cannot multiply. With 512 bits, Intel's cores have only two, which do either job. */
+static int has_spare_adders(const GemmShape *shape) { return __builtin_cpu_is("amd"); }
+
+PACKED_INTEGER_KERNEL(int4_winograd, WINOGRAD, .applies = is_int4, .pays = has_spare_adders);

@@ -42,10 +42,10 @@ INLINE vi minimum_unsigned(vi a, vi b) { return (vi)vminq_u32((uint32x4_t)a, (ui
 INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)vmaxq_s16((int16x8_t)a, (int16x8_t)b); }
 INLINE vf larger_magnitude(vf magnitude, vf value) { return (vf)maximum((vi)magnitude, (vi)value & MAGNITUDE); }
 INLINE int any_bits(vi value) { return vmaxvq_u32((uint32x4_t)value) != 0; }
-INLINE int32_t fold_sum(vi value) { return vaddvq_s32((int32x4_t)value); }
-INLINE int32_t fold_maximum(vi value) { return vmaxvq_s32((int32x4_t)value); }
+INLINE int32_t reduce_add(vi value) { return vaddvq_s32((int32x4_t)value); }
+INLINE int32_t reduce_max(vi value) { return vmaxvq_s32((int32x4_t)value); }
 
-INLINE int32_t fold_byte_maxima(vi value)
+INLINE int32_t reduce_max_bytes(vi value)
 {
     uint8x16_t bytes = vmaxq_u8((uint8x16_t)value, vextq_u8((uint8x16_t)value, (uint8x16_t)value, 8));
     return ((vi)vmaxq_u8(bytes, vextq_u8(bytes, bytes, 4)))[0];

@@ -26,19 +26,19 @@ INLINE vf larger_magnitude(vf magnitude, vf value) { return (vf)maximum((vi)magn
 
 INLINE int any_bits(vi value) { return (value[0] | value[1] | value[2] | value[3]) != 0; }
 
-INLINE int32_t fold_maximum(vi value) { return most(most(value[0], value[1]), most(value[2], value[3])); }
+INLINE int32_t reduce_max(vi value) { return most(most(value[0], value[1]), most(value[2], value[3])); }
 
-INLINE int32_t fold_sum(vi value)
+INLINE int32_t reduce_add(vi value)
 {
     return (int32_t)(((vu)value)[0] + ((vu)value)[1] + ((vu)value)[2] + ((vu)value)[3]);
 }
 
 /* For each of a lane's four bytes, the largest over all lanes. */
-INLINE int32_t fold_byte_maxima(vi value)
+INLINE int32_t reduce_max_bytes(vi value)
 {
     uint32_t result = 0;
     for (int shift = 0; shift < 32; shift += 8)
-        result |= (uint32_t)fold_maximum(value >> shift & 0xFF) << shift;
+        result |= (uint32_t)reduce_max(value >> shift & 0xFF) << shift;
     return (int32_t)result;
 }
 

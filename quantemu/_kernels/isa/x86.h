@@ -8,16 +8,16 @@ INLINE __m256i load_pair(const void *low, const void *high)
     return _mm256_inserti128_si256(_mm256_castsi128_si256(load128(low)), load128(high), 1);
 }
 
-#define FOLD(name, merged)                                                                        \
+#define REDUCTION(name, merged)                                                                        \
     INLINE int32_t name(__m256i value)                                                            \
     {                                                                                             \
         __m128i half = merged(_mm256_castsi256_si128(value), _mm256_extracti128_si256(value, 1)); \
         half = merged(half, _mm_shuffle_epi32(half, 0x4E));                                       \
         return _mm_cvtsi128_si32(merged(half, _mm_shuffle_epi32(half, 0xB1)));                    \
     }
-FOLD(fold_sum256, _mm_add_epi32)
-FOLD(fold_maximum256, _mm_max_epi32)
-FOLD(fold_byte_maxima256, _mm_max_epu8)
+REDUCTION(reduce_add256, _mm_add_epi32)
+REDUCTION(reduce_max256, _mm_max_epi32)
+REDUCTION(reduce_max_bytes256, _mm_max_epu8)
 
 INLINE int any_greater(const int8_t *a, const int8_t *b)
 {

@@ -1,23 +1,18 @@
 /* Integer dot products on a register tile, in whichever form this path multiplies fastest. */
 
 /* How a lane holds its elements: four raw codes, four int8, two int16, four bytes so small that many of their
-   products fit 16 bits, or four so small that crossed.h can add them. */
-typedef enum { CODES, BYTES, PAIRS, NIBBLES, CROSSED } Form;
+   products fit 16 bits, or four so small that winograd.h can add them. */
+typedef enum { CODES, BYTES, PAIRS, NIBBLES, WINOGRAD } Form;
 
 #ifdef BYTE_DOT
-#define WIDE_FORM BYTES
+#define INT8_FORM BYTES
 #else
-#define WIDE_FORM PAIRS
+#define INT8_FORM PAIRS
 #endif
 #ifdef NIBBLE_DOT
-#define NARROW_FORM NIBBLES
+#define INT4_FORM NIBBLES
 #else
-#define NARROW_FORM WIDE_FORM
-#endif
-#ifdef CROSSED_DOT
-#define CROSSED_FORM CROSSED
-#else
-#define CROSSED_FORM NARROW_FORM
+#define INT4_FORM INT8_FORM
 #endif
 #ifndef WEIGHT_BIAS
 #define WEIGHT_BIAS 0
@@ -36,7 +31,7 @@ INLINE vi odd_integers(vi quads) { return (vi)((vi16)quads >> 8); }
 /* What is added to weights of at most this magnitude, for an instruction that wants them unsigned. */
 INLINE int weight_bias(Form form, int magnitude)
 {
-    return form == NIBBLES ? magnitude : form == CROSSED ? 2 * magnitude : form == BYTES ? WEIGHT_BIAS : 0;
+    return form == NIBBLES ? magnitude : form == WINOGRAD ? 2 * magnitude : form == BYTES ? WEIGHT_BIAS : 0;
 }
 
 INLINE vi biased_weights(vi bytes, int bias) { return (vi)((vu8)bytes + (uint8_t)bias); }
@@ -97,7 +92,7 @@ INLINE vi dot_by_word(Form form, vi sums, vi weights, const char *word)
 #endif
 }
 
-typedef vi Sums[TILE_ROWS][TILE_VECTORS];
+typedef vi Sums[MR][TILE_VECTORS];
 
 INLINE void dot_step(Form form, const int rows, const char *words, ptrdiff_t pitch, const vi *weights, Sums sums)
 {
@@ -115,7 +110,7 @@ INLINE void dot_steps(Form form, const int rows, const char *packed, ptrdiff_t p
         dot_step(form, rows, packed, pitch, weights, sums);
         weights += TILE_VECTORS;
         if (ahead && form == BYTES) /* the other forms have no issue slot to spare */
-            __builtin_prefetch((const void *)(next += 4 * TILE_ROWS));
+            __builtin_prefetch((const void *)(next += 4 * MR));
     } while ((packed += 4) != end);
     FOR_TILE(rows, r, v) PIN(sums[r][v]);
 }

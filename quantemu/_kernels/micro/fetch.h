@@ -1,8 +1,9 @@
-/* Reading codes from any layout, one to a byte. NZ blocks and nibbles are undone here, a chunk at a time.
+/* Reading codes from any layout, one to a byte. NZ blocks and nibbles are undone here, a K block at a time.
 
-   A panel of "quads" holds four consecutive k of one column in each lane, strip by strip:
-   quads[(strip * steps + k / 4) * TILE_VECTORS + vector]. A panel of "pairs" has two 16-bit elements in a lane and
-   twice the steps. Within a block, its steps 0 to 7 hold the even bytes of the eight quads, and 8 to 15 the odd. */
+   A panel of "quads" holds four consecutive k of one column in each lane, one micro-panel after another:
+   quads[(micro_panel * steps + k / 4) * TILE_VECTORS + vector]. A panel of "pairs" has two 16-bit elements in a
+   lane and twice the steps. Within a block, its steps 0 to 7 hold the even bytes of the eight quads, and 8 to 15 the
+   odd. */
 
 INLINE uint8_t widen_nibble(int nibble, int sign) { return (uint8_t)(((nibble & 15) ^ sign) - sign); }
 
@@ -81,13 +82,13 @@ enum { LARGEST_INT4 = 8 };
 /* Write one vector of a panel. */
 INLINE void emit(vi *panel, Form form, int quads, int quad, int vector, vi value)
 {
-    int strip = vector / TILE_VECTORS, step = form == PAIRS ? quad + (quad & -BLOCK_QUADS) : quad;
+    int micro_panel = vector / TILE_VECTORS, step = form == PAIRS ? quad + (quad & -BLOCK_QUADS) : quad;
     put_weights(form, weight_bias(form, LARGEST_INT4), value,
-                panel + (WIDTH_OF(form) * strip * quads + step) * TILE_VECTORS + vector % TILE_VECTORS);
+                panel + (WIDTH_OF(form) * micro_panel * quads + step) * TILE_VECTORS + vector % TILE_VECTORS);
 }
 
 /* Fill a panel from `columns` lines and `count` of k; the rest of the last block and vector is zero.
-   `staging` has PANEL * MAX_CHUNK bytes, for what is not already whole runs of 32 bytes. */
+   `staging` has PANEL * MAX_KC bytes, for what is not already whole runs of 32 bytes. */
 INLINE void fetch_panel(const Matrix *matrix, int64_t column, int columns, int64_t k, int count, Form form,
                         uint8_t *staging, vi *panel)
 {

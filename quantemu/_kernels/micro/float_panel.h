@@ -2,34 +2,41 @@
 
 enum { VALUE_BITS = 0xFFF0, FRACTION_TAG = 3, NAN_SCALE = 255, UNIT_SCALE = 127 };
 
-/* One block of one strip in fixed point; fixed_point.h explains the fields. */
+/* One block of one micro-panel in fixed point; fp8_truncating.h explains the fields. */
 typedef struct {
     vi integers[BLOCK_PAIRS][TILE_VECTORS];
     vf units[TILE_VECTORS], scales[TILE_VECTORS];
-    int8_t depths[TILE_VECTORS][BLOCK], strip_depths[BLOCK];
+    int8_t depths[TILE_VECTORS][BLOCK], panel_depths[BLOCK];
     uint8_t residual_steps[BLOCK_PAIRS];
     int residual_count;
     vi residuals[BLOCK_PAIRS][TILE_VECTORS];
     vu16 values[TILE_VECTORS][BLOCK_PAIRS];
 } FixedBlock;
 
-/* One block of one strip of a 4-bit format, as small integers. */
+/* One block of one micro-panel of a 4-bit format, as small integers. */
 typedef struct {
-    vi integers[BLOCK_QUADS * WIDTH_OF(NARROW_FORM)][TILE_VECTORS];
+    vi integers[BLOCK_QUADS * WIDTH_OF(INT4_FORM)][TILE_VECTORS];
     vf units[TILE_VECTORS];
-} NarrowBlock;
+} Fp4Block;
 
 typedef struct {
     union {
-        vf scaled[STRIPS][FLOAT_CHUNK][TILE_VECTORS];
-        FixedBlock fixed[STRIPS][CHUNK_BLOCKS];
-        NarrowBlock narrow[STRIPS][CHUNK_BLOCKS];
-        uint8_t staging[PANEL * MAX_CHUNK];
+        vf scaled[MICRO_PANELS][FLOAT_KC][TILE_VECTORS];
+        FixedBlock fixed[MICRO_PANELS][KC_BLOCKS];
+        Fp4Block fp4[MICRO_PANELS][KC_BLOCKS];
+        uint8_t staging[PANEL * MAX_KC];
     } as;
-    vi quads[FLOAT_CHUNK / 4 * PANEL_VECTORS];
-    int32_t scales[CHUNK_BLOCKS][PANEL];
-    int wild[STRIPS];
+    vi quads[FLOAT_KC / 4 * PANEL_VECTORS];
+    int32_t scales[KC_BLOCKS][PANEL];
+    int needs_fallback[MICRO_PANELS];
 } FloatPanel;
+
+enum { FLOAT_SPAN_ROWS = 24 };
+
+#define FLOAT_KERNEL(id, applies_when, ...)                                                                 \
+    static const GemmKernel id = {.name = #id, .applies = applies_when, .mr = MR, .nr = NR, .kc = FLOAT_KC, \
+                                  .span_rows = FLOAT_SPAN_ROWS, .panel_size = sizeof(FloatPanel),           \
+                                  .floats = {__VA_ARGS__}}
 
 static void fetch_float_panel(const Matrix *matrix, int64_t column, int columns, int64_t k, int count, void *memory)
 {

@@ -48,7 +48,7 @@ static void mx_scale_run(const MxRule *rule, Rounding rounding, float *values, i
         for (int at = b * block; at < (b + 1) * block; at += BLOCK)
             UNROLLED for (int i = 0; i < BLOCK; i += LANES)
                 largest = maximum(largest, load(values + at + i) & MAGNITUDE);
-        amax[b] = fold_maximum(largest);
+        amax[b] = reduce_max(largest);
     }
     for (int b = 0; b < blocks; b += LANES) {
         vf multiplier;

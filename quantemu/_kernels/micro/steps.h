@@ -105,6 +105,6 @@ static void widen_extremes(const float *tile, int rows, int columns, int32_t *hi
 
 static void finish_extremes(const int32_t *highest, const int32_t *lowest, int32_t *result)
 {
-    result[0] = fold_maximum(load(highest));
-    result[1] = ~fold_maximum(~load(lowest));
+    result[0] = reduce_max(load(highest));
+    result[1] = ~reduce_max(~load(lowest));
 }

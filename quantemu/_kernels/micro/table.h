@@ -1,17 +1,17 @@
 /* Every microkernel, compiled for the including code path, and that path's table. */
 #include "casts.h"
 #include "dot.h"
-#include "crossed.h"
+#include "winograd.h"
 #include "fetch.h"
 #include "integer.h"
-#include "thin.h"
-#include "stream.h"
+#include "gemv_k_major.h"
+#include "gemv_n_major.h"
 
 #include "float_panel.h"
-#include "careful.h"
-#include "fixed_point.h"
-#include "narrow.h"
-#include "sequential.h"
+#include "fallback.h"
+#include "fp8_truncating.h"
+#include "fp4.h"
+#include "fp8_fp32.h"
 #include "cube.h"
 
 #include "activations.h"
@@ -24,18 +24,26 @@ static double peak_loop(int integers, int64_t rounds)
     static volatile int32_t unknown;
     Sums sums;
     vi a = splat(unknown), b = splat(unknown);
-    FOR_TILE(TILE_ROWS, r, v) sums[r][v] = splat(unknown);
+    FOR_TILE(MR, r, v) sums[r][v] = splat(unknown);
     if (integers)
         for (int64_t i = 0; i < rounds; i++) {
-            FOR_TILE(TILE_ROWS, r, v) sums[r][v] = dot(WIDE_FORM, sums[r][v], WIDE_FORM == BYTES ? a : sums[r][v], b);
+            FOR_TILE(MR, r, v) sums[r][v] = dot(INT8_FORM, sums[r][v], INT8_FORM == BYTES ? a : sums[r][v], b);
         }
     else
         for (int64_t i = 0; i < rounds; i++) {
-            FOR_TILE(TILE_ROWS, r, v) sums[r][v] = (vi)multiply_add((vf)sums[r][v], (vf)sums[r][v], (vf)b);
+            FOR_TILE(MR, r, v) sums[r][v] = (vi)multiply_add((vf)sums[r][v], (vf)sums[r][v], (vf)b);
         }
-    FOR_TILE(TILE_ROWS, r, v) a |= sums[r][v];
-    return 2.0 * (double)rounds * TILE_ROWS * STRIP * (integers ? 4 / WIDTH_OF(WIDE_FORM) : 1) + any_bits(a);
+    FOR_TILE(MR, r, v) a |= sums[r][v];
+    return 2.0 * (double)rounds * MR * NR * (integers ? 4 / WIDTH_OF(INT8_FORM) : 1) + any_bits(a);
 }
+
+#ifndef OWN_KERNELS
+#define OWN_KERNELS
+#endif
+
+/* The first entry that applies and pays is used. A path's own come first, so each overrides any of the same name. */
+static const GemmKernel *const gemm_kernels[] = {
+    OWN_KERNELS &int8_gemv_k_major, &int8_gemv_n_major, &int8, &fp4, &fp8_truncating, &fp8_fp32, &float_fallback, NULL};
 
 #define QUOTED(name) #name
 #define NAME_OF(path) QUOTED(path)
@@ -44,25 +52,16 @@ static double peak_loop(int integers, int64_t rounds)
 
 const Kernels TABLE_OF(PATH) = {
     .name = NAME_OF(PATH),
-    .integer_bytes = {WIDTH_OF(WIDE_FORM), WIDTH_OF(NARROW_FORM), WIDTH_OF(CROSSED_FORM)},
-    .integer_rows = {TILE_ROWS, TILE_ROWS, HEIGHT_OF(CROSSED_FORM)},
-    .stream_rows = STREAM_ROWS,
-    .panel_size = sizeof(union { IntegerPanel integers; FloatPanel floats; }),
-    .pack_integer_row = pack_integer_row,
-    .pack_integer_panel = pack_integer_panel,
-    .integer_tile = integer_tile,
-    .pack_thin_row = pack_thin_row,
-    .thin_product = thin_product,
-    .stream_product = stream_product,
-    .fold_split = fold_split,
+    .gemm = gemm_kernels,
+    .accumulate_chain = accumulate_chain,
     .join_halves = join_halves,
     .finish_integers = finish_integers,
-    .pack_float_row = pack_float_row,
+    .read_float_row = read_float_row,
     .fetch_float_panel = fetch_float_panel,
     .rescale_weights = rescale_weights,
-    .prepare_float_panel = prepare_float_panel,
-    .float_tile = float_tile,
-    .fold_block = fold_block,
+    .pack_float_panel = pack_float_panel,
+    .float_tiles = float_tiles,
+    .accumulate_block = accumulate_block,
     .load_tile = load_tile,
     .apply_step = apply_step,
     .store_tile = store_tile,

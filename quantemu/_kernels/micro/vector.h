@@ -7,8 +7,8 @@
    BYTE_DOT        it has dot_quads, which adds each lane's four byte products exactly
    WEIGHT_BIAS     what dot_quads needs added to weights, to make them unsigned
    NIBBLE_DOT      it has dot_nibbles, which adds two products of small bytes to each 16-bit lane
-   CROSSED_DOT     its dot_quads gains from crossed.h on some CPUs
-   DOT_BY_WORD     it has dot_quads_by_word and dot_pairs_by_word, which need no broadcast */
+   DOT_BY_WORD     it has dot_quads_by_word and dot_pairs_by_word, which need no broadcast
+   OWN_KERNELS     its own entries for the table of GEMM kernels, each followed by a comma; see table.h */
 #include <string.h>
 
 #include "../fpmode.h"
@@ -29,8 +29,8 @@
 enum {
     VECTOR_BYTES = 4 * LANES,
     PANEL_VECTORS = PANEL / LANES,
-    STRIPS = PANEL_VECTORS / TILE_VECTORS, /* register tiles across a panel */
-    STRIP = TILE_VECTORS * LANES,
+    MICRO_PANELS = PANEL_VECTORS / TILE_VECTORS, /* register tiles across a panel */
+    NR = TILE_VECTORS * LANES,
     MAGNITUDE = 0x7FFFFFFF,
     EXPONENT = 0x7F800000,
     QUIET_NAN = 0x7FC00000
@@ -97,7 +97,7 @@ INLINE vi round_to_bfloat16(vi bits) { return (vi)(((vu)bits + 0x7FFF + ((vu)bit
     case 3: CALL(3); break;         \
     case 4: CALL(4); break;         \
     case 5: CALL(5); break;         \
-    default: CALL(TILE_ROWS);       \
+    default: CALL((int)MR);         \
     }
 
 #define FOR_TILE(rows, r, v) \

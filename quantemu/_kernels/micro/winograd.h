@@ -4,15 +4,15 @@
 
    Here 0 and 1 are consecutive steps. The last two products belong to a row alone and to a column alone, so they are
    summed while packing. The weights' bias keeps both factors from 0 to 30, so the result is exact.
-   This pays on a core that has adders to spare while it multiplies. To fill both, only some vectors are crossed. */
+   This pays on a core that has adders to spare while it multiplies. To fill both, only some vectors take the trade. */
 
 enum {
-    CROSSED_ROWS = TILE_ROWS - 1, /* two steps' weights are in registers at once, which leaves room for fewer sums */
-    CROSSED_VECTORS = TILE_VECTORS / 2
+    WINOGRAD_MR = MR - 1, /* two steps' weights are in registers at once, which leaves room for fewer sums */
+    WINOGRAD_VECTORS = TILE_VECTORS / 2
 };
 
-/* For each strip, the sums of its columns' own products over the blocks before each one. */
-typedef vi ColumnTerms[MAX_CHUNK / BLOCK + 1][CROSSED_VECTORS];
+/* For each micro-panel, the sums of its columns' own products over the blocks before each one. */
+typedef vi ColumnTerms[MAX_KC / BLOCK + 1][WINOGRAD_VECTORS];
 
 /* The sum of a row's own products, over whole vectors. */
 INLINE int32_t row_term(const int8_t *values, int count)
@@ -23,16 +23,16 @@ INLINE int32_t row_term(const int8_t *values, int count)
         sum = dot_pairs(sum, even_integers(steps), even_integers(odd_steps));
         sum = dot_pairs(sum, odd_integers(steps), odd_integers(odd_steps));
     }
-    return fold_sum(sum);
+    return reduce_add(sum);
 }
 
 INLINE void sum_column_terms(const vi *weights, int blocks, ColumnTerms terms)
 {
-    vi sums[CROSSED_VECTORS];
-    UNROLLED for (int v = 0; v < CROSSED_VECTORS; v++)
+    vi sums[WINOGRAD_VECTORS];
+    UNROLLED for (int v = 0; v < WINOGRAD_VECTORS; v++)
         terms[0][v] = sums[v] = (vi){0};
     for (int block = 0; block < blocks; block++, weights += BLOCK_QUADS * TILE_VECTORS)
-        UNROLLED for (int v = 0; v < CROSSED_VECTORS; v++) {
+        UNROLLED for (int v = 0; v < WINOGRAD_VECTORS; v++) {
             vi sum = {0};
             UNROLLED for (int step = 0; step < BLOCK_QUADS; step += 2)
                 sum = dot(BYTES, sum, weights[step * TILE_VECTORS + v], weights[(step + 1) * TILE_VECTORS + v]);
@@ -42,16 +42,16 @@ INLINE void sum_column_terms(const vi *weights, int blocks, ColumnTerms terms)
 
 INLINE vi add_bytes(vi a, vi b) { return (vi)((vu8)a + (vu8)b); }
 
-/* As dot_tile, for up to CROSSED_ROWS rows. `terms` starts at the first block. */
-INLINE void crossed_tile(const int rows, const char *packed, ptrdiff_t pitch, const vi *weights, int count,
-                         ptrdiff_t ahead, int bias, const RowSums *row_sums, const vi (*terms)[CROSSED_VECTORS],
+/* As dot_tile, for up to WINOGRAD_MR rows. `terms` starts at the first block. */
+INLINE void winograd_tile(const int rows, const char *packed, ptrdiff_t pitch, const vi *weights, int count,
+                         ptrdiff_t ahead, int bias, const RowSums *row_sums, const vi (*terms)[WINOGRAD_VECTORS],
                          Sums sums)
 {
     uintptr_t next = (uintptr_t)packed + (uintptr_t)ahead;
     const char *end = packed + count;
     FOR_TILE(rows, r, v) {
         int32_t start = -bias * row_sums[r].sum;
-        sums[r][v] = v < CROSSED_VECTORS ? terms[0][v] - terms[count / BLOCK][v] + (start - row_sums[r].term)
+        sums[r][v] = v < WINOGRAD_VECTORS ? terms[0][v] - terms[count / BLOCK][v] + (start - row_sums[r].term)
                                          : splat(start);
         PIN(sums[r][v]);
     }
@@ -65,13 +65,13 @@ INLINE void crossed_tile(const int rows, const char *packed, ptrdiff_t pitch, co
         UNROLLED for (int r = 0; r < rows; r++) {
             vi a0 = splat(load_word(packed + r * pitch)), a1 = splat(load_word(packed + r * pitch + 4));
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-                sums[r][v] = v < CROSSED_VECTORS ? dot(BYTES, sums[r][v], add_bytes(a0, w1[v]), add_bytes(a1, w0[v]))
+                sums[r][v] = v < WINOGRAD_VECTORS ? dot(BYTES, sums[r][v], add_bytes(a0, w1[v]), add_bytes(a1, w0[v]))
                                                  : dot(BYTES, dot(BYTES, sums[r][v], w0[v], a0), w1[v], a1);
                 PIN(sums[r][v]);
             }
         }
         weights += 2 * TILE_VECTORS;
-        __builtin_prefetch((const void *)(next += 8 * CROSSED_ROWS));
+        __builtin_prefetch((const void *)(next += 8 * WINOGRAD_MR));
     } while ((packed += 8) != end);
     FOR_TILE(rows, r, v) PIN(sums[r][v]);
 }

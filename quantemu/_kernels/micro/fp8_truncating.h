@@ -9,9 +9,9 @@
    - A row's block takes the finest unit that keeps the dot product inside int32, and has no residuals.
    - `depths` is the greatest depth in a vector of columns, and `room` what each element of a row leaves of
      EXACT_DEPTH. Where a depth exceeds the room, or the row doesn't fit its unit, that vector is redone in two passes.
-     `strip_depths` clears a whole strip at once.
+     `panel_depths` clears a whole micro_panel at once.
 
-   Everything that is not `wild` stays a multiple of 2^-100 and below 2^120, so nothing here overflows or underflows.
+   Everything that is not `needs_fallback` stays a multiple of 2^-100 and below 2^120, so nothing here overflows or underflows.
    A term is below 2^87, so it cannot move a sum that has reached 2^110: sums that were tame remain so. */
 
 enum {
@@ -20,21 +20,21 @@ enum {
     COLUMN_DEPTH = EXACT_DEPTH - RESIDUAL_BITS,
     ROW_DEPTH = 14,                     /* the most that int16 holds */
     ROW_WEIGHT = 1 << (30 - COLUMN_DEPTH), /* a row's magnitudes must sum to less */
-    TAME_LOWEST = 127 - 50,             /* biased exponents of a scaled block's last bit and top */
-    TAME_HIGHEST = 127 + 40
+    RANGE_LOWEST = 127 - 50,             /* biased exponents of a scaled block's last bit and top */
+    RANGE_HIGHEST = 127 + 40
 };
 
 enum { HALF_BLOCK_VECTORS = BLOCK_PAIRS / LANES, BLOCK_VECTORS = BLOCK / LANES };
 
 /* `tagged` holds the block's elements in the order of pairs. */
-INLINE void prepare_fixed_block(const vi tagged[BLOCK_VECTORS], int block, RowChunk *row)
+INLINE void pack_fixed_block(const vi tagged[BLOCK_VECTORS], int block, PackedRow *row)
 {
     vi fixed[BLOCK_VECTORS], room[BLOCK_VECTORS], largest = {0}, deepest = {0}, weights = {0};
     UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++)
         largest = maximum(largest, tagged[i] & 0x7FFF);
-    int top = fold_maximum(largest) >> 7, scale = row->scales[block];
+    int top = reduce_max(largest) >> 7, scale = row->scales[block];
     if (top == 0xFF || scale == NAN_SCALE) {
-        row->wild = 1;
+        row->needs_fallback = 1;
         return;
     }
     if (top == 0) /* all zero, so any top and scale will do */
@@ -48,10 +48,10 @@ INLINE void prepare_fixed_block(const vi tagged[BLOCK_VECTORS], int block, RowCh
         fixed[i] = to_integer((vf)((vu)(tagged[i] & VALUE_BITS) << 16) * to_fixed);
         weights += maximum(fixed[i], -fixed[i]);
     }
-    int depth = fold_maximum(deepest), weight = fold_sum(weights);
+    int depth = reduce_max(deepest), weight = reduce_add(weights);
     int coarser = (weight >= ROW_WEIGHT) + (weight >= 2 * ROW_WEIGHT), scaled_top = top + scale - UNIT_SCALE;
-    if (scaled_top > TAME_HIGHEST || scaled_top - depth < TAME_LOWEST) {
-        row->wild = 1;
+    if (scaled_top > RANGE_HIGHEST || scaled_top - depth < RANGE_LOWEST) {
+        row->needs_fallback = 1;
         return;
     }
     UNROLLED for (int i = 0; i < HALF_BLOCK_VECTORS; i++) {
@@ -66,24 +66,25 @@ INLINE void prepare_fixed_block(const vi tagged[BLOCK_VECTORS], int block, RowCh
         row->as.fixed.room[block * BLOCK] = -1;
 }
 
-static void prepare_fixed_row(const CodeTable *table, int blocks, RowChunk *row)
+static void pack_fixed_row(const Cube *cube, int blocks, PackedRow *row)
 {
-    vu16 halves[2][FLOAT_CHUNK / VECTOR_BYTES];
-    for (int i = 0; i < FLOAT_CHUNK / VECTOR_BYTES; i++)
+    const CodeTable *table = cube->a;
+    vu16 halves[2][FLOAT_KC / VECTOR_BYTES];
+    for (int i = 0; i < FLOAT_KC / VECTOR_BYTES; i++)
         decode(table, load(row->codes + i * VECTOR_BYTES), &halves[0][i], &halves[1][i]);
     for (int block = 0; block < blocks; block++) {
         vi tagged[BLOCK_VECTORS];
         UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++)
             tagged[i] = load16((const uint16_t *)halves[i / HALF_BLOCK_VECTORS] + block * BLOCK_PAIRS +
                                i % HALF_BLOCK_VECTORS * LANES);
-        prepare_fixed_block(tagged, block, row);
+        pack_fixed_block(tagged, block, row);
     }
 }
 
 INLINE vi larger_half(vi16 pairs) { return maximum((vi)pairs & 0xFFFF, (vi)pairs >> 16); }
 
-/* Prepare one vector of a block, mark the steps that have residuals, and return a mask of the wild columns. */
-INLINE vi prepare_fixed_vector(const CodeTable *table, const vi *quads, vi scales, int v, FixedBlock *block,
+/* Prepare one vector of a block, mark the steps that have residuals, and return a mask of the needs_fallback columns. */
+INLINE vi pack_fixed_vector(const CodeTable *table, const vi *quads, vi scales, int v, FixedBlock *block,
                                unsigned *residual_steps)
 {
     vu16 *pairs = block->values[v];
@@ -91,8 +92,8 @@ INLINE vi prepare_fixed_vector(const CodeTable *table, const vi *quads, vi scale
     vi16 largest = {0}, deepest = {0};
     for (int step = 0; step < BLOCK_PAIRS; step++)
         largest = maximum16(largest, (vi16)(pairs[step] & 0x7FFF));
-    vi top = larger_half(largest) >> 7, wild = (top == 0xFF) | (scales == NAN_SCALE);
-    vi idle = (top == 0) | wild;
+    vi top = larger_half(largest) >> 7, needs_fallback = (top == 0xFF) | (scales == NAN_SCALE);
+    vi idle = (top == 0) | needs_fallback;
     top = choose(idle, splat(UNIT_SCALE), top);
     scales = choose(idle, splat(UNIT_SCALE), scales);
 
@@ -102,7 +103,7 @@ INLINE vi prepare_fixed_vector(const CodeTable *table, const vi *quads, vi scale
         vi16 depths[2];
         UNROLLED for (int odd = 0; odd < 2; odd++) {
             int step = odd * BLOCK_QUADS + q;
-            vu16 tagged = pairs[step] & ~(vu16)wild;
+            vu16 tagged = pairs[step] & ~(vu16)needs_fallback;
             vi16 exponent = (vi16)(tagged >> 7 & 0xFF);
             depths[odd] = (tops - exponent + (vi16)(tagged & FRACTION_TAG)) & (exponent != 0);
             deepest = maximum16(deepest, depths[odd]);
@@ -116,61 +117,63 @@ INLINE vi prepare_fixed_vector(const CodeTable *table, const vi *quads, vi scale
             block->residuals[step][v] = residuals;
             *residual_steps |= (unsigned)any_bits(residuals) << step;
         }
-        int32_t four_depths = fold_byte_maxima((vi)((vu16)depths[0] | (vu16)depths[1] << 8));
+        int32_t four_depths = reduce_max_bytes((vi)((vu16)depths[0] | (vu16)depths[1] << 8));
         memcpy(block->depths[v] + 4 * q, &four_depths, 4);
     }
     vi scaled_top = top + scales - UNIT_SCALE;
     block->units[v] = (vf)((vu)(scaled_top - COLUMN_DEPTH) << 23);
     block->scales[v] = (vf)(scales << 23);
-    return wild | (scaled_top > TAME_HIGHEST) | (scaled_top - larger_half(deepest) < TAME_LOWEST);
+    return needs_fallback | (scaled_top > RANGE_HIGHEST) | (scaled_top - larger_half(deepest) < RANGE_LOWEST);
 }
 
-static void prepare_fixed_strip(const CodeTable *table, int blocks, int strip, FloatPanel *panel)
+static void pack_fixed_micro_panel(const Cube *cube, int blocks, int micro_panel, void *memory)
 {
-    vi wild = {0};
+    const CodeTable *table = cube->b;
+    FloatPanel *panel = memory;
+    vi needs_fallback = {0};
     for (int b = 0; b < blocks; b++) {
-        FixedBlock *block = &panel->as.fixed[strip][b];
+        FixedBlock *block = &panel->as.fixed[micro_panel][b];
         unsigned steps = 0;
         for (int v = 0; v < TILE_VECTORS; v++) {
-            int vector = strip * TILE_VECTORS + v;
-            wild |= prepare_fixed_vector(table, panel->quads + first_quad(blocks, b, vector),
+            int vector = micro_panel * TILE_VECTORS + v;
+            needs_fallback |= pack_fixed_vector(table, panel->quads + first_quad(blocks, b, vector),
                                          load(panel->scales[b] + vector * LANES), v, block, &steps);
         }
         for (int k = 0; k < BLOCK; k++) {
             int8_t deepest = block->depths[0][k];
             UNROLLED for (int v = 1; v < TILE_VECTORS; v++)
                 deepest = block->depths[v][k] > deepest ? block->depths[v][k] : deepest;
-            block->strip_depths[k] = deepest;
+            block->panel_depths[k] = deepest;
         }
         for (block->residual_count = 0; steps; steps &= steps - 1)
             block->residual_steps[block->residual_count++] = (uint8_t)__builtin_ctz(steps);
     }
-    panel->wild[strip] = any_bits(wild);
+    panel->needs_fallback[micro_panel] = any_bits(needs_fallback);
 }
 
 /* Whether running sums are zero, or large enough to be multiples of 2^-100 and far from overflow. */
-INLINE int is_tame(const float *state, int height)
+INLINE int sums_in_range(const float *state, int height)
 {
-    vi wild = {0};
+    vi needs_fallback = {0};
     for (int r = 0; r < height; r++)
         UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
             vi magnitude = load(state + r * PANEL + v * LANES) & MAGNITUDE;
-            wild |= (magnitude > bits_of(0x1p110f)) | ((vu)magnitude - 1 < (uint32_t)bits_of(0x1p-77f));
+            needs_fallback |= (magnitude > bits_of(0x1p110f)) | ((vu)magnitude - 1 < (uint32_t)bits_of(0x1p-77f));
         }
-    return !any_bits(wild);
+    return !any_bits(needs_fallback);
 }
 
 /* cut(u, u), where u = cut(sum, lead) + cut(term, lead). Needs TRUNCATING_MODE. */
-INLINE vf add_tame(vf sum, vf term)
+INLINE vf add_in_range(vf sum, vf term)
 {
     vi lead = maximum((vi)sum & EXPONENT, (vi)term & EXPONENT);
     vf to_steps = (vf)((277u << 23) - (vu)lead);
     return to_float(to_integer(sum * to_steps) + to_integer(term * to_steps)) * 0x1p-23f * (vf)lead;
 }
 
-typedef vf Terms[TILE_ROWS][TILE_VECTORS];
+typedef vf Terms[MR][TILE_VECTORS];
 
-INLINE void fixed_block_terms(const int height, const RowChunk *rows, int b, const FixedBlock *block, Terms terms)
+INLINE void fixed_block_terms(const int height, const PackedRow *rows, int b, const FixedBlock *block, Terms terms)
 {
     const char *packed = (const char *)(rows->as.fixed.integers + b * BLOCK);
     Sums sums;
@@ -190,7 +193,7 @@ INLINE void fixed_block_terms(const int height, const RowChunk *rows, int b, con
 }
 
 /* Replace one row's terms for a block wherever a product may have been cut. */
-NOINLINE void redo_terms(const Cube *cube, const RowChunk *row, int b, const FixedBlock *block, vf *terms)
+NOINLINE void redo_terms(const Cube *cube, const PackedRow *row, int b, const FixedBlock *block, vf *terms)
 {
     unsigned vectors = 0;
     UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
@@ -202,10 +205,11 @@ NOINLINE void redo_terms(const Cube *cube, const RowChunk *row, int b, const Fix
     }
 }
 
-NOINLINE void fixed_tile(const Cube *cube, const RowChunk *rows, int height, const FixedBlock *blocks, int count,
-                         float *state)
+static void fixed_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panel,
+                       int count, float *state)
 {
-    Terms terms[CHUNK_BLOCKS];
+    const FixedBlock *blocks = ((FloatPanel *)memory)->as.fixed[micro_panel];
+    Terms terms[KC_BLOCKS];
     for (int b = 0; b < count; b++) {
 #define CALL(constant) fixed_block_terms(constant, rows, b, blocks + b, terms[b])
         FOR_TILE_HEIGHT(height, CALL)
@@ -216,10 +220,10 @@ NOINLINE void fixed_tile(const Cube *cube, const RowChunk *rows, int height, con
     unsigned redo = 0;
     for (int r = 0; r < height; r++)
         for (int b = 0; b < count; b++)
-            redo |= (unsigned)any_greater(blocks[b].strip_depths, rows[r].as.fixed.room + b * BLOCK)
-                    << (r * CHUNK_BLOCKS + b);
+            redo |= (unsigned)any_greater(blocks[b].panel_depths, rows[r].as.fixed.room + b * BLOCK)
+                    << (r * KC_BLOCKS + b);
     for (; redo; redo &= redo - 1) {
-        int r = __builtin_ctz(redo) / CHUNK_BLOCKS, b = __builtin_ctz(redo) % CHUNK_BLOCKS;
+        int r = __builtin_ctz(redo) / KC_BLOCKS, b = __builtin_ctz(redo) % KC_BLOCKS;
         redo_terms(cube, rows + r, b, blocks + b, terms[b][r]);
     }
 
@@ -227,6 +231,13 @@ NOINLINE void fixed_tile(const Cube *cube, const RowChunk *rows, int height, con
         for (int r = 0; r < height; r++)
             UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
                 vf *sum = (vf *)(state + r * PANEL) + v;
-                *sum = add_tame(*sum, terms[b][r][v]);
+                *sum = add_in_range(*sum, terms[b][r][v]);
             }
 }
+
+static int suits_fixed(const GemmShape *shape)
+{
+    return shape->operands == FP8_OPERANDS && shape->cube->accumulator == TRUNCATING && shape->cube->bits == 24;
+}
+
+FLOAT_KERNEL(fp8_truncating, suits_fixed, pack_fixed_row, pack_fixed_micro_panel, fixed_tile);

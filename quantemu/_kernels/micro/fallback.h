@@ -104,7 +104,7 @@ INLINE float add_exactly(float sum, double coarse, double fine)
     return (float)add_to_odd(total, add_to_odd(total_error, term_error));
 }
 
-INLINE void add_block(const Cube *cube, const RowChunk *row, int block, const vu16 *b_pairs, const int32_t *b_scales,
+INLINE void add_block(const Cube *cube, const PackedRow *row, int block, const vu16 *b_pairs, const int32_t *b_scales,
                       float *state)
 {
     const float *a_values = cube->a->values;
@@ -131,15 +131,20 @@ INLINE void add_block(const Cube *cube, const RowChunk *row, int block, const vu
     }
 }
 
-NOINLINE void careful_tile(const Cube *cube, const RowChunk *rows, int height, const FloatPanel *panel, int strip,
-                           int blocks, float *state)
+static void fallback_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panel,
+                          int blocks, float *state)
 {
-    for (int vector = strip * TILE_VECTORS; vector < (strip + 1) * TILE_VECTORS; vector++)
+    const FloatPanel *panel = memory;
+    for (int vector = micro_panel * TILE_VECTORS; vector < (micro_panel + 1) * TILE_VECTORS; vector++)
         for (int block = 0; block < blocks; block++) {
             vu16 pairs[BLOCK_PAIRS];
             decode_values(cube->b, panel->quads + first_quad(blocks, block, vector), pairs);
             for (int r = 0; r < height; r++)
                 add_block(cube, rows + r, block, pairs, panel->scales[block] + vector * LANES,
-                          state + r * PANEL + vector * LANES);
+                          state + r * PANEL + vector % TILE_VECTORS * LANES);
         }
 }
+
+static int is_float(const GemmShape *shape) { return !is_integer(shape); }
+
+FLOAT_KERNEL(float_fallback, is_float, .tile = fallback_tile);

@@ -1,0 +1,75 @@
+/* The `fp32` accumulator. Moderate scales are multiplied into the elements, which is exact and changes no rounding. */
+
+enum { SCALABLE_LOWEST = UNIT_SCALE - 52, SCALABLE_HIGHEST = UNIT_SCALE + 44 };
+
+INLINE void pack_scaled_block(const CodeTable *table, int block, PackedRow *row)
+{
+    int scale = row->scales[block], bits = 0;
+    float multiplier = float_of(scale << 23);
+    for (int k = block * BLOCK; k < (block + 1) * BLOCK; k++) {
+        bits |= bits_of(table->values[row->codes[k]]);
+        row->as.scaled[k] = table->values[row->codes[k]] * multiplier;
+    }
+    row->needs_fallback |=
+        scale == NAN_SCALE || ((bits & MAGNITUDE) && (scale < SCALABLE_LOWEST || scale > SCALABLE_HIGHEST));
+}
+
+static void pack_scaled_row(const Cube *cube, int blocks, PackedRow *row)
+{
+    for (int block = 0; block < blocks; block++)
+        pack_scaled_block(cube->a, block, row);
+}
+
+static void pack_scaled_micro_panel(const Cube *cube, int blocks, int micro_panel, void *memory)
+{
+    const CodeTable *table = cube->b;
+    FloatPanel *panel = memory;
+    vi needs_fallback = {0};
+    for (int block = 0; block < blocks; block++)
+        for (int v = 0; v < TILE_VECTORS; v++) {
+            int vector = micro_panel * TILE_VECTORS + v;
+            vi scales = load(panel->scales[block] + vector * LANES), bits = {0};
+            vu16 pairs[BLOCK_PAIRS];
+            decode_values(table, panel->quads + first_quad(blocks, block, vector), pairs);
+            UNROLLED for (int k = 0; k < BLOCK; k++)
+                panel->as.scaled[micro_panel][block * BLOCK + k][v] = value_at(pairs, k) * (vf)(scales << 23);
+            for (int step = 0; step < BLOCK_PAIRS; step++)
+                bits |= (vi)(pairs[step] & 0x7FFF);
+            needs_fallback |=
+                (scales == NAN_SCALE) | ((bits != 0) & ((scales < SCALABLE_LOWEST) | (scales > SCALABLE_HIGHEST)));
+        }
+    panel->needs_fallback[micro_panel] = any_bits(needs_fallback);
+}
+
+INLINE void add_scaled_blocks(const int height, const PackedRow *rows, const vf (*weights)[TILE_VECTORS], int blocks,
+                              vf *state)
+{
+    for (int from = 0; from < blocks * BLOCK; from += BLOCK) {
+        vf sums[MR][TILE_VECTORS];
+        FOR_TILE(height, r, v) sums[r][v] = (vf){0};
+        const float *element = rows->as.scaled + from;
+        _Pragma("GCC unroll 4") for (int k = 0; k < BLOCK; k++, element++, weights++) {
+            FOR_TILE(height, r, v) {
+                vf activation = splat_float(*(const float *)((const char *)element + r * sizeof *rows));
+                sums[r][v] = multiply_add(sums[r][v], activation, weights[0][v]);
+            }
+        }
+        FOR_TILE(height, r, v) state[r * PANEL_VECTORS + v] += sums[r][v];
+    }
+}
+
+static void scaled_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panel,
+                        int count, float *state)
+{
+    const FloatPanel *panel = memory;
+#define CALL(constant) add_scaled_blocks(constant, rows, panel->as.scaled[micro_panel], count, (vf *)state)
+    FOR_TILE_HEIGHT(height, CALL)
+#undef CALL
+}
+
+static int suits_scaled(const GemmShape *shape)
+{
+    return shape->operands == FP8_OPERANDS && shape->cube->accumulator == FP32_SUM;
+}
+
+FLOAT_KERNEL(fp8_fp32, suits_scaled, pack_scaled_row, pack_scaled_micro_panel, scaled_tile);

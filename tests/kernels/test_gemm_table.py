@@ -1,0 +1,62 @@
+"""Which kernel the dispatcher picks. A wrong choice changes no bit, so only these tests would notice it."""
+
+import pytest
+from support.bitwise import PATHS, running_on
+from support.kernel_jobs import grouped_job, label, matmul_job
+
+from quantemu import _kernels
+
+K_MAJOR, N_MAJOR, NZ = ("dense", True), ("dense", False), ("nz32", False)
+# The sum, the rows, k, the weights' layout, and the kernel.
+CHOICES = [
+    ("int8", 1, 128, K_MAJOR, "int8_gemv_k_major"),
+    ("int8", 24, 128, K_MAJOR, "int8_gemv_k_major"),
+    ("int8", 25, 128, K_MAJOR, "int8"),
+    ("int8", 1, 96, K_MAJOR, "int8"),
+    ("int8", 2, 96, N_MAJOR, "int8_gemv_n_major"),
+    ("int8", 2, 96, NZ, "int8_gemv_n_major"),
+    ("int8", 5, 96, NZ, "int8"),
+    ("int8 blocks", 1, 128, K_MAJOR, "int8"),
+    ("mxfp8", 1, 128, N_MAJOR, "fp8_truncating"),
+    ("hifloat8 blocks", 30, 128, K_MAJOR, "fp8_truncating"),
+    ("mx a8w4", 8, 128, NZ, "fp8_truncating"),
+    ("scaled weights", 8, 128, NZ, "fp8_truncating"),
+    ("mxfp8 fp32", 8, 128, NZ, "fp8_fp32"),
+    ("mxfp8 rounded", 8, 128, NZ, "float_fallback"),
+    ("mxfp4", 8, 128, K_MAJOR, "fp4"),
+    ("mxfp4 fp32", 8, 128, K_MAJOR, "fp4"),
+]
+INT4_KERNELS = {"int4", "int4_winograd"}  # which of them a path has, and whether it pays, depends on the CPU
+
+
+@pytest.fixture(params=PATHS, autouse=True)
+def path(request):
+    with running_on(request.param, 1):
+        yield request.param
+
+
+@pytest.mark.parametrize("choice", CHOICES, ids=label)
+def test_the_dispatcher_picks_the_expected_kernel(rng, choice):
+    name, m, k, layout, kernel = choice
+    assert _kernels.matmul(matmul_job(rng, name, (1, m, 64, k), b_layout=layout)) == [kernel]
+
+
+def test_every_kernel_of_the_table_is_expected_somewhere():
+    assert set(_kernels.gemm_kernels()) - INT4_KERNELS == {choice[-1] for choice in CHOICES}
+
+
+@pytest.mark.parametrize("name", ["int4", "split", "offset"])
+def test_a_path_offers_its_own_int4_kernel_first(rng, path, name):
+    own = {"avx2": ["int4"], "avx512": ["int4_winograd"]}.get(path, [])
+    assert _kernels.kernels_for(matmul_job(rng, name, (1, 30, 64, 256))) == [*own, "int8"]
+
+
+def test_each_expert_gets_the_kernel_for_its_own_rows(rng):
+    job = grouped_job(rng, "int8", (1, 40), 64, 128)
+    job = job._replace(b=matmul_job(rng, "int8", (2, 1, 64, 128), b_layout=K_MAJOR).b)
+    assert _kernels.matmul(job) == ["int8_gemv_k_major", "int8"]
+
+
+def test_a_kernel_that_does_not_apply_cannot_be_forced(rng):
+    with pytest.raises(ValueError, match="fp4 does not apply"):
+        _kernels.matmul(matmul_job(rng, "mxfp8", (1, 2, 64, 64)), kernel="fp4")
