@@ -90,8 +90,12 @@ class GroupedProblem(Problem):
 
     keys: Mapping[str, str]
     weights: tuple[MatrixLayout, ...]  # of the stack, or of each tensor of the list
+    experts: int
     is_list: bool
     transposed: bool
+    nz: bool
+    relu: bool = False
+    hint: int = 0  # of how many rows an expert has
 
 
 def grouped_problem(
@@ -99,7 +103,7 @@ def grouped_problem(
 ) -> GroupedProblem:
     """Describe a checked call that has the inputs x and weight.
 
-    `keys` names the inputs that serve as QuantMatmul's x1Scale, x2Scale, bias and yOffset, which may be absent.
+    `keys` names the inputs, which may be absent, that serve as QuantMatmul's x1Scale, x2Scale, bias and offsets.
     `weights` are one (E, K, N) or each (K, N). With `nz`, their labels and storage shapes don't count.
     """
     x, (k, n), is_list = members(call, "x")[0], weight_size(weights[0]), weights[0].ndim == 2
@@ -114,9 +118,10 @@ def grouped_problem(
     right = tuple(layouts[weight] for weight in weights)
     call.read_as("weight", tuple(each.desc for each in right) if isinstance(call["weight"], tuple) else right[0].desc)
     descs = {name: given[0] for name, key in keys.items() if (given := members(call, key))}
+    experts = len(weights) if is_list else weights[0].shape[0]
     left = MatrixLayout(x, code_dtype(x), (), -1)
     common = (call.target, (), 1, x.shape[0], n, k, code_dtype(x), left, right[0], out_dtype, descs, {}, False)
-    return GroupedProblem(*common, {"x1": "x", "x2": "weight", **keys}, right, is_list, transposed)
+    return GroupedProblem(*common, {"x1": "x", "x2": "weight", **keys}, right, experts, is_list, transposed, nz)
 
 
 class ExpertInputs(Inputs):

@@ -51,6 +51,7 @@ def a8w4_offset(inputs: Inputs, split: SplitSum) -> Floats:
         name, x1, x2, scale = map(inputs.called, ("yOffset", "x1", "x2", "x2Scale"))
         warn(
             f"{name} is all zero, so the result is the product of {x1} - 8, not of {x1}. The chip needs "
-            f"{name}[j] = 8 * the sum over k of {x2}[k, j] * {scale}; quantemu.quant_matmul adds that itself"
+            f"{name}[j] = 8 * the sum over k of {x2}[k, j] * {scale}"
+            + ("; quantemu.quant_matmul adds that itself" if name == "yOffset" else "")
         )
     return given

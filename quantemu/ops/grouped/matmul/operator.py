@@ -1,0 +1,145 @@
+"""The declaration, and phase 1 from descriptors to jobs."""
+
+from dataclasses import replace
+
+from quantemu import _kernels
+from quantemu.errors import AclnnError, Status
+from quantemu.jobs import Job
+from quantemu.ops.checks import check_choice, check_rank
+from quantemu.ops.grouped.experts import ExpertInputs, grouped_problem, members, read_mx_scales_densely, weight_size
+from quantemu.ops.grouped.group_list import COUNTS, ENDS, PAIRS, read_groups
+from quantemu.ops.grouped.matmul.arithmetic import A8W4Kernel, a8w4_kernel
+from quantemu.ops.grouped.matmul.checks import check_matrices, check_side_inputs
+from quantemu.ops.grouped.matmul.example import example
+from quantemu.ops.grouped.matmul.modes import MODES, GroupedMode, choose_mode
+from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
+from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.quant_matmul.modes import Scaling
+from quantemu.tensor import required
+
+_ACTIVATION_INPUTS = ("activationInput", "activationQuantScale", "activationQuantOffset")
+_MORE_OUTPUTS = ("activationFeatureOut", "dynQuantScaleOut")
+_ALONG_M, _ALONG_K, _NO_SPLIT = 0, 2, -1  # the values of groupType
+_ONE_OUTPUT = (2, 3)  # and of splitItem
+
+
+def _precheck(call: Call) -> None:
+    """Make the checks that come before the chip looks at dtypes, and so before we find a mode that we leave out."""
+    for key in ("x", "weight", "out"):
+        if isinstance(given := required(call[key], key), tuple):
+            if not given:
+                raise AclnnError(f"{key} must hold a tensor, got an empty list", Status.ACLNN_ERR_PARAM_NULLPTR)
+            for at, member in enumerate(given):
+                required(member, f"{key}[{at}]")
+    types = (_NO_SPLIT, _ALONG_M) if call.operator.takes_nz_only else (_NO_SPLIT, _ALONG_M, _ALONG_K)
+    group_type = check_choice(call["groupType"], "groupType", types)
+    if group_type == _NO_SPLIT and call["splitItem"] in _ONE_OUTPUT:
+        raise AclnnError(f"splitItem must be 0 or 1 when groupType is -1, got {call['splitItem']}")
+    check_choice(call["actType"], "actType", (0, 1, 2, 4, 5))
+    list_types = (ENDS, COUNTS, PAIRS) if group_type == _ALONG_M else (ENDS, COUNTS)
+    list_type = check_choice(call["groupListType"], "groupListType", list_types, f"when groupType is {group_type}")
+    if call["groupList"] is not None:
+        check_rank(call["groupList"], f"a groupList of type {list_type}", 2 if list_type == PAIRS else 1)
+
+
+def _check_arguments(call: Call, mode: GroupedMode) -> None:
+    """Check the attributes, and which lists are there."""
+    check_choice(call["groupType"], "groupType", (_ALONG_M,), "for quantized matrices")
+    check_choice(call["splitItem"], "splitItem", _ONE_OUTPUT, "for quantized matrices")
+    check_choice(call["actType"], "actType", (0, 1) if mode.relu else (0,), f"in mode {mode.name}")
+    required(call["groupList"], "groupList", Status.ACLNN_ERR_PARAM_INVALID)
+    for key in ("x", "perTokenScale"):
+        if len(given := members(call, key)) > 1:
+            raise AclnnError(f"{key} must be a list of one tensor, got {len(given)} tensors")
+    for key in ("antiquantOffset", *_ACTIVATION_INPUTS, *_MORE_OUTPUTS):
+        if given := members(call, key):
+            raise AclnnError(f"{key} must be None or an empty list for quantized matrices, got {given[0]}")
+
+
+def _results(call: Call) -> dict[str, Result]:
+    x = call["x"][0]
+    return {"out": Result(call.dtype("out", x.dtype), (x.shape[0], weight_size(call["weight"][0])[1]))}
+
+
+def _check(call: Call) -> Schedule:
+    mode = choose_mode(call)
+    _check_arguments(call, mode)
+    sizes = check_matrices(call, mode)
+    check_side_inputs(call, mode, sizes)
+    hint, *_ = call["tuningConfig"] or (0,)
+    if not 0 <= hint <= sizes.m:
+        raise AclnnError(
+            f"tuningConfig[0], the rows that an expert is expected to have, must be 0 to M = {sizes.m}, got {hint}"
+        )
+    if not (sizes.m and sizes.n):
+        return Schedule(mode=mode.name)
+
+    keys = {"yOffset": "bias", "x2Offset": "offset"} if mode.splits_x else {"bias": "bias"}
+    if mode.scaling is not None:
+        keys |= {"x1Scale": "perTokenScale", "x2Scale": mode.scale_key}
+    for key in call.operator.inputs.keys() - {"x", "weight", "groupList"}:
+        if key not in keys.values() or not members(call, key):
+            call.read_as(key, None)
+    if mode.scaling is Scaling.MX:
+        read_mx_scales_densely(call, mode.scale_key)
+    problem = grouped_problem(
+        call, keys, call["weight"], transposed=sizes.transposed, nz=sizes.nz, out_dtype=_results(call)["out"].dtype
+    )
+    problem = replace(problem, relu=call["actType"] == 1, hint=hint)
+    list_type = call["groupListType"]
+    if mode.splits_x and list_type == ENDS and a8w4_kernel(problem) is not A8W4Kernel.CHANNEL:
+        list_type = COUNTS
+        call.warnings.append("the chip reads groupList as counts in this INT8 x INT4 call, although groupListType is 0")
+
+    def jobs(run: Run) -> list[Job]:
+        if not (groups := read_groups(run.array("groupList"), list_type, sizes.m)):
+            return []
+        inputs = ExpertInputs(problem, run, groups)
+        return [inputs.job(mode.recipe(problem, inputs), run.outputs["out"])]
+
+    workspace_size = _kernels.workspace_size(problem.x1_dtype, sizes.m, sizes.k)
+    return Schedule(jobs, workspace_size, mode.name, writes_all=False, contiguous=False)
+
+
+GROUPED_MATMUL = Operator(
+    "aclnnGroupedMatmulV5",
+    "Multiply each expert's rows of x (M, K) by its weight (K, N). The dtypes and the scale's rank select the mode.",
+    (
+        tensor_in("x", TensorRole.ACTIVATIONS, required=True, is_list=True),
+        tensor_in("weight", TensorRole.WEIGHT, required=True, is_list=True),
+        tensor_in("bias", TensorRole.BIAS, is_list=True),
+        tensor_in("scale", TensorRole.WEIGHT_SCALE, is_list=True),
+        tensor_in("offset", TensorRole.OFFSET, is_list=True),
+        tensor_in("antiquantScale", TensorRole.WEIGHT_SCALE, is_list=True),
+        tensor_in("antiquantOffset", TensorRole.OFFSET, is_list=True),
+        tensor_in("perTokenScale", TensorRole.TOKEN_SCALE, is_list=True),
+        tensor_in("groupList", TensorRole.GROUP_LIST, list_type="groupListType"),
+        *(tensor_in(name, None, is_list=True) for name in _ACTIVATION_INPUTS),
+        Parameter("splitItem", Kind.INT, 2),
+        Parameter("groupType", Kind.INT, _ALONG_M),
+        Parameter("groupListType", Kind.INT, ENDS),
+        Parameter("actType", Kind.INT, 0),
+        Parameter("tuningConfig", Kind.INTS),
+        tensor_out("out", TensorRole.VALUES, is_list=True),
+        *(tensor_out(name, None, required=False, is_list=True) for name in _MORE_OUTPUTS),
+    ),
+    _check,
+    _results,
+    modes=MODES,
+    example=example,
+    precheck=_precheck,
+)
+GROUPED_MATMUL_V4 = GROUPED_MATMUL.version(
+    "aclnnGroupedMatmulV4", "Multiply as V5 does, with no tuningConfig.", without=["tuningConfig"]
+)
+GROUPED_MATMUL_NZ = GROUPED_MATMUL.version(
+    "aclnnGroupedMatmulWeightNz",
+    "Multiply as V5 does, by weights in FRACTAL_NZ. No mode reads quantGroupSize.",
+    parameters=(
+        *GROUPED_MATMUL.parameters[:-3],
+        Parameter("quantGroupSize", Kind.INT, 0),
+        *GROUPED_MATMUL.parameters[-3:],
+    ),
+    takes_nz_only=True,
+)
+OPERATORS = (GROUPED_MATMUL, GROUPED_MATMUL_NZ, GROUPED_MATMUL_V4)
