@@ -131,10 +131,14 @@ class Plan:
     def results(self) -> Mapping[str, Result]:
         return self.checked.results
 
+    @property
+    def fills_outputs(self) -> bool:
+        schedule = self.checked.schedule
+        return schedule.writes_all and schedule.jobs is not no_jobs
+
     def allocate(self) -> list[Array]:
         """Return new outputs. What the call won't write is zero."""
-        schedule = self.checked.schedule
-        zeros = not schedule.writes_all or schedule.jobs is no_jobs
+        zeros = not self.fills_outputs
         return [result.allocate(zeros) for result in self.checked.results.values()]
 
     def compute(self, outputs: list[Array] | None = None) -> list[Array]:

@@ -1,5 +1,8 @@
 """A stand-in for torch_npu's quantized operators, on CPU tensors. `install()` makes `import torch_npu` give it."""
 
+
+import torch
+
 from quantemu.torch.bridge import as_array, as_tensor
 from quantemu.torch.calls import AclnnCall
 from quantemu.torch.cann_ops_transformer import grouped_matmul_activation_quant
@@ -13,11 +16,14 @@ from quantemu.torch.dtypes import (
     int4,
 )
 from quantemu.torch.installation import install, installed, uninstall
+from quantemu.torch.library import FUNCTIONS, NpuError, aclnn_call, missing_attribute
 from quantemu.torch.matmul import npu_quant_matmul, quant_matmul_call
 from quantemu.torch.preparation import (
+    Format,
     get_npu_format,
     npu_convert_weight_to_int4pack,
     npu_format_cast,
+    npu_format_cast_,
     npu_trans_quant_param,
 )
 from quantemu.torch.quantizers import (
@@ -27,12 +33,14 @@ from quantemu.torch.quantizers import (
     npu_dynamic_quant_asymmetric,
     npu_quantize,
 )
-from quantemu.torch.refusals import NpuError, missing_attribute
-from quantemu.torch.registration import SCHEMAS
 
+__version__ = f"{torch.__version__.partition('+')[0]}+quantemu"  # torch_npu's releases follow torch's
 __all__ = [
+    "FUNCTIONS",
     "AclnnCall",
+    "Format",
     "NpuError",
+    "aclnn_call",
     "as_array",
     "as_tensor",
     "float4_e1m2fn_x2",
@@ -52,6 +60,7 @@ __all__ = [
     "npu_dynamic_quant",
     "npu_dynamic_quant_asymmetric",
     "npu_format_cast",
+    "npu_format_cast_",
     "npu_quant_matmul",
     "npu_quantize",
     "npu_trans_quant_param",
@@ -61,4 +70,4 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    raise missing_attribute("torch_npu", name, SCHEMAS)
+    raise missing_attribute("torch_npu", name)

@@ -1,14 +1,19 @@
-"""An aclnn call as data, and running it through the mirror."""
+"""A torch function's aclnn call: running it into new tensors, or only shaping them if the inputs hold no data."""
 
 import re
-from collections.abc import Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
+import torch
 
-from quantemu import aclnn
-from quantemu.errors import AclnnError, Status
+from quantemu.errors import AclnnError
+from quantemu.ops.operator import Kind, Operator
+from quantemu.ops.plan import Plan, Result
+from quantemu.tensor import Tensor, as_bytes, describe
+from quantemu.torch.descriptors import meta_output, new_output
+
+Returned = TypeVar("Returned")
 
 
 class AclnnCall(NamedTuple):
@@ -17,18 +22,69 @@ class AclnnCall(NamedTuple):
     operator: str
     arguments: dict[str, Any]
 
-    def run(self, spellings: Mapping[str, str] = MappingProxyType({})) -> None:
-        """Run both phases. `spellings` gives the caller's name for each C name that a refusal may use."""
-        size, executor, status = getattr(aclnn, f"{self.operator}GetWorkspaceSize")(*self.arguments.values())
-        check_status(status, spellings)
-        workspace = np.empty(size, np.uint8) if size else None
-        check_status(getattr(aclnn, self.operator)(workspace, size, executor, None), spellings)
+
+def _as_they_are(*outputs: torch.Tensor) -> Any:
+    return outputs if len(outputs) > 1 else outputs[0]
 
 
-def check_status(status: Status, spellings: Mapping[str, str] = MappingProxyType({})) -> None:
-    """Raise the mirror's most recent error if `status` is not success."""
-    if status == Status.ACLNN_SUCCESS:
-        return
-    message = str(aclnn.aclGetRecentErrMsg()).removesuffix(f" ({status.name}, {status.value})")
-    glossary = [f"{name} is {spelling}" for name, spelling in spellings.items() if re.search(rf"\b{name}\b", message)]
-    raise AclnnError(f"{message}. Here {', '.join(glossary)}" if glossary else message, status)
+class Translation(Generic[Returned]):
+    """The aclnn call that a torch function makes of its arguments.
+
+    `arguments` go by C name, begin with an input, and give an output as its DType or not at all. `finish` makes the
+    function's result of the outputs. `spellings` has the caller's name for each C name that a refusal may use.
+    """
+
+    __slots__ = ("arguments", "finish", "operator", "spellings")
+
+    def __init__(
+        self,
+        operator: Operator,
+        arguments: dict[str, Any],
+        finish: Callable[..., Returned] = _as_they_are,
+        spellings: Mapping[str, str] | None = None,
+    ) -> None:
+        self.operator, self.arguments, self.finish, self.spellings = operator, arguments, finish, spellings
+
+    def run(self) -> Returned:
+        first = next(iter(self.arguments.values()))
+        try:
+            if (first if type(first) is Tensor else first[0]).data is None:
+                return self.finish(*[meta_output(result) for result in self._results().values()])
+            plan = self._plan()
+            zeros, outputs, arrays = not plan.fills_outputs, [], []
+            for result in plan.results.values():
+                tensor, array = new_output(result, zeros)
+                outputs.append(tensor)
+                arrays.append(array)
+            plan.compute(arrays)
+        except AclnnError as error:
+            raise self._explained(error) from None
+        return self.finish(*outputs)
+
+    def as_call(self) -> AclnnCall:
+        """Return the call with new outputs, neither checked nor run. Outputs that can have no shape stay DTypes."""
+        results: Mapping[str, Result] = {}
+        with suppress(AclnnError):
+            results = self._results()
+        arguments = {}
+        for parameter in self.operator.parameters:
+            value = self.arguments.get(parameter.name, parameter.default)
+            if result := results.get(parameter.key):
+                value = Tensor(describe(result.dtype, result.shape), as_bytes(result.allocate(zeros=True), "output"))
+                value = [value] if parameter.kind is Kind.OUTPUT_LIST else value
+            arguments[parameter.name] = value
+        return AclnnCall(self.operator.name, arguments)
+
+    def _plan(self) -> Plan:
+        return self.operator.plan(self.arguments, allocate=True)
+
+    def _results(self) -> Mapping[str, Result]:
+        try:
+            return self.operator.infer(self.arguments)
+        except (LookupError, ArithmeticError, TypeError, AttributeError):  # the checks can say what is wrong
+            return self._plan().results
+
+    def _explained(self, error: AclnnError) -> AclnnError:
+        message, spellings = f"{self.operator.name}: {error.message}", self.spellings or {}
+        used = [f"{name} is {spelling}" for name, spelling in spellings.items() if re.search(rf"\b{name}\b", message)]
+        return AclnnError(f"{message}. Here {', '.join(used)}" if used else message, error.status)

@@ -63,13 +63,14 @@ _ACL_DTYPES: dict[DTypeArgument, DType] = {
     **{number: dtype for _, number, dtype in _TORCH_TYPES},
     **{ACL_BASE + dtype: dtype for dtype in ELEMENTS},
 }
-_TENSOR_DTYPES = {dtype: torch_dtype for torch_dtype, _, dtype in reversed(_TORCH_TYPES)}
-_TENSOR_DTYPES |= dict.fromkeys((HIF8, E8M0, E2M1, E1M2, INT4), torch.uint8)
+# The dtype of the tensors that torch_npu allocates.
+TENSOR_DTYPES = {dtype: torch_dtype for torch_dtype, _, dtype in reversed(_TORCH_TYPES)}
+TENSOR_DTYPES |= dict.fromkeys((HIF8, E8M0, E2M1, E1M2, INT4), torch.uint8)
 
 
 def acl_dtype(argument: DTypeArgument, name: str) -> DType:
     """Return the dtype that a torch.dtype, torch's number for one, or one of torch_npu's constants stands for."""
-    if isinstance(argument, bool) or not isinstance(argument, DTypeArgument) or argument not in _ACL_DTYPES:
+    if type(argument) is bool or not isinstance(argument, (torch.dtype, int)) or argument not in _ACL_DTYPES:
         raise AclnnError(
             f"{name} must be a dtype that the chip has, as a torch.dtype, its number in torch, or 256 plus its "
             f"aclDataType code, got {argument!r}"
@@ -77,6 +78,12 @@ def acl_dtype(argument: DTypeArgument, name: str) -> DType:
     return _ACL_DTYPES[argument]
 
 
-def tensor_dtype(dtype: DType) -> torch.dtype:
-    """Return the dtype of the tensors that torch_npu allocates for `dtype`."""
-    return _TENSOR_DTYPES[dtype]
+def codes_dtype(argument: DTypeArgument, name: str) -> DType:
+    """Return the dtype that a quantizer is asked for. torch_npu halves an FP4 output only for its own constants."""
+    dtype = acl_dtype(argument, name)
+    if dtype is E2M1 and argument != float4_e2m1fn_x2:
+        raise AclnnError(
+            f"{name} must be the constant torch_npu.float4_e2m1fn_x2 for FP4, got torch's own dtype, for which "
+            "torch_npu allocates an output that the operator refuses"
+        )
+    return dtype

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from quantemu.torch.registration import registered_operators
+from quantemu.torch.library import registered_operators
 
 _STAND_INS = {"torch_npu": "quantemu.torch", "cann_ops_transformer": "quantemu.torch.cann_ops_transformer"}
 _undo = ExitStack()
@@ -29,7 +29,7 @@ def install(*, force: bool = False) -> ModuleType:
         with ExitStack() as steps:
             for name, stand_in in _STAND_INS.items():
                 steps.enter_context(_replaced_module(name, import_module(stand_in)))
-            steps.enter_context(registered_operators(sys.modules["torch_npu"]))
+            steps.enter_context(registered_operators())
             # torch.npu stays absent: libraries take it as the sign of a device.
             for owner in (torch.Tensor, torch.nn.Module):
                 if not hasattr(owner, "npu"):

@@ -1,18 +1,19 @@
-"""The FRACTAL_NZ tag.
+"""What the device would know of a storage: that it is there, and its format, FRACTAL_NZ above all.
 
 A tagged tensor is an ordinary one with its values in their ordinary places, so nothing that torch does to it can give a
 wrong value. As on the device, the format belongs to the storage: aliases share it, copies lack it, and it ends with it.
 """
 
+from math import prod
 from typing import NamedTuple
 
 import torch
 
-from quantemu.errors import AclnnError
 from quantemu.formats import Format
-from quantemu.layouts import Shape, is_transposed_view, nz_shape
+from quantemu.layouts import Shape, contiguous_strides, is_transposed_view, nz_shape
 
-_ATTRIBUTE = "_quantemu_nz"
+# torch keeps a storage's Python object, and so its attributes, for exactly as long as the storage lives.
+TAG = "_quantemu_tag"
 
 
 class NzTag(NamedTuple):
@@ -28,38 +29,33 @@ class NzTag(NamedTuple):
         """Return the NZ storage shape in elements of `bits`."""
         return nz_shape((*batch, self.rows, self.row_width * 8 // bits), max(self.block_width * 8 // bits, 1))
 
-    def covers(self, tensor: torch.Tensor) -> bool:
-        """Whether `tensor` is all of the matrices that were cast, as they are or transposed."""
-        if tensor.ndim < 2 or tensor.storage_offset() or tensor.nbytes != self.size:
+    def covers(self, shape: Shape, strides: Shape, offset: int, width: int) -> bool:
+        """Whether a view with elements of `width` bytes is all of the matrices that were cast, or their transposes."""
+        if len(shape) < 2 or offset or prod(shape) * width != self.size:
             return False
-        rows, columns = tensor.shape[-2:]
-        stored, width = (self.rows, self.row_width), tensor.element_size()
-        return (tensor.is_contiguous() and (rows, columns * width) == stored) or (
-            is_transposed_view(tensor.shape, tensor.stride()) and (columns, rows * width) == stored
+        (rows, columns), stored = shape[-2:], (self.rows, self.row_width)
+        dense = all(n == 1 or a == b for n, a, b in zip(shape, strides, contiguous_strides(shape), strict=True))
+        return ((dense or not self.size) and (rows, columns * width) == stored) or (
+            is_transposed_view(shape, strides) and (columns, rows * width) == stored
         )
+
+
+def tag_of(tensor: torch.Tensor) -> NzTag | Format | None:
+    """Return a storage's NZ tag or plain format. It is ACL_FORMAT_UNDEFINED if never cast, and None off the device."""
+    return getattr(tensor.untyped_storage(), TAG, None) if torch._C._has_storage(tensor) else None
+
+
+def nz_tag(tensor: torch.Tensor) -> NzTag | None:
+    return tag if isinstance(tag := tag_of(tensor), NzTag) else None
+
+
+def tagged(fresh: torch.Tensor, tag: NzTag | Format = Format.ACL_FORMAT_UNDEFINED) -> torch.Tensor:
+    """Put a tensor that has its storage to itself on the device."""
+    setattr(fresh.untyped_storage(), TAG, tag)
+    return fresh
 
 
 def tag_as_nz(fresh: torch.Tensor, label: Format, block_width: int) -> torch.Tensor:
     """Tag a contiguous tensor that has its storage to itself."""
     rows, columns = fresh.shape[-2:]
-    # torch keeps a storage's Python object, and so its attributes, for exactly as long as the storage lives.
-    tag = NzTag(label, fresh.nbytes, rows, columns * fresh.element_size(), block_width)
-    setattr(fresh.untyped_storage(), _ATTRIBUTE, tag)
-    return fresh
-
-
-def nz_tag(tensor: torch.Tensor) -> NzTag | None:
-    """Return the tag of a tensor's storage, if it has one."""
-    return getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
-
-
-def usable_nz_tag(tensor: torch.Tensor, name: str) -> NzTag | None:
-    """Return the tag of an operator's argument. A view that the chip would misread is refused."""
-    tag = nz_tag(tensor)
-    if tag is not None and not tag.covers(tensor):
-        raise AclnnError(
-            f"{name} must be a whole FRACTAL_NZ tensor or its transpose, got a slice or reshape of one, with shape "
-            f"{tuple(tensor.shape)}, strides {tensor.stride()} and offset {tensor.storage_offset()}. Slice or reshape "
-            "first, and call npu_format_cast last"
-        )
-    return tag
+    return tagged(fresh, NzTag(label, fresh.nbytes, rows, columns * fresh.element_size(), block_width))

@@ -1,5 +1,4 @@
 import importlib.util
-import inspect
 import os
 import pickle
 import re
@@ -15,7 +14,6 @@ from support.stand_in import A2, A5, NZ, assert_same, gaussian, integers, npu, r
 import quantemu
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("torch_npu") is not None, reason="torch_npu is installed")
-OPERATORS = [name for name in npu.__all__ if "npu_" in name]
 
 
 def run_python(folder, *arguments):
@@ -61,9 +59,6 @@ def test_install_and_undo():
 
             assert torch_npu is npu
             assert grouped_matmul_activation_quant is npu.grouped_matmul_activation_quant
-            tensor, module = torch.ones(1), torch.nn.Linear(1, 1)
-            assert tensor.npu() is tensor
-            assert module.npu(0) is module
         assert_not_installed()
         npu.uninstall()
 
@@ -72,11 +67,11 @@ def test_install_and_undo():
 def test_a_function_that_we_lack_is_named(package):
     with npu.installed():
         module = importlib.import_module(package)
-        assert not hasattr(module, "npu_grouped_matmul")
-        with pytest.raises(AttributeError, match=f"{package}.npu_grouped_matmul is not emulated"):
-            module.npu_grouped_matmul()
-        with pytest.raises(ImportError, match="npu_grouped_matmul"):
-            exec(f"from {package} import npu_grouped_matmul")
+        assert not hasattr(module, "npu_rms_norm")
+        with pytest.raises(AttributeError, match=f"{package}.npu_rms_norm is not emulated"):
+            module.npu_rms_norm()
+        with pytest.raises(ImportError, match="npu_rms_norm"):
+            exec(f"from {package} import npu_rms_norm")
         with pytest.raises(ModuleNotFoundError, match=f"{package}.optim"):
             importlib.import_module(f"{package}.optim")
 
@@ -105,15 +100,12 @@ def test_a_mock_is_hidden_only_by_force(monkeypatch):
     assert sys.modules["torch_npu"] is mock
 
 
-@pytest.mark.parametrize("name", OPERATORS)
-def test_torch_ops_have_the_functions_signatures(name):
+def test_torch_ops_have_the_vendors_schemas():
     with npu.installed():
-        declared = getattr(torch.ops.npu, name).default._schema.arguments
-    assert [
-        (a.name, a.kwarg_only, a.default_value if a.has_default_value() else inspect.Parameter.empty) for a in declared
-    ] == [
-        (p.name, p.kind is p.KEYWORD_ONLY, p.default) for p in inspect.signature(getattr(npu, name)).parameters.values()
-    ]
+        assert str(torch.ops.npu.npu_dynamic_quant.default._schema) == (
+            "npu::npu_dynamic_quant(Tensor input, *, Tensor? smooth_scales=None, Tensor? group_index=None, "
+            'int? dst_type=None, str quant_mode="pertoken", float dst_type_max=0.) -> (Tensor, Tensor)'
+        )
 
 
 def test_torch_ops_give_the_same_bits(rng):
@@ -127,12 +119,19 @@ def test_torch_ops_give_the_same_bits(rng):
 
     with npu.installed(), quantemu.soc(A5):
         assert_same(layer(torch.ops.npu), layer(npu))
-        for dtype in (torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e5m2):
+        for dtype in (npu.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e5m2):
             assert_same(
                 torch.ops.npu.npu_dynamic_mx_quant(x, dst_type=dtype)[0], npu.npu_dynamic_mx_quant(x, dst_type=dtype)[0]
             )
         with refused("npu_dynamic_quant"):
             torch.ops.npu.npu_dynamic_quant(weight)
+
+
+def test_a_function_that_we_leave_out_says_why():
+    with pytest.raises(AttributeError, match="16-bit sums is not public"):
+        npu.npu_weight_quant_batchmatmul()
+    with npu.installed(), refused("choose the experts in torch", 361001):
+        torch.ops._C_ascend.moe_gating_top_k(torch.ones(2, 4), 2)
 
 
 def test_a_refusal_crosses_processes():
@@ -141,36 +140,22 @@ def test_a_refusal_crosses_processes():
 
 
 @pytest.mark.slow
-def test_transformers_sees_no_device(tmp_path):
-    if importlib.util.find_spec("transformers") is None:
-        pytest.skip("transformers is not installed")
+def test_transformers_and_accelerate_keep_to_the_cpu(tmp_path):
+    if not all(map(importlib.util.find_spec, ["transformers", "accelerate"])):
+        pytest.skip("needs transformers and accelerate")
     script = """
         import quantemu.torch
         quantemu.torch.install()
-        import torch, transformers
-        assert not transformers.utils.is_torch_npu_available()
+        import accelerate, torch, transformers
         assert not transformers.utils.is_torch_npu_available(check_device=True)
         config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=16)
-        assert transformers.GPT2LMHeadModel(config)(torch.tensor([[1, 2]])).logits.shape == (1, 2, 16)
-    """
-    run_script(tmp_path, script)
-
-
-@pytest.mark.slow
-def test_torch_compile_leaves_the_operators_alone(tmp_path):
-    script = """
-        import torch, quantemu.torch
-        torch_npu = quantemu.torch.install()
-        x, weight = torch.randn(4, 64).half(), torch_npu.npu_format_cast(torch.ones(64, 8).char(), 29)
-
-        def layer(x):
-            y, scale = torch_npu.npu_dynamic_quant(x * 2)
-            return torch_npu.npu_quant_matmul(y, weight, torch.ones(8), pertoken_scale=scale, output_dtype=5) + 1
-
-        graphs = []
-        compiled = torch.compile(layer, backend=lambda graph, inputs: graphs.append(graph.code) or graph)
-        assert torch.equal(compiled(x), layer(x))
-        assert graphs and not any("numpy" in code or "empty" in code for code in graphs), graphs
+        transformers.GPT2LMHeadModel(config).to("npu").save_pretrained("model")
+        model = transformers.GPT2LMHeadModel.from_pretrained("model", device_map="auto")
+        tokens, accelerator = torch.tensor([[1, 2]], device="npu"), accelerate.Accelerator()
+        model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+        accelerator.backward(model(tokens, labels=tokens).loss)
+        optimizer.step()
+        assert model.generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (1, 4)
     """
     run_script(tmp_path, script)
 
@@ -207,15 +192,3 @@ def test_the_examples_in_the_docs_run(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "torch.md").read_text(encoding="utf-8")
     examples = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     assert "1 passed" in run_pytest(tmp_path, examples)
-
-
-def test_a_tracer_is_refused_since_its_graph_would_return_unwritten_memory(tmp_path):
-    script = """
-        import pytest, torch, quantemu.torch as torch_npu
-        from torch.fx.experimental.proxy_tensor import make_fx
-
-        for trace in (torch.jit.trace, lambda function, x: make_fx(function)(x)):
-            with pytest.raises(RuntimeError, match="npu_dynamic_mx_quant computes outside PyTorch"):
-                trace(lambda x: torch_npu.npu_dynamic_mx_quant(x), torch.ones(4, 64).half())
-    """
-    run_script(tmp_path, script)

@@ -269,7 +269,7 @@ def test_a4w4_with_group_scales_and_offsets(rng):
         ({"x2": np.zeros((K, N), np.int8)}, "x2 must be a torch.Tensor, got ndarray", 161002),
         ({"x1": torch.zeros(K, dtype=torch.int8)}, "rank 2 to 6", 161002),
         ({"x1": torch.zeros(M, K + 1, dtype=torch.int8)}, str(K + 1), 161002),
-        ({"x1": torch.zeros(M, K, dtype=torch.int8, device="meta")}, "x1 must be on the CPU", 161002),
+        ({"x2": torch.zeros(K, N, dtype=torch.int8, device="meta")}, "x2 has no data", 161001),
         ({"x1": torch.zeros(M, K, dtype=torch.int8).to_sparse()}, "x1 must be an ordinary dense tensor", 161002),
         ({"x1": torch.zeros(M, K, dtype=torch.complex64)}, "x1's dtype.*complex64", 161002),
         ({"x1": torch.zeros(2, M, K).char(), "x2": torch.zeros(3, K, N).char()}, "must broadcast", 161002),

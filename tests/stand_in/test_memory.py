@@ -77,10 +77,3 @@ def test_lazy_negation_gradients_and_the_default_device_change_nothing(rng):
     with torch.device("meta"):
         y, _ = npu.npu_dynamic_quant(x)
     assert_same(y, wanted)
-
-
-def test_a_tensor_without_data_is_refused():
-    with torch._subclasses.FakeTensorMode():
-        fake = torch.zeros(4, 32, dtype=torch.float16)
-    with refused("input must hold its own data, got a FakeTensor"):
-        npu.npu_dynamic_quant(fake)

@@ -193,3 +193,27 @@ def test_torchs_own_fp4_dtype_can_be_cast(values):
 def test_cast_refusals(arguments, message, status):
     with refused(message, status):
         npu.npu_format_cast(*arguments)
+
+
+def test_packed_fp4_reports_the_width_of_its_bytes():
+    with quantemu.soc("Ascend950"):
+        weight = npu.npu_format_cast(torch.zeros(16, 64).byte(), NZ, torch.float8_e4m3fn, npu.float4_e2m1fn_x2)
+    assert npu.get_npu_format(weight) == npu.Format.FRACTAL_NZ_C0_16 == 50
+
+
+def test_plain_formats_follow_the_rank_until_a_cast():
+    assert [npu.get_npu_format(torch.zeros((2,) * rank)) for rank in range(7)] == [2, 2, 2, 2, 0, 30, 2]
+    image = torch.rand(2, 3, 4, 5)
+    cast = npu.npu_format_cast(image, npu.Format.NHWC)
+    assert (npu.get_npu_format(image), npu.get_npu_format(cast)) == (npu.Format.NCHW, npu.Format.NHWC)
+    assert_same(npu.npu_dynamic_quant(npu.npu_format_cast(image.half(), 1))[0], npu.npu_dynamic_quant(image.half())[0])
+
+
+def test_a_cast_in_place(rng):
+    values = integers(rng, (32, 32))
+    weight = values.clone()
+    assert npu.npu_format_cast_(weight, NZ) is weight
+    assert_same(weight, values)
+    npu.npu_format_cast_(weight, values // 2)
+    assert npu.get_npu_format(weight) == NZ
+    assert_same(weight, values // 2)

@@ -66,7 +66,7 @@ def test_dynamic_quant_of_nothing_shows_no_stale_memory():
     [
         ({}, "e2m1", {}),
         ({"dst_type": 297}, "e1m2", {"round_mode": "floor", "axis": 1}),
-        ({"dst_type": torch.float4_e2m1fn_x2}, "e2m1", {"scale_alg": 2, "dst_type_max": 7.0}),
+        ({"dst_type": npu.float4_e2m1fn_x2}, "e2m1", {"scale_alg": 2, "dst_type_max": 7.0}),
         ({"dst_type": torch.float8_e5m2}, "e5m2", {"block_size": 64}),
         ({"dst_type": 24}, "e4m3", {"scale_alg": 1, "max_low_bound": 100.0, "axis": -2}),
     ],
@@ -90,6 +90,7 @@ def test_block_quant(x):
     ("dtype", "held"), [(torch.qint8, torch.int8), (torch.quint8, torch.uint8), (14, torch.int32), (3, torch.int32)]
 )
 def test_quantize_divides_along_axis_1(rng, x, dtype, held):
+    x = x.half()
     scale, zero_point = scales(rng, 6, x.dtype), integers(rng, 6, torch.int32, 10)
     steps = (x.float() / scale.float()[:, None] + zero_point[:, None]).round()
     wanted = steps.clamp(torch.iinfo(held).min, torch.iinfo(held).max).to(held)
@@ -108,6 +109,14 @@ def test_quantize_without_div_mode_keeps_a_negative_axis(rng, x):
     scale = scales(rng, 6, x.dtype) * 500
     wanted = (x.float() * scale.float()[:, None]).round().to(torch.int8)
     assert_same(npu.npu_quantize(x, scale, None, torch.int8, -2, div_mode=False), wanted)
+
+
+def test_quantize_turns_float32_in_nz_into_int4_in_nz(rng):
+    values = gaussian(rng, (2, 256, 64), spread=4)
+    with quantemu.soc(A2):
+        y = npu.npu_quantize(npu.npu_format_cast(values, 29), torch.ones(1), None, torch.quint4x2, -1, False)
+    assert_same(y, nibbles(values.round().clamp(-8, 7)))
+    assert npu.get_npu_format(y) == npu.Format.FRACTAL_NZ
 
 
 def test_trans_quant_param():
@@ -138,6 +147,11 @@ WEIGHT = torch.zeros(16, 16, dtype=torch.int32)
         (A5, lambda: npu.npu_dynamic_mx_quant(HALVES, block_size=0), "blocksize", 161002),
         (A5, lambda: npu.npu_dynamic_mx_quant(HALVES[:, :33]), "multiple of 2", 161002),
         (A5, lambda: npu.npu_dynamic_mx_quant(HALVES[0, 0]), "rank", 161002),
+        (A5, lambda: npu.npu_dynamic_mx_quant(HALVES, dst_type=torch.float4_e2m1fn_x2), "the constant", 161002),
+        (A5, lambda: npu.npu_dynamic_mx_quant(HALVES, dst_type=45), "the constant", 161002),
+        (A2, lambda: npu.npu_dynamic_quant(HALVES, dst_type=torch.int32), "must be torch.quint4x2", 161002),
+        (A2, lambda: npu.npu_dynamic_quant_asymmetric(HALVES, dst_type=npu.int4), "must be torch.quint4x2", 161002),
+        (A2, lambda: npu.npu_quantize(npu.npu_format_cast(HALVES, 29), HALVES[0], None, 16, -1, False), "ND", 161002),
         (A5, lambda: npu.npu_dynamic_quant(HALVES.float()), "x must", 161002),
         (A5, lambda: npu.npu_dynamic_quant(HALVES[0]), "rank", 161002),
         (A5, lambda: npu.npu_dynamic_quant(HALVES, quant_mode="perrow"), "perrow", 161002),
