@@ -1,8 +1,10 @@
 """A stand-in for torch_npu's quantized operators, on CPU tensors. `install()` makes `import torch_npu` give it."""
 
+from types import SimpleNamespace
 
 import torch
 
+from quantemu.torch import npu
 from quantemu.torch.bridge import as_array, as_tensor
 from quantemu.torch.calls import AclnnCall
 from quantemu.torch.cann_ops_transformer import grouped_matmul_activation_quant
@@ -35,6 +37,7 @@ from quantemu.torch.quantizers import (
 )
 
 __version__ = f"{torch.__version__.partition('+')[0]}+quantemu"  # torch_npu's releases follow torch's
+_C = SimpleNamespace(_npu_getOption={"ALLOW_INTERNAL_FORMAT": b"enable"}.get)  # the vendor's tests ask it
 __all__ = [
     "FUNCTIONS",
     "AclnnCall",
@@ -54,6 +57,7 @@ __all__ = [
     "install",
     "installed",
     "int4",
+    "npu",
     "npu_convert_weight_to_int4pack",
     "npu_dynamic_block_quant",
     "npu_dynamic_mx_quant",

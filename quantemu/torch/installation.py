@@ -3,22 +3,25 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import TypeVar
 
-import torch
-
+from quantemu.torch import cann_ops_transformer, npu, testing, vllm_ascend
+from quantemu.torch.device import npu_device
 from quantemu.torch.library import registered_operators
 
-_STAND_INS = {"torch_npu": "quantemu.torch", "cann_ops_transformer": "quantemu.torch.cann_ops_transformer"}
+_PACKAGES = {"torch_npu": sys.modules["quantemu.torch"], "cann_ops_transformer": cann_ops_transformer}
+_SUBMODULES = {
+    "torch_npu.npu": npu,
+    **dict.fromkeys(["torch_npu.testing", "torch_npu.testing.testcase", "torch_npu.testing.common_utils"], testing),
+    # vllm-ascend uses its own kernels only if it can import the extension that defines them.
+    "vllm_ascend.vllm_ascend_C": vllm_ascend,
+}
 _undo = ExitStack()
-_Movable = TypeVar("_Movable")
 
 
 def install(*, force: bool = False) -> ModuleType:
-    """Make `import torch_npu` and `import cann_ops_transformer` give the stand-in, and return it.
+    """Make `import torch_npu` and `import cann_ops_transformer` give the stand-in, add the "npu" device, and return it.
 
     If either name already leads to something else, real or mocked, this raises RuntimeError unless `force` is true.
     """
@@ -27,14 +30,10 @@ def install(*, force: bool = False) -> ModuleType:
             _check_nothing_is_hidden()
         uninstall()
         with ExitStack() as steps:
-            for name, stand_in in _STAND_INS.items():
-                steps.enter_context(_replaced_module(name, import_module(stand_in)))
+            for name, stand_in in (_PACKAGES | _SUBMODULES).items():
+                steps.enter_context(_replaced_module(name, stand_in))
             steps.enter_context(registered_operators())
-            # torch.npu stays absent: libraries take it as the sign of a device.
-            for owner in (torch.Tensor, torch.nn.Module):
-                if not hasattr(owner, "npu"):
-                    setattr(owner, "npu", _stay_on_cpu)  # noqa: B010
-                    steps.callback(delattr, owner, "npu")
+            steps.enter_context(npu_device())
             _undo.push(steps.pop_all())
     return sys.modules["torch_npu"]
 
@@ -56,16 +55,16 @@ def installed(*, force: bool = False) -> Iterator[ModuleType]:
 
 
 def _is_installed() -> bool:
-    return all(sys.modules.get(name) is import_module(stand_in) for name, stand_in in _STAND_INS.items())
+    return all(sys.modules.get(name) is stand_in for name, stand_in in _PACKAGES.items())
 
 
 def _check_nothing_is_hidden() -> None:
-    for name, stand_in in _STAND_INS.items():
+    for name, stand_in in _PACKAGES.items():
         found: object = sys.modules.get(name)
         # A bare folder of that name, such as a checkout beside the script, has no origin and is no package.
         if found is None and (spec := find_spec(name)):
             found = spec.origin
-        if found is not None and found is not import_module(stand_in):
+        if found is not None and found is not stand_in:
             raise RuntimeError(
                 f"{name} already exists ({found}), and the stand-in won't hide it unasked. Call "
                 "install(force=True), give pytest --quantemu-force, or use quantemu.torch under its own name."
@@ -75,7 +74,7 @@ def _check_nothing_is_hidden() -> None:
 @contextmanager
 def _replaced_module(name: str, stand_in: ModuleType) -> Iterator[None]:
     def remove_package() -> dict[str, ModuleType]:
-        return {key: sys.modules.pop(key) for key in list(sys.modules) if key.partition(".")[0] == name}
+        return {key: sys.modules.pop(key) for key in list(sys.modules) if f"{key}.".startswith(f"{name}.")}
 
     hidden = remove_package()
     sys.modules[name] = stand_in
@@ -85,8 +84,3 @@ def _replaced_module(name: str, stand_in: ModuleType) -> Iterator[None]:
         if sys.modules.get(name, stand_in) is stand_in:
             remove_package()
             sys.modules.update(hidden)
-
-
-def _stay_on_cpu(self: _Movable, *_args: object, **_kwargs: object) -> _Movable:
-    """Return the same tensor or module: the CPU plays the device."""
-    return self
