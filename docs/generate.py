@@ -33,6 +33,7 @@ from quantemu.ops.quant_matmul.modes import (
 from quantemu.ops.quantizers import block, dynamic, mx, static
 from quantemu.ops.quantizers.codes import FLOAT_INPUTS
 from quantemu.ops.registry import OPERATORS
+from quantemu.ops.swiglu.grouped_modes import V1_MODES, V2_MODES
 from quantemu.tensor import TensorLike
 
 Lines = Iterator[list[Any]]  # a table's heading, then its rows
@@ -144,6 +145,16 @@ def grouped() -> Lines:
     yield from ([*variant, nz_block_width(variant.weight[0])] for variant in VARIANTS)
 
 
+def grouped_swiglu() -> Lines:
+    yield ["Mode", "Chip", "Format", "x", "weight", "weightScale", "output", "K, N multiples of", "Largest K"]
+    for mode in V1_MODES + V2_MODES:
+        for nz in (False, True):
+            x, weight, output = (mode.dtypes(key, nz) for key in ("x", "weight", "output"))
+            if weight:
+                where = f"`{mode.name}`", mode.chips, "NZ" if nz else "ND"
+                yield [*where, x, weight, mode.weight_scale, output, mode.multiples(nz), mode.most_k]
+
+
 def mx_outputs() -> Lines:
     yield ["Output", "scaleAlg", "DynamicMxQuant's roundMode"]
     yield from ([dtype, algorithms, mx.ROUND_MODES[dtype]] for dtype, algorithms in SCALE_ALGS.items())
@@ -198,7 +209,18 @@ def evidence() -> Lines:
 
 
 _MATMUL = (modes, dtypes, limits, calls)
-_OTHERS = (operators, grouped, mx_outputs, quantizers, weight_ranks, packings, format_casts, levels, evidence)
+_OTHERS = (
+    operators,
+    grouped,
+    grouped_swiglu,
+    mx_outputs,
+    quantizers,
+    weight_ranks,
+    packings,
+    format_casts,
+    levels,
+    evidence,
+)
 TABLES = {table.__name__: table for table in _MATMUL + _OTHERS}
 
 

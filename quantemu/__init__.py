@@ -5,7 +5,7 @@ from quantemu._kernels import available_isas, get_isa, get_num_threads, set_isa,
 from quantemu.api.dequantizers import ascend_dequant, block_dequant, dequantize, dynamic_dequant, mx_dequant
 from quantemu.api.grouped import grouped_matmul_activation_quant
 from quantemu.api.packing import from_nz, pack_fp4, pack_int4, to_nz, unpack_fp4, unpack_int4
-from quantemu.api.quant_matmul import quant_matmul
+from quantemu.api.quant_matmul import quant_matmul, quant_matmul_activation_quant
 from quantemu.api.quantizers import (
     ascend_quant,
     dynamic_block_quant,
@@ -15,6 +15,7 @@ from quantemu.api.quantizers import (
     quantize,
 )
 from quantemu.api.scale_words import trans_quant_param
+from quantemu.api.swiglu import dequant_swiglu_quant, grouped_matmul_swiglu_quant
 from quantemu.chips import SocNotChosenError, get_options, get_soc, set_soc, soc
 from quantemu.errors import AclnnError, QuantemuWarning, Status
 from quantemu.formats import DType
@@ -34,6 +35,7 @@ __all__ = [
     "ascend_quant",
     "available_isas",
     "block_dequant",
+    "dequant_swiglu_quant",
     "dequantize",
     "dynamic_block_quant",
     "dynamic_dequant",
@@ -46,10 +48,12 @@ __all__ = [
     "get_options",
     "get_soc",
     "grouped_matmul_activation_quant",
+    "grouped_matmul_swiglu_quant",
     "mx_dequant",
     "pack_fp4",
     "pack_int4",
     "quant_matmul",
+    "quant_matmul_activation_quant",
     "quantize",
     "set_isa",
     "set_num_threads",

@@ -11,7 +11,7 @@ import quantemu
 from quantemu import aclnn
 
 DOCS = Path(__file__).parents[1] / "docs"
-WITH_EXAMPLES = ["api", "aclnn", "numerics", "manual-differences", "grouped", "quantizers", "preparation"]
+WITH_EXAMPLES = ["api", "aclnn", "numerics", "manual-differences", "grouped", "swiglu", "quantizers", "preparation"]
 
 
 def text_of(page):

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu.errors import AclnnError
-from quantemu.formats import ELEMENTS, DType
+from quantemu.formats import ELEMENTS, INT64, DType
 from quantemu.ops.checks import given_tensor
 from quantemu.ops.operator import Operator
 from quantemu.ops.plan import Result, exact_arithmetic
@@ -78,3 +78,10 @@ def numbers_as(value: Any, name: str, dtype: DType, may_vanish: bool = True) -> 
     if lost.any():
         raise AclnnError(f"{name} must hold {element.name} values, got {numbers[lost][0]}")
     return converted
+
+
+def group_tensor(value: Any, name: str) -> Tensor:
+    """Return a group list of any integers as int64."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.dtype != np.int64:
+        value = value.tolist()
+    return input_tensor(numbers_as(value, name, INT64), name)

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import computed, input_tensor, numbers_as
-from quantemu.formats import E8M0, INT64
+from quantemu.api.arrays import computed, group_tensor, input_tensor
+from quantemu.formats import E8M0
 from quantemu.ops.checks import check_rank
 from quantemu.ops.grouped.gelu_quant import GELU_QUANT, weight_storage_shape
 from quantemu.tensor import NzWeight, Tensor, as_dtype, pending_nz
@@ -39,12 +38,10 @@ def grouped_matmul_activation_quant(
     if not weights.desc.is_nz:
         check_rank(weights, "weight", 3)
         weights = Tensor(pending_nz(weights.desc, weight_storage_shape(weights.desc)), weights.data)
-    if isinstance(group_list, np.ndarray) and group_list.dtype.kind in "iu" and group_list.dtype != np.int64:
-        group_list = group_list.tolist()
     y, y_scale = computed(
         GELU_QUANT,
         x=rows,
-        groupList=input_tensor(numbers_as(group_list, "group_list", INT64), "group_list"),
+        groupList=group_tensor(group_list, "group_list"),
         weight=[weights],
         weightScale=[input_tensor(weight_scale, "weight_scale", E8M0)],
         xScaleOptional=input_tensor(x_scale, "x_scale", E8M0),

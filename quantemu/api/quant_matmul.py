@@ -1,4 +1,4 @@
-"""The quantized matmul in one call."""
+"""The quantized matmul in one call, alone or with GELU and MX quantization."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,25 +8,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.api.arrays import at_least_1d, input_tensor, is_python_integers, numbers_as
+from quantemu.api.arrays import at_least_1d, computed, input_tensor, is_python_integers, numbers_as
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, UINT8, DType
+from quantemu.formats import BF16, E2M1, E4M3, E8M0, FP16, FP32, INT4, INT8, INT32, UINT8, DType
 from quantemu.jobs import Floats, SplitSum
-from quantemu.layouts import Shape
+from quantemu.layouts import Shape, nz_block_width, nz_shape
 from quantemu.ops.checks import check_dtype, given_tensor
 from quantemu.ops.operator import Operator
 from quantemu.ops.quant_matmul import arithmetic
+from quantemu.ops.quant_matmul.gelu_quant import MATMUL_GELU_QUANT
 from quantemu.ops.quant_matmul.modes import MODES, WORD, MatmulMode
 from quantemu.ops.quant_matmul.offsets import a8w4_correction
 from quantemu.ops.quant_matmul.operator import QUANT_MATMUL, QUANT_MATMUL_NZ
 from quantemu.ops.quant_matmul.problem import Inputs
 from quantemu.ops.scale_words import build_scale_words, with_offsets
-from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_group_size, as_tensor, required
+from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_group_size, as_tensor, pending_nz, required
 
 _SMALLEST_WORD = 1 << 28  # below it, a word's scale is under 1e-28
 
 
-def _corrected_offset(inputs: Inputs, split: SplitSum) -> Floats:
+def corrected_offset(inputs: Inputs, split: SplitSum) -> Floats:
     given = inputs.floats("yOffset") if "yOffset" in inputs.problem.descs else np.float32(0)
     return (a8w4_correction(inputs, split) + given).astype(np.float32)
 
@@ -34,7 +35,7 @@ def _corrected_offset(inputs: Inputs, split: SplitSum) -> Floats:
 def _lenient_mode(mode: MatmulMode) -> MatmulMode:
     mode = replace(mode, any_layout=True, needs_carrier=False, x2_scale_row=False)
     if mode.recipe is arithmetic.a8w4:
-        mode = replace(mode, y_offset=(None, FP32), recipe=partial(arithmetic.a8w4, offset=_corrected_offset))
+        mode = replace(mode, y_offset=(None, FP32), recipe=partial(arithmetic.a8w4, offset=corrected_offset))
     return mode
 
 
@@ -47,7 +48,7 @@ def _lenient(operator: Operator) -> Operator:
 _ND, _NZ = _lenient(QUANT_MATMUL), _lenient(QUANT_MATMUL_NZ)
 
 
-def _side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
+def side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
     if value is None:
         return None
     tensor = given_tensor(numbers_as(value, name, numbers), name)
@@ -67,7 +68,7 @@ def _as_row(tensor: Tensor | None, name: str) -> Tensor | None:
     return _reshaped(tensor, name, (1, tensor.size)) if tensor is not None and tensor.ndim == 1 else tensor
 
 
-def _check_words(scale: Tensor, name: str) -> None:
+def check_words(scale: Tensor, name: str) -> None:
     """Refuse plain integers, which have the words' dtypes too, and as words would scale everything to nothing."""
     words = scale.array(name).view(np.int64)
     if words.any() and words.min() > -_SMALLEST_WORD and words.max() < _SMALLEST_WORD:
@@ -77,7 +78,7 @@ def _check_words(scale: Tensor, name: str) -> None:
         )
 
 
-def _as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
+def as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
     """Pack a float32 scale and its offset, or put the offset into words that exist. Phase 1 refuses the rest."""
     offsets = None
     if offset is not None and offset.dtype is FP32 and offset.ndim == scale.ndim == 1:
@@ -89,7 +90,7 @@ def _as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
             scale, "x2Scale" if name == "x2_scale" else "yScale", (FP32, *WORD), "to be packed into scale words"
         )
     if scale.dtype in WORD:
-        _check_words(scale, name)
+        check_words(scale, name)
     if scale.dtype in WORD and offsets is not None:
         return input_tensor(with_offsets(scale.array(name).view(np.uint64), offsets), name)
     return scale
@@ -151,21 +152,21 @@ def quant_matmul(
     fp4_weight = weights in (E2M1, FP32) and activations is not E2M1
     fp4_numbers = FP16 if result_dtype is FP16 else BF16  # what such a weight's scales and bias are rounded to
 
-    left_scale = _side_input(x1_scale, "x1_scale")
-    right_scale = required(_side_input(x2_scale, "x2_scale", fp4_numbers if fp4_weight else FP32), "x2_scale")
-    offset = _side_input(x2_offset, "x2_offset", FP32 if left_scale is None else FP16)
-    output_scale = _as_row(_side_input(y_scale, "y_scale"), "y_scale")
+    left_scale = side_input(x1_scale, "x1_scale")
+    right_scale = required(side_input(x2_scale, "x2_scale", fp4_numbers if fp4_weight else FP32), "x2_scale")
+    offset = side_input(x2_offset, "x2_offset", FP32 if left_scale is None else FP16)
+    output_scale = _as_row(side_input(y_scale, "y_scale"), "y_scale")
     addend = None
     if bias is not None:
         takes_floats = left_scale is not None or (result_dtype is BF16 and right_scale.dtype not in WORD)
         numbers = fp4_numbers if fp4_weight else _bias_numbers(bias, activations, right_scale, takes_floats)
-        addend = _side_input(bias, "bias", numbers)
+        addend = side_input(bias, "bias", numbers)
     if fp4_weight:
-        addend, output_scale = _as_row(addend, "bias"), output_scale and _as_words(output_scale, "y_scale")
+        addend, output_scale = _as_row(addend, "bias"), output_scale and as_words(output_scale, "y_scale")
     elif activations is INT8 and int4_weight:
-        right_scale = _as_words(right_scale, "x2_scale")
+        right_scale = as_words(right_scale, "x2_scale")
     elif left_scale is None and not (activations is INT8 and result_dtype in (BF16, INT32)):
-        right_scale = _as_words(right_scale, "x2_scale", offset)
+        right_scale = as_words(right_scale, "x2_scale", offset)
     if int4_weight and left_scale is not None and left_scale.ndim == 1 and right_scale.ndim == 2:
         left_scale = _reshaped(left_scale, "x1_scale", (left_scale.size, 1))
 
@@ -180,7 +181,40 @@ def quant_matmul(
         arguments["transposeX1"] = as_bool(transpose_x1, "transpose_x1")
         arguments["transposeX2"] = as_bool(transpose_x2, "transpose_x2")
     if output_scale or offset or addend or y_offset is not None:
-        arguments.update(yScale=output_scale, x2Offset=offset, yOffset=_side_input(y_offset, "y_offset"), bias=addend)
+        arguments.update(yScale=output_scale, x2Offset=offset, yOffset=side_input(y_offset, "y_offset"), bias=addend)
     if group_size is not None:
         arguments["groupSize"] = as_group_size(group_size, "group_size")
     return (_NZ if right.desc.is_nz else _ND).plan(arguments, allocate=True).compute()[0]
+
+
+def quant_matmul_activation_quant(
+    x1: NDArray[Any],
+    x2: NDArray[Any] | NzWeight,
+    x1_scale: NDArray[Any],
+    x2_scale: NDArray[Any],
+    *,
+    bias: Any = None,
+    out_dtype: Any = None,
+    scale_alg: int = 0,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Multiply MXFP8 matrices, apply GELU and quantize to MXFP8, as aclnnQuantMatmulActivationQuantWeightNz does.
+
+    `x1` is (..., m, k) and `x2` is (..., k, n), as an array with any strides or from `to_nz`. Their E8M0 scales are
+    (..., m, ceil(k/64), 2) and (..., ceil(k/64), n, 2), and `bias` is float32 (n,).
+
+    Returns the codes, (..., m, n) of `out_dtype` (by default x1's), and their scales, (..., m, ceil(n/64), 2).
+    """
+    left, right = input_tensor(x1, "x1"), input_tensor(x2, "x2")
+    if not right.desc.is_nz and right.ndim >= 2:
+        right = Tensor(pending_nz(right.desc, nz_shape(right.shape, nz_block_width(E4M3))), right.data)
+    y, y_scale = computed(
+        MATMUL_GELU_QUANT,
+        x1=left,
+        x2=right,
+        x1ScaleOptional=side_input(x1_scale, "x1_scale"),
+        x2Scale=side_input(x2_scale, "x2_scale"),
+        biasOptional=side_input(bias, "bias"),
+        scaleAlg=scale_alg,
+        yOut=left.dtype if out_dtype is None else as_dtype(out_dtype, "out_dtype"),
+    )
+    return y, y_scale

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from quantemu.errors import AclnnError
+from quantemu.errors import AclnnError, Status
 from quantemu.formats import DType, Format
 from quantemu.layouts import BLOCKED_FORMATS, Shape
 from quantemu.ops.plan import exact_arithmetic
@@ -19,6 +19,11 @@ def listed(choices: Collection[Any]) -> str:
     """Return "a, b or c", with constants by name."""
     *others, last = (getattr(choice, "name", repr(choice)) for choice in choices)
     return f"{', '.join(others)} or {last}" if others else str(last)
+
+
+def not_emulated(what: str, why: str) -> AclnnError:
+    """Return the error for a call that the chip takes and the emulator leaves out."""
+    return AclnnError(f"{what} is legal on the chip but is not emulated: {why}", Status.ACLNN_ERR_RUNTIME_ERROR)
 
 
 def given_tensor(value: Any, name: str, dtype: DType | None = None) -> Tensor:

@@ -99,7 +99,12 @@ def test_a_conversion_and_its_extremes(rng, shape, array_type, store, step_count
     generators,
     st.tuples(st.integers(1, 3), sizes(100, 16).map(lambda half: 2 * half), one_of([1, 2, 64, 70])),
     one_of(FLOAT_TYPES),
-    st.builds(Quantize, one_of(MX_DTYPES), one_of([Rounding.NEAREST_EVEN, Rounding.NEAREST_AWAY, Rounding.DOWN])),
+    st.builds(
+        Quantize,
+        one_of(MX_DTYPES),
+        one_of([Rounding.NEAREST_EVEN, Rounding.NEAREST_AWAY, Rounding.DOWN]),
+        st.just(True),
+    ),
     one_of([32, 64, 96]),
     st.integers(-140, 126),
 )

@@ -88,7 +88,9 @@ def test_one_compiled_graph_serves_any_number_of_rows(rng, layer, through_torch_
     torch.compiler.reset()
     with npu.installed(force=True):
         ops = torch.ops.npu if through_torch_ops else npu
-        compiled = torch.compile(lambda x, *rest: layer(ops, x.npu().to(x.dtype).cpu(), *rest), fullgraph=True, backend="aot_eager")
+        compiled = torch.compile(
+            lambda x, *rest: layer(ops, x.npu().to(x.dtype).cpu(), *rest), fullgraph=True, backend="aot_eager"
+        )
         for rows in (5, 7, 9, 33):
             arguments = inputs(rng, rows)
             with torch.compiler.set_stance("default" if rows < 9 else "fail_on_recompile"):

@@ -1,0 +1,376 @@
+"""aclnnGroupedMatmulSwigluQuant in all its forms: each expert's product, then SwiGLU, then quantization."""
+
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from quantemu import _kernels
+from quantemu.chips import ASCEND_910B, ASCEND_950
+from quantemu.errors import AclnnError, Status
+from quantemu.formats import BF16, E8M0, ELEMENTS, FP16, FP32, INT4, INT8, INT32, INT64, DType
+from quantemu.jobs import ROUND_TO, ConvertJob, Job, MxQuantize, RowQuantize
+from quantemu.layouts import CARRIED, Shape, ceil_div, mx_scale_shape, nz_block_width, nz_shape, swapped
+from quantemu.ops.checks import (
+    as_float32,
+    check_choice,
+    check_dtype,
+    check_rank,
+    check_shape,
+    check_storage,
+    check_unblocked,
+    not_emulated,
+)
+from quantemu.ops.grouped.experts import (
+    ExpertInputs,
+    Members,
+    check_alike,
+    check_x_layout,
+    grouped_problem,
+    is_transposed,
+    is_transposed_mx_scale,
+    members,
+    read_mx_scales_densely,
+)
+from quantemu.ops.grouped.group_list import COUNTS, ENDS, MOST_EXPERTS, read_groups
+from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
+from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.quantizers.codes import code_rows, nearest
+from quantemu.ops.swiglu import grouped_modes
+from quantemu.ops.swiglu.arithmetic import BLOCK_RULE, SwiGlu
+from quantemu.ops.swiglu.grouped_modes import MX, PER_CHANNEL, PER_GROUP, GroupedSwigluMode
+from quantemu.tensor import TensorDesc, describe, required
+
+MOST_N = 10240  # on Ascend910B
+_DEQUANT_DTYPES = {int(dtype): dtype for dtype in (FP32, FP16, BF16)}
+
+
+class Form(NamedTuple):
+    """How the entries differ on Ascend910B."""
+
+    correction: str = "weightAssistMatrix"  # the input that makes up for A8W4's subtracting 8
+    is_list: bool | None = None  # whether there is a tensor for each expert; None if either will do
+    most_n: int = MOST_N
+    least_limit: float = 0.0  # a swigluLimit up to this doesn't clamp
+    clamps_a8w4: bool = True
+    rewrites_storage: bool = False  # as per-channel A8W4 has it, which suits no other mode
+
+
+def _is_mx(call: Call) -> bool:
+    return call.chip is ASCEND_950 and call["dequantMode"] == MX
+
+
+def _precheck(call: Call) -> None:
+    for key in ("weight", "weightScale"):
+        for at, member in enumerate(call[key] if isinstance(call[key], tuple) else ()):
+            required(member, f"{key}[{at}]")
+
+
+def _tensors(call: Call, key: str) -> Members:
+    """Return a required tensor or list."""
+    tensors: Members = call[key] if isinstance(call[key], tuple) else (call[key],)
+    if not tensors:
+        raise AclnnError(f"{key} must hold at least one tensor, got an empty list")
+    check_alike(tensors, key)
+    return tensors
+
+
+def _results(call: Call) -> dict[str, Result]:
+    x, scale, is_mx = call["x"], call["weightScale"], _is_mx(call)
+    shape = (x.shape[0], (scale[0] if isinstance(scale, tuple) else scale).shape[-1 - is_mx] // 2)
+    scales = Result(E8M0, mx_scale_shape(shape, -1)) if is_mx else Result(FP32, shape[:1])
+    return {"output": Result(call.dtype("output", x.dtype), shape), "outputScale": scales}
+
+
+def _choose_mode(call: Call, weight: TensorDesc, nz: bool) -> GroupedSwigluMode:
+    x = call["x"]
+    if call.chip is ASCEND_910B and x.dtype in (INT4, INT32) and "smoothScale" in call:
+        raise not_emulated("an INT4 x", "no framework that we follow calls its kernel")
+    when = f"on {call.chip} beside an {'NZ' if nz else 'ND'} weight"
+    modes = [mode for mode in call.operator.modes if isinstance(mode, GroupedSwigluMode) and call.chip in mode.chips]
+    if call.chip is ASCEND_950:
+        when += f" with dequantMode {check_choice(call['dequantMode'], 'dequantMode', (PER_CHANNEL, MX), when)}"
+        modes = [mode for mode in modes if (mode.row_rule is None) == _is_mx(call)]
+    check_dtype(x, "x", dict.fromkeys(dtype for mode in modes for dtype in mode.dtypes("x", nz)), when)
+    modes = [mode for mode in modes if x.dtype in mode.dtypes("x", nz)]
+    by_weight = {dtype: mode for mode in modes for dtype in mode.dtypes("weight", nz)}
+    if weight.dtype not in by_weight and any(weight.dtype in mode.dtypes("weight", True) for mode in modes):
+        raise AclnnError(f"an {weight.dtype.name} weight must be FRACTAL_NZ for an {x.dtype.name} x on {call.chip}")
+    check_dtype(weight, "weight", by_weight, f"for an {x.dtype.name} x {when}")
+    return by_weight[weight.dtype]
+
+
+def _check_sizes(mode: GroupedSwigluMode, nz: bool, k: int, n: int) -> None:
+    when = f"in mode {mode.name} with an {'NZ' if nz else 'ND'} weight"
+    for name, size, multiple in zip(("K, from x,", "N, from weightScale,"), (k, n), mode.multiples(nz), strict=True):
+        if size % multiple:
+            raise AclnnError(f"{name} must be a multiple of {multiple} {when}, got {size}")
+    if mode.most_k and k > mode.most_k:
+        raise AclnnError(f"K, from x, must be at most {mode.most_k} {when}, got {k}")
+    if k == 2 and ELEMENTS[mode.x[0]].bits == 4:
+        raise AclnnError(f"K, from x, must not be 2 {when}")
+
+
+def _a2_weight(call: Call, form: Form, weight: TensorDesc, nz: bool, shape: Shape) -> TensorDesc:
+    """Check a weight, which may have the shape of its storage, and return it as matrices of the logical `shape`."""
+    view = (*shape[:-1], shape[-1] // CARRIED) if weight.dtype is INT32 else shape
+    storage = nz_shape(view, nz_block_width(weight.dtype))
+    views = [view] if not nz or weight.from_numpy or call.operator.takes_nz_only else []
+    if nz and not weight.from_numpy:
+        views.append(storage)
+    check_choice(weight.shape, "the shape of weight", views, f"for K = {shape[-2]} and N = {shape[-1]}")
+    if weight.is_array:
+        return weight
+    if weight.shape == view and weight.size and is_transposed(weight):
+        raise AclnnError(f"weight must not be transposed on {call.chip}, got strides {weight.strides}")
+    if nz and not (form.rewrites_storage and len(weight.storage_shape) == len(storage)):
+        check_storage(weight, "weight", storage)
+    return describe(weight.dtype, view, None, weight.offset) if nz else weight
+
+
+def _a2_scale_groups(call: Call, form: Form, mode: GroupedSwigluMode, scale_rank: int) -> bool:
+    """Return whether weightScale has groups along K. `scale_rank` is that of one expert's."""
+    if INT4 not in mode.weight:
+        return False
+    if "dequantMode" not in call:
+        return scale_rank == 2
+    choices = (PER_CHANNEL,) if form.rewrites_storage else (PER_CHANNEL, PER_GROUP)
+    return bool(check_choice(call["dequantMode"], "dequantMode", choices, "for an INT4 weight") == PER_GROUP)
+
+
+def _check_a2(call: Call, form: Form, mode: GroupedSwigluMode, nz: bool) -> tuple[Members, dict[str, str]]:
+    """Return the weights as matrices, and the inputs that are read beside the two scales."""
+    weights, scales, k = _tensors(call, "weight"), _tensors(call, "weightScale"), call["x"].shape[1]
+    is_list, is_a8w4 = len(weights) > 1 if form.is_list is None else form.is_list, INT4 in mode.weight
+    if form.is_list if is_a8w4 else form.rewrites_storage:
+        raise AclnnError(f"{call.operator.name} doesn't take a weight of {weights[0].dtype.name}")
+    has_groups = _a2_scale_groups(call, form, mode, scales[0].ndim - (not is_list))
+    check_rank(scales[0], "weightScale", 1 + (not is_list) + has_groups)
+    check_rank(weights[0], "weight", 2, 5)
+    stack, n = () if is_list else weights[0].shape[:1], scales[0].shape[-1]
+    check_shape(scales[0], "weightScale", (*stack, *scales[0].shape[len(stack) :]))
+    if has_groups and (not scales[0].shape[-2] or k % scales[0].shape[-2]):
+        raise AclnnError(f"the groups of weightScale {scales[0].shape} must divide K = {k}")
+    if n > form.most_n:
+        raise AclnnError(f"N, from weightScale, must be at most {form.most_n} on {call.chip}, got {n}")
+    _check_sizes(mode, nz, k, n)
+    logical = {weight: _a2_weight(call, form, weight, nz, (*stack, k, n)) for weight in dict.fromkeys(weights)}
+    if "smoothScale" in call and not weights[0].size:
+        raise AclnnError(f"weight must not be empty, got shape {weights[0].shape}")
+    if call["groupList"].size > (experts := len(weights) if is_list else stack[0]):
+        raise AclnnError(
+            f"groupList must have at most one entry for each of {experts} experts, got {call['groupList']}"
+        )
+    if call.get("smoothScale") is not None:
+        raise AclnnError(f"smoothScale must be None for an INT8 x, got {call['smoothScale']}")
+
+    keys = {}
+    if is_a8w4:
+        status = Status.ACLNN_ERR_PARAM_NULLPTR if form.correction == "bias" else Status.ACLNN_ERR_PARAM_INVALID
+        corrections = required(
+            members(call, form.correction) or None, f"{form.correction}, for an INT4 weight,", status
+        )
+        for correction in dict.fromkeys(corrections):
+            check_dtype(correction, form.correction, (FP32,))
+            check_shape(correction, form.correction, (*stack, n))
+            check_unblocked(correction, form.correction)
+        keys["yOffset"] = form.correction
+    for key in ("weightScale", *keys.values()):
+        if isinstance(call[key], tuple) and len(call[key]) != len(weights):
+            raise AclnnError(f"{key} must hold as many tensors as weight's {len(weights)}, got {len(call[key])}")
+    if call["bias"] is not None and "bias" not in keys.values():
+        call.warnings.append(f"bias is ignored by {call.operator.name} in mode {mode.name}")
+    call.layouts.update(dict.fromkeys({"bias", "offset", "weightAssistMatrix"} - {*keys.values()}))
+    return tuple(logical[weight] for weight in weights), keys
+
+
+def _check_950(call: Call, mode: GroupedSwigluMode, nz: bool) -> bool:
+    """Return whether the weight is transposed."""
+    x, weight, scale, is_mx = call["x"], call["weight"][0], call["weightScale"][0], _is_mx(call)
+    check_choice(len(call["weightScale"]), "the number of tensors in weightScale", (1,))
+    for key in ("weightAssistMatrix", "bias", "smoothScale", "tuningConfigOptional"):
+        if call[key]:
+            raise AclnnError(f"{key} must be None on {call.chip}, got {call[key]!s:.80}")
+    call.read_as("weightAssistMatrix", None)
+    check_choice(call["quantMode"], "quantMode", (call["dequantMode"],), "like dequantMode")
+    check_choice(call["dequantDtype"], "dequantDtype", (0,) if is_mx else _DEQUANT_DTYPES, f"in mode {mode.name}")
+    if weight.is_nz != call.operator.takes_nz_only:
+        raise AclnnError(
+            f"a weight in {weight.format.name} goes to {grouped_modes.V2_NZ if weight.is_nz else grouped_modes.V2} "
+            f"on {call.chip}, not to {call.operator.name}"
+        )
+    check_rank(weight, "weight", 3)
+    check_rank(scale, "weightScale", 4 if is_mx else 2)
+    k, experts, n = x.shape[1], call["groupList"].size, scale.shape[-1 - is_mx]
+    if experts > MOST_EXPERTS:
+        raise AclnnError(f"groupList must have at most {MOST_EXPERTS} groups, got {experts}")
+    _check_sizes(mode, nz, k, n)
+    check_shape(weight, "weight", (experts, k, n), "(len(groupList), K, N)")
+    check_shape(scale, "weightScale", (experts, ceil_div(k, 64), n, 2) if is_mx else (experts, n))
+    transposed = is_transposed(weight)
+    if mode.needs_transposed and not (transposed or weight.is_array):
+        raise AclnnError(f"weight must be transposed in mode {mode.name}, got strides {weight.strides}")
+    if is_mx and not (scale.from_numpy or weight.is_array) and transposed != is_transposed_mx_scale(scale):
+        raise AclnnError(
+            f"weight and weightScale must both be transposed or both be plain, got strides {weight.strides} and "
+            f"{scale.strides}"
+        )
+    if nz and not weight.is_array:
+        stored = swapped(weight.shape) if transposed else weight.shape
+        check_storage(weight, "weight", nz_shape(stored, nz_block_width(weight.dtype, x.dtype)))
+    check_x_layout(x, call["xScale"] if is_mx else None)
+    if is_mx:
+        read_mx_scales_densely(call, "weightScale")
+    return transposed
+
+
+def _limit(call: Call, form: Form, mode: GroupedSwigluMode) -> float | None:
+    limit = as_float32(call.get("swigluLimit", 0.0), "swigluLimit")
+    if not limit >= 0:
+        raise AclnnError(f"swigluLimit must be 0 or more, got {limit:g}")
+    if limit <= as_float32(form.least_limit, "swigluLimit"):
+        return None
+    if call.chip is ASCEND_950:
+        raise AclnnError(f"swigluLimit must be 0 on {call.chip}, whose grouped kernels never clamp, got {limit:g}")
+    if INT4 in mode.weight and not form.clamps_a8w4:
+        call.warnings.append(f"swigluLimit = {limit:g} is ignored: {call.operator.name} doesn't clamp in A8W4")
+        return None
+    return limit
+
+
+def check(call: Call, form: Form) -> Schedule:
+    x, weights, scale = call["x"], _tensors(call, "weight"), _tensors(call, "weightScale")[0]
+    if call.chip is ASCEND_950 and len(weights) > 1:
+        raise not_emulated(
+            f"a list of several weights on {call.chip}", "no framework that we follow passes one; stack the weights"
+        )
+    if (nz := call.operator.takes_nz_only or weights[0].is_nz) and weights[0].is_array and not weights[0].is_nz:
+        raise AclnnError("weight must be FRACTAL_NZ, got a bare array; convert it with quantemu.to_nz")
+    mode = _choose_mode(call, weights[0], nz)
+    is_mx, in_mode = mode.row_rule is None, f"in mode {mode.name}"
+    y_dtype = check_choice(call.dtype("output", x.dtype), "the dtype of output", mode.dtypes("output", nz), in_mode)
+    list_type = check_choice(call.get("groupListType", ENDS), "groupListType", (ENDS, COUNTS))
+    check_dtype(scale, "weightScale", mode.weight_scale, in_mode)
+    check_dtype(call["xScale"], "xScale", (E8M0 if is_mx else FP32,), in_mode)
+    check_dtype(call["groupList"], "groupList", (INT64,))
+    check_rank(x, "x", 2)
+    check_rank(call["groupList"], "groupList", 1)
+    for name in ("x", "xScale", "groupList", "weightScale", *(() if nz else ("weight",))):
+        check_unblocked(_tensors(call, name)[0], name)
+    (m, k), keys, transposed = x.shape, {}, False
+    check_shape(call["xScale"], "xScale", mx_scale_shape(x.shape, -1) if is_mx else (m,))
+    if call.chip is ASCEND_950:
+        transposed = _check_950(call, mode, nz)
+    else:
+        weights, keys = _check_a2(call, form, mode, nz)
+    activation = SwiGlu(limit=_limit(call, form, mode), exact_divide=call.chip is ASCEND_950)
+    if not (m and scale.shape[-1 - is_mx]):
+        return Schedule()
+    if not k:
+        raise AclnnError(f"K, from x, must be positive unless M or N is 0, got x of shape {x.shape}")
+    keys |= {"x1Scale": "xScale", "x2Scale": "weightScale"}
+    problem = grouped_problem(call, keys, weights, transposed=transposed, nz=nz)
+    rounded_to: DType = FP32
+    if call.chip is ASCEND_950:
+        rounded_to = BF16 if is_mx else _DEQUANT_DTYPES[call["dequantDtype"]]
+    rounding = () if rounded_to is FP32 else (ROUND_TO[rounded_to],)
+    row_store = mode.row_rule and mode.row_rule.store(nearest(y_dtype)._replace(saturate=y_dtype is INT8))
+
+    def jobs(run: Run) -> list[Job]:
+        if not (groups := read_groups(run.array("groupList"), list_type, m)):
+            return []
+        inputs, (y, scales), rows = ExpertInputs(problem, run, groups), run.outputs.values(), groups.ends[-1]
+        product = inputs.job(mode.recipe(problem, inputs), np.empty((m, problem.n), np.float32))
+        store: RowQuantize | MxQuantize
+        if row_store:
+            store = row_store._replace(scales=scales[None, :rows])
+        else:
+            store = MxQuantize(y_dtype, BLOCK_RULE, code_rows(scales, 1, m)[:, :rows])
+        a, steps = activation.of(product.out[:, :rows])
+        return [product, ConvertJob(a, steps + rounding, store, code_rows(y, 1, m)[:, :rows])]
+
+    if not call["groupList"].size:
+        return Schedule()
+    return Schedule(jobs, _kernels.workspace_size(x.dtype, m, k), mode.name, writes_all=False)
+
+
+_X = tensor_in("x", TensorRole.ACTIVATIONS, required=True)
+_WEIGHT = tensor_in("weight", TensorRole.WEIGHT, required=True)
+_WEIGHT_SCALE = tensor_in("weightScale", TensorRole.WEIGHT_SCALE, required=True)
+_X_SCALE = tensor_in("xScale", TensorRole.TOKEN_SCALE, required=True)
+_BIAS = tensor_in("bias", TensorRole.BIAS)
+_OUTPUTS = (tensor_out("output", TensorRole.VALUES), tensor_out("outputScale", TensorRole.SCALE))
+_LISTS = {p.name: replace(p, kind=Kind.INPUT_LIST) for p in (_WEIGHT, _WEIGHT_SCALE)}
+_FIRST_FORM = Form("bias", is_list=False, clamps_a8w4=False)
+
+
+def with_limit(parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
+    """Put vllm-ascend's swigluLimit before the outputs."""
+    at = parameters.index(_OUTPUTS[0])
+    return (*parameters[:at], Parameter("swigluLimit", Kind.FLOAT, 0.0), *parameters[at:])
+
+
+GROUPED_SWIGLU_V1 = Operator(
+    grouped_modes.V1,
+    "Multiply each expert's rows by its weight, apply SwiGLU, and quantize each row to int8.",
+    (
+        _X,
+        _WEIGHT,
+        _BIAS,
+        tensor_in("offset", TensorRole.OFFSET),
+        _WEIGHT_SCALE,
+        _X_SCALE,
+        tensor_in("groupList", TensorRole.GROUP_LIST, required=True),
+        *_OUTPUTS,
+        tensor_out("outputOffset", TensorRole.OFFSET, required=False),
+    ),
+    partial(check, form=_FIRST_FORM),
+    _results,
+    chips=(ASCEND_910B,),
+    modes=grouped_modes.V1_MODES,
+    precheck=_precheck,
+    example=grouped_modes.example,
+)
+GROUPED_SWIGLU = Operator(
+    grouped_modes.V2,
+    "Multiply each expert's rows by its weight, apply SwiGLU, and quantize for each row or to MX.",
+    (
+        _X,
+        *_LISTS.values(),
+        tensor_in("weightAssistMatrix", TensorRole.OFFSET, is_list=True),
+        _BIAS,
+        _X_SCALE,
+        tensor_in("smoothScale", TensorRole.SMOOTHING),
+        tensor_in("groupList", TensorRole.GROUP_LIST, required=True, list_type="groupListType"),
+        *(Parameter(name, Kind.INT, 0) for name in ("dequantMode", "dequantDtype", "quantMode", "groupListType")),
+        Parameter("tuningConfigOptional", Kind.INTS),
+        *_OUTPUTS,
+    ),
+    partial(check, form=Form()),
+    _results,
+    modes=grouped_modes.V2_MODES,
+    precheck=_precheck,
+    example=grouped_modes.example,
+)
+_IN_NZ = "Compute as {} does, with a weight in FRACTAL_NZ."
+GROUPED_SWIGLU_V1_NZ = GROUPED_SWIGLU_V1.version(
+    grouped_modes.V1_NZ, _IN_NZ.format("the first form"), takes_nz_only=True
+)
+GROUPED_SWIGLU_NZ = GROUPED_SWIGLU.version(grouped_modes.V2_NZ, _IN_NZ.format("V2"), takes_nz_only=True)
+GROUPED_SWIGLU_TENSOR_LIST = GROUPED_SWIGLU_V1_NZ.version(
+    grouped_modes.TENSOR_LIST,
+    "Compute as WeightNZ does in INT8, with a tensor for each expert and a clamp. Only vllm-ascend ships it.",
+    parameters=with_limit(tuple(_LISTS.get(p.name, p) for p in GROUPED_SWIGLU_V1.parameters)),
+    check=partial(check, form=_FIRST_FORM._replace(is_list=True, most_n=8192, least_limit=1e-8)),
+)
+OPERATORS = (GROUPED_SWIGLU_V1, GROUPED_SWIGLU_V1_NZ, GROUPED_SWIGLU, GROUPED_SWIGLU_NZ, GROUPED_SWIGLU_TENSOR_LIST)
+
+# vllm-ascend builds its own copies of two of these, which have the vendor's names and one more parameter.
+VLLM_GROUPED_SWIGLU_V1_NZ = replace(GROUPED_SWIGLU_V1_NZ, parameters=with_limit(GROUPED_SWIGLU_V1.parameters))
+VLLM_GROUPED_SWIGLU_NZ = replace(
+    GROUPED_SWIGLU_NZ,
+    parameters=with_limit(GROUPED_SWIGLU.parameters),
+    check=partial(check, form=Form(rewrites_storage=True)),
+    chips=(ASCEND_910B,),
+)
