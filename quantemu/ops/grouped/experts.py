@@ -113,7 +113,7 @@ def grouped_problem(
     for weight in dict.fromkeys(weights):
         unlabelled = describe(weight.dtype, weight.shape, weight.strides, weight.offset) if c0 else weight
         layouts[weight] = MatrixLayout(
-            weight if weight.is_array else unlabelled, dtype, weight.shape[:-2], -2, transposed, c0
+            weight if weight.is_array or weight.nz_pending else unlabelled, dtype, weight.shape[:-2], -2, transposed, c0
         )
     right = tuple(layouts[weight] for weight in weights)
     call.read_as("weight", tuple(each.desc for each in right) if isinstance(call["weight"], tuple) else right[0].desc)
