@@ -9,8 +9,10 @@ import typer
 
 from quantemu.cli import failures
 from quantemu.cli.shared import (
+    Attributes,
     CasePath,
     Data,
+    Encoding,
     Force,
     Json,
     Options,
@@ -21,12 +23,13 @@ from quantemu.cli.shared import (
     load_arguments,
     pairs,
 )
+from quantemu.io.errors import InputError
 
 
 def _dumps(items: list[str] | None, what: str) -> list[str] | dict[str, str] | None:
     named = [item for item in items or () if re.match(r"\w+=", item) and not Path(item).exists()]
     if named and named != items:
-        raise ValueError(f"{what} takes either files in the order of the outputs or NAME=FILE for each, got both")
+        raise InputError(f"{what} takes either files in the order of the outputs or NAME=FILE for each, got both")
     return pairs(named, what) or items or None
 
 
@@ -53,9 +56,12 @@ def compare(
         _judging(
             metavar="RULE",
             help="bits, ttk, mix_tolerance, stat_rel_err, close, cosine, requant, quant, double_thousandth, msprobe "
-            "or cross_check.",
+            "or cross_check. ttk is the default of ops-test-kit at commit 36750932.",
         ),
     ] = "bits",
+    ignore: Annotated[
+        list[str] | None, _judging(metavar="OUTPUT", help="An output to leave out. A match needs all the others.")
+    ] = None,
     rtol: Annotated[float | None, _judging(help="The relative tolerance of close.")] = None,
     atol: Annotated[float | None, _judging(help="The absolute tolerance of close.")] = None,
     ptol: Annotated[float | None, _judging(help="The share of elements that may fail close or quant.")] = None,
@@ -67,7 +73,9 @@ def compare(
     soc: Soc = None,
     options: Options = None,
     tensors: Tensors = None,
+    attributes: Attributes = None,
     data: Data = None,
+    encoding: Encoding = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
@@ -84,13 +92,17 @@ def compare(
     if map_file:
         check_map(map_file, force)
     given, others = _dumps(dumps, "DUMP"), _dumps(third, "--third")
-    found = find_cases(path, **load_arguments(select, soc, options, tensors, data))
+    found = find_cases(path, **load_arguments(select, soc, options, tensors, data, encoding, attributes))
     wanted = sum(not case.skipped for case in found)
+    if not wanted:
+        raise InputError(f"{path}: every case is skipped, so there is nothing to compare; pick one with --case")
     if wanted > 1 and (given or others or tensors or map_file):
-        raise ValueError(f"DUMP, --third, --tensor and --map are for one case, but {path} has {wanted}; use --case")
+        raise InputError(f"DUMP, --third, --tensor and --map are for one case, but {path} has {wanted}; use --case")
 
     def compare_one(case: Case) -> diagnosis.Comparison:
-        comparison = diagnosis.compare(case, given, verdict=verdict, third=others, causes=causes, **settings)
+        comparison = diagnosis.compare(
+            case, given, verdict=verdict, third=others, causes=causes, ignore=ignore or (), **settings
+        )
         if map_file:
             comparison.save_map(map_file, force=force)
         return comparison

@@ -4,9 +4,9 @@ import math
 
 import typer
 
-from quantemu.cases.dtypes import dtype_name
 from quantemu.cli.tables import number, paragraph, table, title
 from quantemu.diagnosis import Cause, Comparison, Difference
+from quantemu.io.dtypes import dtype_name
 
 _BAR = 30
 
@@ -76,9 +76,12 @@ def print_comparison(comparison: Comparison, searched: bool) -> None:
     typer.echo(title(comparison.case))
     for output in comparison.outputs.values():
         _print_output(output)
-    if searched and not comparison.exact:
+    if searched and comparison.mismatches:
         _print_causes(comparison)
     for note in comparison.notes:
         paragraph(f"Note: {note}")
     rule = "equal bits" if comparison.verdict == "binary" else comparison.verdict
-    typer.echo(f"{'MATCH' if comparison.match else 'MISMATCH'} by {rule}")
+    if comparison.missing and comparison.dumps_pass:
+        typer.echo(f"INCOMPLETE: give a dump of {', '.join(comparison.missing)}, or leave it out with --ignore")
+    else:
+        typer.echo(f"{'MATCH' if comparison.match else 'MISMATCH'} by {rule}")

@@ -6,15 +6,16 @@ from typing import Annotated
 
 import typer
 
-from quantemu.cli.shared import CasePath, Data, Json, Options, Select, Soc, Tensors, open_case
+from quantemu.cli.shared import Attributes, CasePath, Data, Encoding, Json, Options, Select, Soc, Tensors, open_case
 from quantemu.cli.tables import number, paragraph, table, title
 from quantemu.evidence import Level
+from quantemu.io.errors import InputError
 
 
 def _index(text: str) -> tuple[int, ...]:
     """Take an index as it is typed, or as `compare` prints it."""
     if not re.fullmatch(r"\s*[\[(]?\s*-?\d{1,18}(\s*,\s*-?\d{1,18})*\s*[\])]?\s*", text):
-        raise ValueError(f"--at takes an index for each axis of the output, such as 3,17, got {text!r}")
+        raise InputError(f"--at takes an index for each axis of the output, such as 3,17, got {text!r}")
     return tuple(map(int, re.findall(r"-?\d+", text)))
 
 
@@ -26,14 +27,16 @@ def explain(
     soc: Soc = None,
     options: Options = None,
     tensors: Tensors = None,
+    attributes: Attributes = None,
     data: Data = None,
+    encoding: Encoding = None,
     as_json: Json = False,
 ) -> None:
-    """Show one output element's way through every rounding, with the evidence for each step."""
+    """Trace one output element through every rounding, with the evidence for each step."""
     from quantemu import diagnosis
 
     index = _index(at)
-    explanation = diagnosis.explain(open_case(path, select, soc, options, tensors, data), index)
+    explanation = diagnosis.explain(open_case(path, select, soc, options, tensors, data, encoding, attributes), index)
     if as_json:
         typer.echo(json.dumps(explanation.to_dict(), indent=2))
         return
@@ -50,4 +53,4 @@ def explain(
             paragraph(evidence.basis, "  ")
             paragraph(f"Not known: {evidence.unknown}", "  ")
         if any(evidence.level in (Level.DEVICE, Level.DEVICE_IN_PART) for evidence in explanation.evidence):
-            paragraph("Evidence from a device is what a third party reports of Ascend950. This project measured none.")
+            paragraph("Evidence from a device is what a third party reports. This project measured none.")

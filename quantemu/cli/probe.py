@@ -10,6 +10,7 @@ import typer
 from quantemu.cli import failures
 from quantemu.cli.shared import Force, Json, Soc
 from quantemu.cli.tables import paragraph, table
+from quantemu.io.errors import InputError
 
 if TYPE_CHECKING:
     from quantemu.diagnosis import Findings
@@ -28,6 +29,17 @@ def _print_findings(found: "Findings") -> None:
             paragraph(f"{finding.question} failed on the device: {finding.error}")
     counts = Counter(finding.status for finding in found.findings)
     paragraph(", ".join(f"{status}: {count}" for status, count in counts.items()))
+    if found.options:
+        typer.echo("To make the emulator follow this device, use:")
+        typer.echo("  " + " ".join(f"--option {name}={value}" for name, value in found.options.items()))
+        settings = ", ".join(f"{name}={json.dumps(value)}" for name, value in found.options.items())
+        typer.echo(f'  quantemu.set_soc("{found.soc}", {settings})')
+    differing = [finding for finding in found.findings if finding.status == "differs"]
+    for finding in differing:
+        for name, value in finding.options.items() - found.options.items():
+            paragraph(f"Only for calls like that of {finding.question}, use: --option {name}={value}")
+    if lacking := [finding.question for finding in differing if not finding.options]:
+        paragraph(f"No option makes the emulator follow the device in {', '.join(lacking)}.")
 
 
 def probe(
@@ -55,7 +67,7 @@ def probe(
             paragraph("Then bring it back, and run `quantemu probe --check` on it.")
         return
     if soc or only or force:
-        raise ValueError("--soc, --only and --force are for writing probes; --check reads all that the folder holds")
+        raise InputError("--soc, --only and --force are for writing probes; --check reads all that the folder holds")
     found = diagnosis.check_probes(folder)
     if as_json:
         typer.echo(json.dumps(found.to_dict(), indent=2))

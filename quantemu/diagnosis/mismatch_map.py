@@ -13,7 +13,8 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator, MultipleLocator
 from numpy.typing import NDArray
 
-from quantemu.diagnosis.differences import ULP_BINS, Difference, ulp_bins
+from quantemu.diagnosis.differences import ULP_BINS, Difference
+from quantemu.diagnosis.outputs import pieces
 
 MOST_CELLS = 128  # along an axis, so that a cell is always several pixels wide
 MOST_CIRCLES = 24
@@ -45,9 +46,8 @@ def is_map(path: Path) -> bool:
 
 
 def _pool(reduce: np.ufunc, grid: NDArray[Any], cell: tuple[int, int]) -> NDArray[Any]:
-    for axis in (1, 0):
-        grid = reduce.reduceat(grid, np.arange(0, grid.shape[axis], cell[axis]), axis=axis, dtype=np.int32)
-    return grid
+    rows = [reduce.reduce(grid[piece], axis=0, dtype=np.int64) for piece in pieces(len(grid), cell[0])]
+    return reduce.reduceat(rows, np.arange(0, grid.shape[1], cell[1]), axis=1)
 
 
 def _power_of_two(at_least: float) -> int:
@@ -60,12 +60,11 @@ def _draw_output(figure: SubFigure, difference: Difference) -> None:
         figure.suptitle(title)
         return
     columns = difference.shape[-1]
-    different = difference.different.reshape(-1, columns)
+    bins = difference.bins.reshape(-1, columns)[: math.ceil(difference.compared / columns)]
+    different = bins > 0
     # Cells are powers of two, as kernels' tiles are, so a tile's edges stay sharp.
     cell = (_power_of_two(len(different) / MOST_CELLS), _power_of_two(columns / MOST_CELLS))
     figure.suptitle(f"{title}. A cell is {cell[0]} x {cell[1]} elements; white cells are equal.")
-    bins = np.full(different.shape, -1, np.int8)
-    bins[different] = ulp_bins(difference.ulps)
     counts = _pool(np.add, different, cell)
     shares = 100 * counts / _pool(np.add, np.broadcast_to(True, different.shape), cell)
     extent = (0, counts.shape[1] * cell[1], counts.shape[0] * cell[0], 0)
@@ -73,7 +72,7 @@ def _draw_output(figure: SubFigure, difference: Difference) -> None:
 
     left, right = figure.subplots(1, 2)
     left.set_title("How far: the largest distance in each cell")
-    furthest = np.ma.masked_less(_pool(np.maximum, bins, cell), 0)
+    furthest = np.ma.masked_less(_pool(np.maximum, bins, cell) - 1, 0)
     image = left.imshow(furthest, cmap=ListedColormap(_BIN_COLOURS), vmin=-0.5, vmax=len(ULP_BINS) - 0.5, **style)
     figure.colorbar(image, label="ULP").set_ticks(range(len(ULP_BINS)), labels=list(ULP_BINS))
     right.set_title("How many: the share of each cell that differs")

@@ -1,9 +1,10 @@
 """An operator's output as bit patterns by logical index, and the distance between two of them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,32 +15,47 @@ Doubles = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 WIDE_FLOATS = (FP16, BF16, FP32)
+_PIECE = 1 << 15  # elements whose float64 temporaries stay in cache
 
 
 @dataclass(frozen=True)
-class Output:
-    """One unsigned code to an element. An MX output also has, for each element, the scale byte of its block."""
+class CodedArray:
+    """One unsigned code to an element."""
 
     name: str
     dtype: DType
     codes: NDArray[Any]
-    scales: NDArray[np.uint8] | None = None
+    scales: NDArray[np.uint8] | None = None  # of an MX output: for each element, the scale byte of its block
+    unrounded: NDArray[Any] | None = None  # of a reference in another dtype: the numbers that the codes round
 
-    def __getitem__(self, index: Any) -> "Output":
-        scales = None if self.scales is None else np.asarray(self.scales[index])
-        return replace(self, codes=np.asarray(self.codes[index]), scales=scales)
+    def _each(self, change: Callable[[NDArray[Any]], Any]) -> "CodedArray":
+        scales, unrounded = (None if a is None else np.asarray(change(a)) for a in (self.scales, self.unrounded))
+        return CodedArray(self.name, self.dtype, np.asarray(change(self.codes)), scales, unrounded)
 
-    def elements(self) -> Doubles:
-        """Return the values of the codes, without their MX scales."""
-        return decode(self.codes, self.dtype)
+    def __getitem__(self, index: Any) -> "CodedArray":
+        return self._each(lambda array: array[index])
+
+    def reshape(self, *shape: int) -> "CodedArray":
+        return self._each(lambda array: array.reshape(shape))
+
+    def flat(self) -> "CodedArray":
+        return self.reshape(-1)
 
     def values(self) -> Doubles:
-        return self.elements() if self.scales is None else self.elements() * decode(self.scales, E8M0)
+        elements = decode(self.codes, self.dtype)
+        return elements if self.scales is None else elements * decode(self.scales, E8M0)
+
+    def has_bits_of(self, other: "CodedArray") -> bool:
+        return np.array_equal(self.codes, other.codes) and bool(np.all(self.scales == other.scales))
 
     def hex(self) -> str:
-        """Show the bits of an output that has one element."""
+        """Show the bits of an array that has one element."""
         code = hex_code(self.codes.item(), self.dtype)
         return code if self.scales is None else f"{code}, scale {hex_code(self.scales.item(), E8M0)}"
+
+
+def pieces(count: int, size: int = _PIECE) -> Iterator[slice]:
+    return (slice(begin, begin + size) for begin in range(0, count, size))
 
 
 def hex_code(code: int, dtype: DType) -> str:
@@ -50,26 +66,33 @@ def as_codes(array: NDArray[Any]) -> NDArray[Any]:
     return array.view(f"u{array.itemsize}")
 
 
-def decode(codes: NDArray[Any], dtype: DType) -> Doubles:
+@cache
+def _value_table(dtype: DType) -> Doubles:
     element = ELEMENTS[dtype]
+    values = code_values(dtype) if element.bits <= 8 else np.arange(2**16, dtype=np.uint16).view(element.array_type)
+    return np.asarray(values, np.float64)
+
+
+def decode(codes: NDArray[Any], dtype: DType) -> Doubles:
     with _kernels.ieee_mode(), np.errstate(invalid="ignore"):
-        if element.bits <= 8:
-            return np.asarray(code_values(dtype).astype(np.float64)[codes])
-        return np.asarray(codes.view(element.array_type), np.float64)
+        if ELEMENTS[dtype].bits <= 16:
+            return np.asarray(_value_table(dtype).take(codes))
+        return np.asarray(codes.view(ELEMENTS[dtype].array_type), np.float64)
 
 
-def differing(golden: Output, actual: Output) -> Mask:
+def differing(golden: CodedArray, actual: CodedArray) -> Mask:
     """Mark the elements whose bits differ. Any NaN matches any other, since the chip promises no payload."""
-    different: Mask = golden.codes != actual.codes
+    different = np.asarray(golden.codes != actual.codes)
     if golden.scales is not None:
         return np.asarray(different | (golden.scales != actual.scales))
-    nan = np.isnan(golden[different].elements())
+    nan = np.isnan(golden[different].values())
     if nan.any():
-        different[different.copy()] = ~(nan & np.isnan(actual[different].elements()))
+        different[different.copy()] = ~(nan & np.isnan(actual[different].values()))
     return different
 
 
-def ulp_distance(golden: Output, actual: Output) -> Doubles:
+@np.errstate(invalid="ignore")
+def ulp_distance(golden: CodedArray, actual: CodedArray) -> Doubles:
     """Count the dtype's steps between the values; infinite where just one is NaN or either is a lone infinity.
 
     MX elements are measured on the grid of the larger of their two scales, rounding up.
@@ -77,28 +100,23 @@ def ulp_distance(golden: Output, actual: Output) -> Doubles:
     ours, theirs = golden.values(), actual.values()
     alike = (ours == theirs) | (np.isnan(ours) & np.isnan(theirs))
     finite = np.isfinite(ours) & np.isfinite(theirs)
-    with np.errstate(invalid="ignore"):
-        if golden.scales is not None and actual.scales is not None:
-            unit = decode(np.maximum(golden.scales, actual.scales), E8M0)
-            ours, theirs = ours / unit, theirs / unit
-        steps = np.ceil(np.abs(_position(ours, golden.dtype) - _position(theirs, golden.dtype)))
+    if golden.scales is not None and actual.scales is not None:
+        unit = decode(np.maximum(golden.scales, actual.scales), E8M0)
+        ours, theirs = ours / unit, theirs / unit
+    steps = np.ceil(np.abs(_position(golden, ours) - _position(actual, theirs)))
     return np.where(finite, steps, np.where(alike, 0.0, np.inf))
 
 
-def _position(values: Doubles, dtype: DType) -> Doubles:
-    """Number the dtype's values in rising order. A value between two of them gets a fraction."""
-    element = ELEMENTS[dtype]
-    if dtype in (HIF8, E8M0):
-        grid = np.unique(code_values(dtype).astype(np.float64))
-        return np.searchsorted(grid, values).astype(np.float64)
-    if dtype in WIDE_FLOATS:
-        info = ml_dtypes.finfo(element.array_type)  # type: ignore[no-untyped-call]
-        fraction_bits, min_exponent = int(info.nmant), int(info.minexp)
-    elif element.fraction_bits is not None and element.min_exponent is not None:
-        fraction_bits, min_exponent = element.fraction_bits, element.min_exponent
-    else:
+def _position(array: CodedArray, values: Doubles) -> Doubles:
+    """Number the dtype's values in rising order. An MX value between two of them gets a fraction."""
+    element = ELEMENTS[array.dtype]
+    if array.dtype in WIDE_FLOATS:
+        return np.asarray(np.copysign((array.codes & (2 ** (element.bits - 1) - 1)).astype(np.float64), values))
+    if array.dtype in (HIF8, E8M0):
+        return np.searchsorted(np.unique(_value_table(array.dtype)), values).astype(np.float64)
+    if element.fraction_bits is None or element.min_exponent is None:
         return values
-    magnitudes = np.abs(values)
-    exponents = np.frexp(np.maximum(magnitudes, 2.0**min_exponent))[1] - 1
-    steps = np.ldexp(magnitudes, fraction_bits - exponents) + (exponents - min_exponent) * 2.0**fraction_bits
+    magnitudes, fraction_bits, lowest = np.abs(values), element.fraction_bits, element.min_exponent
+    exponents = np.frexp(np.maximum(magnitudes, 2.0**lowest))[1] - 1
+    steps = np.ldexp(magnitudes, fraction_bits - exponents) + (exponents - lowest) * 2.0**fraction_bits
     return np.asarray(np.copysign(steps, values))

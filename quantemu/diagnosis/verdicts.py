@@ -1,14 +1,17 @@
 """The vendor's accuracy rules: those of ops-test-kit (TTK), of the CANN precision standard and of msprobe."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from quantemu.diagnosis.outputs import WIDE_FLOATS, Doubles, Mask, Output, decode, differing
+from quantemu.diagnosis.outputs import WIDE_FLOATS, CodedArray, Doubles, Mask, decode
 from quantemu.formats import BF16, E4M3, E5M2, E8M0, ELEMENTS, FP16, FP32, HIF8, INT4, INT8, DType
+from quantemu.io.errors import InputError
+
+TTK_VERSION = "ops-test-kit 36750932"  # the commit whose defaults `ttk` follows
 
 Outcome = Literal["pass", "warn", "fail"]
 
@@ -18,7 +21,7 @@ class Verdict(NamedTuple):
     detail: str  # the figures that decided it
 
 
-class Limits(NamedTuple):
+class DtypeLimits(NamedTuple):
     relative: float
     rtol: float
     atol: float
@@ -26,11 +29,11 @@ class Limits(NamedTuple):
 
 
 _LIMITS = {
-    FP16: Limits(2**-10, 2**-9, 2**-9, 0.1),
-    BF16: Limits(2**-7, 2**-6, 2**-6, 1),
-    FP32: Limits(2**-13, 2**-10, 2**-16, 0.01),
-    E4M3: Limits(2**-3, 2**-2, 2**-4, 4),
-    E5M2: Limits(2**-2, 2**-1, 2**-3, 8),
+    FP16: DtypeLimits(2**-10, 2**-9, 2**-9, 0.1),
+    BF16: DtypeLimits(2**-7, 2**-6, 2**-6, 1),
+    FP32: DtypeLimits(2**-13, 2**-10, 2**-16, 0.01),
+    E4M3: DtypeLimits(2**-3, 2**-2, 2**-4, 4),
+    E5M2: DtypeLimits(2**-2, 2**-1, 2**-3, 8),
 }
 _EPSILON = {FP16: 2**-10, BF16: 2**-8, FP32: 2**-23}
 # cross_check: the magnitude below which a value is small, and the error that counts there.
@@ -51,173 +54,178 @@ class Tolerances:
         for name in ("rtol", "ptol", "atol"):
             value = getattr(self, name)
             if value is not None and not 0 <= value < np.inf:
-                raise ValueError(f"{name} must be finite and not negative, but is {value}")
+                raise InputError(f"{name} must be finite and not negative, but is {value}")
         if self.level not in CROSS_CHECK_LEVELS:
-            raise ValueError(f"level must be one of {', '.join(CROSS_CHECK_LEVELS)}, but is {self.level!r}")
+            raise InputError(f"level must be one of {', '.join(CROSS_CHECK_LEVELS)}, but is {self.level!r}")
 
 
-@dataclass
-class Errors:
-    """What the rules are computed from. Equal elements add no error, so most figures need only the others.
+class ErrorStats:
+    """The counts, sums and maxima that the rules need, gathered a piece of an output at a time.
 
-    MX values are taken in units of the golden block's scale, which is what the FP8 limits are written for.
+    MX errors are taken in units of the golden block's scale, which is what the FP8 limits are written for.
     """
 
-    golden: Output
-    actual: Output
-    different: Mask
-    third: Output | None = None
-    tolerances: Tolerances = field(default_factory=Tolerances)
+    def __init__(self, dtype: DType, size: int, tolerances: Tolerances) -> None:
+        self.dtype, self.size, self.tolerances = dtype, max(size, 1), tolerances
+        default = 0.001 if dtype in (FP16, BF16) else 0.0001
+        self.rtol, self.ptol = (default if value is None else value for value in (tolerances.rtol, tolerances.ptol))
+        self.counts: dict[str, int] = defaultdict(int)
+        self.sums: dict[str, float] = defaultdict(float)
+        self.maxima: dict[str, float] = defaultdict(float)
+        self.third: ErrorStats | None = None  # of the result from other hardware
 
-    def __post_init__(self) -> None:
-        self.dtype, self.total = self.golden.dtype, max(self.different.size, 1)
-        self.wanted, self.got = self.golden[self.different], self.actual[self.different]
-        wanted, got = self.wanted.values(), self.got.values()
+    def add(self, golden: CodedArray, dump: CodedArray, different: Mask) -> None:
+        wanted, got = golden[different], dump[different]
+        # In int8, as the vendor has it: a pure sign flip differs by -128, whose absolute value wraps to -128 again.
+        far = np.abs(got.codes.astype(np.int8) - wanted.codes.astype(np.int8)) > 1
+        other_scale = np.not_equal(wanted.scales, got.scales)  # type: ignore[call-overload]
+        self._count(mismatches=different, far_codes=far | other_scale, other_scales=other_scale)
+        if dump.unrounded is None:  # equal elements add no error, so most figures need only the others
+            self._add_equal(golden[~different].values())
+            self._add_errors(wanted.values(), got.values(), wanted.scales)
+        else:  # the file is TTK's reference, and the emulator's result is held to it
+            unit = 1.0 if dump.scales is None else decode(dump.scales, E8M0)
+            self._add_errors(dump.unrounded.astype(np.float64) * unit, golden.values(), dump.scales)
+
+    def _count(self, **masks: Mask) -> None:
+        for name, mask in masks.items():
+            self.counts[name] += int(np.count_nonzero(mask))
+
+    def _add_equal(self, values: Doubles) -> None:
+        values = values[np.isfinite(values)]
+        self.counts["finite"] += values.size
+        self.sums["equal squares"] += np.square(values).sum()
+        self._count(large=np.abs(values) >= _SMALL.get(self.dtype, (0, 0))[0])
+
+    def _add_errors(self, wanted: Doubles, got: Doubles, scales: np.ndarray | None) -> None:
         finite = np.isfinite(wanted) & np.isfinite(got)
-        self.special = int(np.count_nonzero(~(finite | (wanted == got) | (np.isnan(wanted) & np.isnan(got)))))
-        self.finite_wanted, self.finite_got = wanted[finite], got[finite]
-        unit = 1.0 if self.wanted.scales is None else decode(self.wanted.scales[finite], E8M0)
-        self.size: Doubles = np.abs(self.finite_wanted) / unit
-        self.error: Doubles = np.abs(self.finite_got - self.finite_wanted) / unit
+        self._count(finite=finite, special=~(finite | (wanted == got) | (np.isnan(wanted) & np.isnan(got))))
+        wanted, got, unit = wanted[finite], got[finite], 1.0 if scales is None else decode(scales[finite], E8M0)
+        size, error = np.abs(wanted) / unit, np.abs(got - wanted) / unit
+        relative, atol = error / (size + 1e-7), 1e-8 if self.tolerances.atol is None else self.tolerances.atol
+        sums = {"golden squares": wanted * wanted, "dump squares": got * got, "products": wanted * got}
+        sums["relative"], maxima = relative, {"error": error, "relative": relative}
+        self._count(close=error > atol + self.rtol * size, quant=error > 1)
+        if limits := _LIMITS.get(self.dtype):
+            self._count(mix_tolerance=error > limits.atol + limits.rtol * size)
+        if self.dtype in WIDE_FLOATS:
+            (small, noticed), guarded = _SMALL[self.dtype], error / (size + _EPSILON[self.dtype])
+            self._count(**{f"1 in {parts}": guarded >= 1 / parts for parts in (100, 1000, 10000)})
+            large = size >= small
+            self._count(large=large, small_off=~large & (error > noticed))
+            sums["large relative"] = maxima["large relative"] = relative * large
+            sums["large squares"] = error * error * large
+        for name, values in sums.items():
+            self.sums[name] += values.sum()
+        for name, values in maxima.items():
+            self.maxima[name] = max(self.maxima[name], values.max(initial=0))
 
-    @cached_property
-    def equal_values(self) -> Doubles:
-        values = self.golden[~self.different].values()
-        return values[np.isfinite(values)]
-
-    @cached_property
-    def largest(self) -> float:
-        return float(self.error.max(initial=0))
-
-    @cached_property
-    def cosine(self) -> float:
-        shared = np.dot(self.equal_values, self.equal_values)
-        wanted, got = self.finite_wanted, self.finite_got
-        norms = np.sqrt(shared + np.dot(wanted, wanted)) * np.sqrt(shared + np.dot(got, got))
-        return float((shared + np.dot(wanted, got)) / norms) if norms else float(self.largest == 0)
-
-    def count(self, beyond: Mask) -> int:
+    def beyond(self, limit: str) -> int:
         """Count the elements beyond a limit, which a NaN or infinity mismatch always is."""
-        return int(np.count_nonzero(beyond)) + self.special
-
-    def misses(self, parts: int) -> int:
-        return self.count(self.error / (self.size + _EPSILON[self.dtype]) >= 1 / parts)
-
-    def meets_double(self, parts: int) -> bool:
-        """Tell whether fewer than one element in `parts` has a relative error of one in `parts` or more."""
-        return self.misses(parts) * parts < self.total
+        return self.counts[limit] + self.counts["special"]
 
     def share(self, count: int) -> str:
-        return f"{100 * count / self.total:.3g}%"
+        return f"{100 * count / self.size:.3g}%"
+
+    def cosine(self) -> float:
+        shared = self.sums["equal squares"]
+        norms = np.sqrt(shared + self.sums["golden squares"]) * np.sqrt(shared + self.sums["dump squares"])
+        return float((shared + self.sums["products"]) / norms) if norms else float(self.maxima["error"] == 0)
 
 
 def _verdict(passed: bool | np.bool_, detail: str) -> Verdict:
     return Verdict("pass" if passed else "fail", detail)
 
 
-def _unless_special(errors: Errors, passed: bool | np.bool_, detail: str) -> Verdict:
-    if errors.special:
-        return Verdict("fail", f"{errors.special} NaN or infinity mismatches")
-    return _verdict(passed, detail)
+def _unless_special(stats: ErrorStats, passed: bool | np.bool_, detail: str) -> Verdict:
+    special = stats.counts["special"]
+    return Verdict("fail", f"{special} NaN or infinity mismatches") if special else _verdict(passed, detail)
 
 
-def _binary(errors: Errors) -> Verdict:
-    count = errors.wanted.codes.size
-    return _verdict(count == 0, f"{count} differ")
+def _binary(stats: ErrorStats) -> Verdict:
+    return _verdict(not stats.counts["mismatches"], f"{stats.counts['mismatches']} differ")
 
 
-def _stat_rel_err(errors: Errors) -> Verdict:
-    limit = _LIMITS[errors.dtype].relative
-    relative = errors.error / (errors.size + 1e-7)
-    mere, mare = relative.sum() / max(relative.size + errors.equal_values.size, 1), relative.max(initial=0)
+def _stat_rel_err(stats: ErrorStats) -> Verdict:
+    limit = _LIMITS[stats.dtype].relative
+    mere, mare = stats.sums["relative"] / max(stats.counts["finite"], 1), stats.maxima["relative"]
     detail = f"MERE {mere:.3g} (limit {limit:.3g}), MARE {mare:.3g} (limit {10 * limit:.3g})"
-    return _unless_special(errors, mere < limit and mare < 10 * limit, detail)
+    return _unless_special(stats, mere < limit and mare < 10 * limit, detail)
 
 
-def _mix_tolerance(errors: Errors) -> Verdict:
-    limits = _LIMITS[errors.dtype]
-    count = errors.count(errors.error > limits.atol + limits.rtol * errors.size)
-    detail = f"{errors.share(count)} out (limit 1%), max error {errors.largest:.3g} (limit {limits.largest_error:g})"
-    return _unless_special(errors, count * 100 <= errors.total and errors.largest <= limits.largest_error, detail)
+def _mix_tolerance(stats: ErrorStats) -> Verdict:
+    count, largest, limit = stats.beyond("mix_tolerance"), stats.maxima["error"], _LIMITS[stats.dtype].largest_error
+    detail = f"{stats.share(count)} out (limit 1%), max error {largest:.3g} (limit {limit:g})"
+    return _unless_special(stats, count * 100 <= stats.size and largest <= limit, detail)
 
 
-def _close(errors: Errors) -> Verdict:
-    default = 0.001 if errors.dtype in (FP16, BF16) else 0.0001
-    given = errors.tolerances
-    rtol, ptol = (default if value is None else value for value in (given.rtol, given.ptol))
-    atol = 1e-8 if given.atol is None else given.atol
-    count = errors.count(errors.error > atol + rtol * errors.size)
-    return _verdict(count / errors.total <= ptol, f"{errors.share(count)} beyond rtol {rtol:g} (limit {100 * ptol:g}%)")
+def _close(stats: ErrorStats) -> Verdict:
+    count = stats.beyond("close")
+    detail = f"{stats.share(count)} beyond rtol {stats.rtol:g} (limit {100 * stats.ptol:g}%)"
+    return _verdict(count / stats.size <= stats.ptol, detail)
 
 
-def _cosine(errors: Errors) -> Verdict:
-    return _unless_special(errors, 1 - errors.cosine <= 0.01, f"similarity {errors.cosine:.6f} (limit 0.99)")
+def _cosine(stats: ErrorStats) -> Verdict:
+    return _unless_special(stats, 1 - stats.cosine() <= 0.01, f"similarity {stats.cosine():.6f} (limit 0.99)")
 
 
-def _requant(errors: Errors) -> Verdict:
-    # In int8, as the vendor has it: a pure sign flip differs by -128, whose absolute value wraps to -128 again.
-    far = np.abs(errors.got.codes.view(np.int8) - errors.wanted.codes.view(np.int8)) > 1
-    if errors.wanted.scales is not None:
-        far |= errors.wanted.scales != errors.got.scales
-    count = int(np.count_nonzero(far))
-    return _verdict(count * 1000 <= errors.total, f"{errors.share(count)} over one code apart (limit 0.1%)")
+def _requant(stats: ErrorStats) -> Verdict:
+    count = stats.counts["far_codes"]
+    return _verdict(count * 1000 <= stats.size, f"{stats.share(count)} over one code apart (limit 0.1%)")
 
 
-def _quant(errors: Errors) -> Verdict:
-    count, ptol = errors.count(errors.error > 1), errors.tolerances.ptol or 0
-    return _verdict(count / errors.total <= ptol, f"{errors.share(count)} over 1 apart (limit {100 * ptol:g}%)")
+def _quant(stats: ErrorStats) -> Verdict:
+    count, ptol = stats.beyond("quant"), stats.tolerances.ptol or 0
+    return _verdict(count / stats.size <= ptol, f"{stats.share(count)} over 1 apart (limit {100 * ptol:g}%)")
 
 
-def _cross_check(errors: Errors) -> Verdict:
-    assert errors.third is not None
-    small, noticed = _SMALL[errors.dtype]
-    large_count = max(np.count_nonzero(np.abs(errors.golden.values()) >= small), 1)
+def _cross_check(stats: ErrorStats) -> Verdict:
+    assert stats.third is not None
 
-    def figures(of: Errors) -> tuple[Doubles, int]:
-        large = of.size >= small
-        error = of.error[large]
-        relative = error / (of.size[large] + 1e-7)
-        measures = [relative.max(initial=0), relative.sum() / large_count, np.sqrt(np.dot(error, error) / large_count)]
-        return np.array(measures), int(np.count_nonzero(of.error[~large] > noticed))
+    def figures(of: ErrorStats) -> Doubles:
+        count = max(of.counts["large"], 1)
+        mean, mean_square = of.sums["large relative"] / count, of.sums["large squares"] / count
+        return np.array([of.maxima["large relative"], mean, np.sqrt(mean_square)])
 
-    ours, our_count = figures(errors)
-    theirs, their_count = figures(Errors(errors.golden, errors.third, differing(errors.golden, errors.third)))
-    ratios, limits = ours / np.maximum(theirs, small), CROSS_CHECK_LEVELS[errors.tolerances.level]
-    allowed = 2 * max(their_count, 1)
+    ratios = figures(stats) / np.maximum(figures(stats.third), _SMALL[stats.dtype][0])
+    limits = CROSS_CHECK_LEVELS[stats.tolerances.level]
+    count, allowed = stats.counts["small_off"], 2 * max(stats.third.counts["small_off"], 1)
     named = zip(("MARE", "MERE", "RMSE"), ratios, limits, strict=True)
     detail = ", ".join(f"{name} ratio {ratio:.3g} (limit {limit:g})" for name, ratio, limit in named)
-    detail += f", {our_count} small values off (limit {allowed})"
-    return _unless_special(errors, (ratios <= limits).all() and our_count <= allowed, detail)
+    detail += f", {count} small values off (limit {allowed})"
+    return _unless_special(stats, (ratios <= limits).all() and count <= allowed, detail)
 
 
-def _double_thousandth(errors: Errors) -> Verdict:
-    return _verdict(errors.meets_double(1000), f"{errors.share(errors.misses(1000))} off by 0.1% (limit 0.1%)")
+def _double(stats: ErrorStats, parts: int = 1000) -> Verdict:
+    """Pass if fewer than one element in `parts` has a relative error of one in `parts` or more."""
+    count = stats.beyond(f"1 in {parts}")
+    return _verdict(
+        count * parts < stats.size, f"{stats.share(count)} off by {100 / parts:g}% (limit {100 / parts:g}%)"
+    )
 
 
-def _msprobe(errors: Errors) -> Verdict:
-    if errors.cosine < 0.99:
-        return Verdict("fail", f"similarity {errors.cosine:.6f} (limit 0.99)")
-    if errors.largest < 0.001 and not errors.special:
-        return Verdict("pass", f"max error {errors.largest:.3g} (limit 0.001)")
-    needed = 1000 if errors.dtype is FP32 else 100
-    stages: tuple[tuple[int, Outcome], ...] = ((needed, "fail"), (10 * needed, "warn"))
-    for parts, outcome in stages:
-        detail = f"{errors.share(errors.misses(parts))} off by {100 / parts:g}% (limit {100 / parts:g}%)"
-        if not errors.meets_double(parts):
-            return Verdict(outcome, detail)
-    return Verdict("pass", detail)
+def _msprobe(stats: ErrorStats) -> Verdict:
+    if stats.cosine() < 0.99:
+        return Verdict("fail", f"similarity {stats.cosine():.6f} (limit 0.99)")
+    if stats.maxima["error"] < 0.001 and not stats.counts["special"]:
+        return Verdict("pass", f"max error {stats.maxima['error']:.3g} (limit 0.001)")
+    parts = 1000 if stats.dtype is FP32 else 100
+    needed, wished = _double(stats, parts), _double(stats, 10 * parts)
+    if needed.outcome == "fail":
+        return needed
+    return wished if wished.outcome == "pass" else Verdict("warn", wished.detail)
 
 
-def _ttk(errors: Errors) -> Verdict:
+def _ttk(stats: ErrorStats) -> Verdict:
     """TTK's default rule for the dtype. It takes MX scales as a tensor of their own, which must be equal."""
-    if errors.wanted.scales is not None and (errors.wanted.scales != errors.got.scales).any():
-        return Verdict("fail", "binary on the scale bytes")
-    name = "mix_tolerance" if errors.dtype in _LIMITS else "requant" if errors.dtype is HIF8 else "binary"
-    return Verdict(RULES[name].judge(errors).outcome, f"as {name}")
+    if stats.counts["other_scales"]:
+        return Verdict("fail", f"binary on the scale bytes, as in {TTK_VERSION}")
+    name = "mix_tolerance" if stats.dtype in _LIMITS else "requant" if stats.dtype is HIF8 else "binary"
+    return Verdict(RULES[name].judge(stats).outcome, f"{name}, as in {TTK_VERSION}")
 
 
 class Rule(NamedTuple):
-    judge: Callable[[Errors], Verdict]
+    judge: Callable[[ErrorStats], Verdict]
     dtypes: tuple[DType, ...] = tuple(ELEMENTS)
 
 
@@ -230,7 +238,7 @@ RULES = {
     "cosine": Rule(_cosine),
     "requant": Rule(_requant, (E4M3, E5M2, HIF8)),
     "quant": Rule(_quant, (INT8, INT4)),
-    "double_thousandth": Rule(_double_thousandth, WIDE_FLOATS),
+    "double_thousandth": Rule(_double, WIDE_FLOATS),
     "msprobe": Rule(_msprobe, WIDE_FLOATS),
     "cross_check": Rule(_cross_check, WIDE_FLOATS),
 }
@@ -239,14 +247,14 @@ ALIASES = {"bits": "binary", "mixed": "mix_tolerance"}
 
 def rule_name(name: str) -> str:
     if ALIASES.get(name, name) not in RULES:
-        raise ValueError(f"verdict must be one of {', '.join([*ALIASES, *RULES])}, but is {name!r}")
+        raise InputError(f"verdict must be one of {', '.join([*ALIASES, *RULES])}, but is {name!r}")
     return ALIASES.get(name, name)
 
 
-def judge(errors: Errors) -> dict[str, Verdict]:
+def judge(stats: ErrorStats) -> dict[str, Verdict]:
     """Apply every rule that is defined for the output's dtype. cross_check also needs a third result."""
     return {
-        name: rule.judge(errors)
+        name: rule.judge(stats)
         for name, rule in RULES.items()
-        if errors.dtype in rule.dtypes and (name != "cross_check" or errors.third is not None)
+        if stats.dtype in rule.dtypes and (name != "cross_check" or stats.third is not None)
     }

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from quantemu import _kernels
 from quantemu.errors import QuantemuWarning
 from quantemu.formats import ELEMENTS, FP32, DType
-from quantemu.jobs import Bytes, Floats, Job
+from quantemu.jobs import Bytes, ExtremesJob, Floats, Job
 from quantemu.layouts import Shape, unpack_nibbles
 from quantemu.tensor import OutputBuffer, Tensor, TensorDesc
 from quantemu.tensor.data import LARGEST_SIZE
@@ -165,7 +165,10 @@ class Plan:
             buffer.flush()
 
     def jobs(self, outputs: list[Array] | None = None, **what_if: Any) -> Iterator[Job]:
-        """Yield each job, and run it when the next is asked for. They write as `compute` does; `what_if` is Run's."""
+        """Yield the jobs, which would write as `compute` does. `what_if` is Run's.
+
+        Only an ExtremesJob is run, when the next job is asked for, since that one's scales follow from it.
+        """
         if self.checked.schedule.jobs is no_jobs:
             return
         run = Run(self._inputs(), dict(zip(self.results, outputs or self.allocate(), strict=True)), **what_if)
@@ -175,7 +178,8 @@ class Plan:
         while job is not None:
             yield job
             with exact_arithmetic():
-                _kernels.run_job(job)
+                if isinstance(job, ExtremesJob):
+                    _kernels.run_job(job)
                 job = next(jobs, None)
 
     def _inputs(self) -> dict[str, Any]:

@@ -283,7 +283,7 @@ def test_one_ulp_in_a_quantizers_divide_is_excused_and_no_more(ulps, rng):
     dump = [np.rint(quotients).astype(np.int8).reshape(64, 512), scale]
     comparison = compare(case, dump)
     assert all(output.mismatches for output in comparison.outputs.values())
-    assert [(cause.name, cause.complete) for cause in comparison.causes] == [(LAST_BIT, ulps == 1)]
+    assert (comparison.causes[0].name, comparison.explained) == (LAST_BIT, ulps == 1)
 
 
 def test_one_ulp_in_the_reciprocal_of_ascend910b(rng):

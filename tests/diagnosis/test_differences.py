@@ -6,7 +6,7 @@ import pytest
 
 from quantemu.diagnosis.differences import Span, measure
 from quantemu.diagnosis.mismatch_map import draw, png
-from quantemu.diagnosis.outputs import Output, decode, ulp_distance
+from quantemu.diagnosis.outputs import CodedArray, decode, ulp_distance
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, E8M0, ELEMENTS, FP16, FP32, HIF8, INT4, INT8
 
 
@@ -15,7 +15,7 @@ def test_every_value_is_one_ulp_from_the_next(dtype):
     bits = ELEMENTS[dtype].bits
     codes = np.arange(2**bits, dtype=np.uint16 if bits == 16 else np.uint8)
     codes = codes[np.isfinite(decode(codes, dtype))]
-    rising = Output("out", dtype, codes[np.unique(decode(codes, dtype), return_index=True)[1]])
+    rising = CodedArray("out", dtype, codes[np.unique(decode(codes, dtype), return_index=True)[1]])
     assert (ulp_distance(rising[:-1], rising[1:]) == 1).all()
     assert ulp_distance(rising[:1], rising[-1:]) == rising.codes.size - 1
 
@@ -27,7 +27,9 @@ def test_histogram_and_worst_elements():
     dump[0, 0, :2] = -0.0, -np.nan
     dump[1, 2, 3] = np.inf
     dump.view(np.uint32)[1, 0, 1:3] += np.uint32([1, 300])
-    found = measure(Output("out", FP32, golden.view(np.uint32)), Output("out", FP32, dump.view(np.uint32)), worst=3)
+    found = measure(
+        CodedArray("out", FP32, golden.view(np.uint32)), CodedArray("out", FP32, dump.view(np.uint32)), worst=3
+    )
     assert {label: count for label, count in found.histogram.items() if count} == {
         "0": 1,
         "1": 1,
@@ -41,8 +43,8 @@ def test_histogram_and_worst_elements():
 
 
 def test_mx_distance_takes_element_and_scale_together():
-    golden = Output("y", E4M3, np.uint8([0x40, 0x7E, 0x40, 0, 0x40]), np.uint8([127, 127, 127, 255, 127]))
-    dump = Output("y", E4M3, np.uint8([0x38, 0x77, 0x40, 0, 0]), np.uint8([128, 128, 128, 255, 255]))
+    golden = CodedArray("y", E4M3, np.uint8([0x40, 0x7E, 0x40, 0, 0x40]), np.uint8([127, 127, 127, 255, 127]))
+    dump = CodedArray("y", E4M3, np.uint8([0x38, 0x77, 0x40, 0, 0]), np.uint8([128, 128, 128, 255, 255]))
     assert ulp_distance(golden, dump).tolist() == [0, 1, 8, 0, np.inf]
 
 
@@ -51,7 +53,7 @@ def test_map_colours_the_fault_and_nothing_else(fault):
     golden = np.full((2000, 2048), 0x3C00, np.uint16)
     dump = golden.copy()
     dump[fault] += 1
-    found = measure(Output("out", FP16, golden), Output("out", FP16, dump))
+    found = measure(CodedArray("out", FP16, golden), CodedArray("out", FP16, dump))
     figure = draw([found])
     figure.draw_without_rendering()
     pixels = matplotlib.image.imread(io.BytesIO(png([found])))[::-1, :, :3]

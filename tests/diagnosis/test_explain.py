@@ -6,8 +6,8 @@ import pytest
 
 from quantemu.cases import MODES, Case, CaseError, CaseTensor, new_case
 from quantemu.diagnosis import explain
+from quantemu.diagnosis.pipeline import Pipeline
 from quantemu.diagnosis.probes.inputs import Column, Terms, cube_probe, integer_probe, scale_order_probe
-from quantemu.diagnosis.tensors import logical_outputs
 from quantemu.formats import INT8
 
 A2, A5 = "Ascend910B", "Ascend950"
@@ -33,7 +33,7 @@ def steps(case, *at):
 @pytest.mark.parametrize(("mode", "soc", "choices"), TRACED)
 def test_the_way_ends_in_the_kernels_bits(mode, soc, choices, rng):
     case = new_case(mode, soc=soc, **choices)
-    golden = logical_outputs(case, case.run())[0]
+    golden = Pipeline.of(case).read(case.run())[0]
     for at in (tuple(rng.integers(golden.codes.shape)), tuple(length - 1 for length in golden.codes.shape)):
         explanation = explain(case, at)
         assert int(explanation.stages[-1].hex, 16) == golden.codes[at]

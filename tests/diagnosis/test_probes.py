@@ -32,7 +32,7 @@ def results(folder):
 
 
 def test_every_experiment_has_a_question():
-    assert {question.experiment for question in QUESTIONS.values()} == set(range(1, 13))
+    assert {question.experiment for question in QUESTIONS.values()} == set(range(1, 14))
 
 
 @pytest.mark.parametrize("soc", [A2, A5])
@@ -162,9 +162,9 @@ def test_the_device_script_stands_alone(played):
     ("file", "content", "message"),
     [
         ("probes.json", "{", "not valid JSON"),
-        ("probes.json", {"format": 2}, "format must be 1, got 2"),
-        ("probes.json", {"format": 1, "soc": A2, "probes": 3}, "not a manifest"),
-        ("probes.json", {"format": 1, "soc": A2, "probes": []}, "lists no probes"),
+        ("probes.json", {"format": 2}, "it has format 2, but this release reads up to 1"),
+        ("probes.json", {"format": 1, "soc": A2, "probes": 3}, "probes: must be a valid list, got 3"),
+        ("probes.json", {"format": 1, "soc": A2, "probes": []}, "probes: List should have at least 1"),
         ("probes.json", {"format": 1, "soc": A2, "probes": [{"question": "req8.clamp", "cells": [[0, 99]]}]}, "cells"),
         ("results/run.json", {"format": 1, "device": {"chip": "Ascend950PR"}}, "but ran on Ascend950PR"),
         ("results/req8.clamp.out.bin", "short", "1024"),

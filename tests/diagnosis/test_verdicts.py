@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from quantemu.diagnosis.differences import measure
-from quantemu.diagnosis.outputs import Output, as_codes
+from quantemu.diagnosis.outputs import CodedArray, as_codes
 from quantemu.diagnosis.verdicts import Tolerances, rule_name
 from quantemu.formats import BF16, E2M1, E4M3, E5M2, ELEMENTS, FP16, FP32, HIF8, INT8, INT32
 
@@ -13,7 +13,7 @@ from quantemu.formats import BF16, E2M1, E4M3, E5M2, ELEMENTS, FP16, FP32, HIF8,
 def output(dtype, base, changed=0, to=0, size=10000):
     values = np.full(size, base, np.float64)
     values[:changed] = to
-    return Output("out", dtype, as_codes(values.astype(ELEMENTS[dtype].array_type)))
+    return CodedArray("out", dtype, as_codes(values.astype(ELEMENTS[dtype].array_type)))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,9 @@ def test_tolerances_replace_the_defaults():
 
 def test_mx_tolerances_see_element_times_scale():
     def mx(value, scale):
-        return Output("y", E4M3, as_codes(np.full(32, value, ml_dtypes.float8_e4m3fn)), np.full(32, scale, np.uint8))
+        return CodedArray(
+            "y", E4M3, as_codes(np.full(32, value, ml_dtypes.float8_e4m3fn)), np.full(32, scale, np.uint8)
+        )
 
     same_values = measure(mx(4, 120), mx(2, 121)).verdicts
     assert [same_values[name].outcome for name in ("mix_tolerance", "ttk", "binary")] == ["pass", "fail", "fail"]

@@ -1,6 +1,6 @@
 """Run quantemu's probes on an Ascend device: `python run_on_device.py`.
 
-It needs torch and torch_npu, and cann_ops_transformer for the grouped operator, but not quantemu. It reads
+It needs torch and torch_npu, and cann_ops_transformer for the GELU operator, but not quantemu. It reads
 probes.json beside it and writes results/. Bring the folder back and run `quantemu probe --check` on it.
 """
 
@@ -70,6 +70,20 @@ def grouped(probe: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str
     return {"y": y, "yScale": y_scale}
 
 
+def dynamic_quant(probe: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    y, scale = torch_npu.npu_dynamic_quant(
+        tensors["x"], smooth_scales=tensors.get("smoothScalesOptional"), group_index=tensors.get("groupIndexOptional")
+    )
+    return {"yOut": y, "scaleOut": scale}
+
+
+CALLS = {
+    "aclnnQuantMatmulV5": matmul,
+    "aclnnGroupedMatmulActivationQuantWeightNz": grouped,
+    "aclnnDynamicQuantV2": dynamic_quant,
+}
+
+
 def describe(device: str) -> dict[str, str]:
     """Record what ran the probes. Releases of torch_npu differ in what they will tell."""
     queries = {
@@ -101,7 +115,7 @@ def main() -> int:
     results.mkdir(exist_ok=True)
     errors = {}
     for probe in json.loads((FOLDER / "probes.json").read_text(encoding="utf-8-sig"))["probes"]:
-        name, call = probe["question"], matmul if "x1" in probe["inputs"] else grouped
+        name, call = probe["question"], CALLS[probe["operator"]]
         try:
             tensors = {key: load(entry, arguments.device) for key, entry in probe["inputs"].items()}
             outputs = {key: tensor.contiguous().view(torch.uint8).cpu() for key, tensor in call(probe, tensors).items()}

@@ -12,12 +12,14 @@ from quantemu import _kernels
 from quantemu.cases import Case, CaseTensor
 from quantemu.cases.elements import exact_codes
 from quantemu.chips import ASCEND_950
-from quantemu.diagnosis.nudges import NUDGES, nudged_gelu
-from quantemu.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP32, HIF8, INT32, DType
+from quantemu.diagnosis.causes.last_bit import ULP_ERRORS, erring_math
+from quantemu.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP32, HIF8, INT8, INT32, DType
 from quantemu.jobs import MX_BLOCK, Floats, MxRule, Quantize, ScaleRule
 from quantemu.layouts import pack_group_size, pair_mx_scales
 from quantemu.ops.scale_words import build_scale_words
+from quantemu.reference.activations import gelu
 from quantemu.reference.mx import quantize_blocks
+from quantemu.reference.trace import ignore
 
 SIZE = 32  # rows and columns. With fewer than two, a scale's length would choose another formula.
 OPERANDS = {"mx": E5M2, "mxfp4": E2M1, "fp8": E5M2, "hif8": HIF8}
@@ -29,7 +31,7 @@ _tensor = CaseTensor.from_array
 
 class Probe(NamedTuple):
     case: Case
-    cells: list[tuple[int, int]]  # the elements of its first output that answer the question
+    cells: list[tuple[int, int]]  # the elements that answer the question
 
 
 class Terms(NamedTuple):
@@ -111,6 +113,21 @@ def scale_order_probe(soc: str, m: int) -> Probe:
     return Probe(case, [(row, column) for row in range(m) for column in (0, 255)])
 
 
+def divide_probe(soc: str, grouped: bool = False) -> Probe:
+    """Quantize [a, a / 2] for every float16 a from 1 to below 2, so that the last bit of a quotient decides a tie.
+
+    With a group index, Ascend910B's scale is 1 / (127 / a), which shows the quotients themselves.
+    """
+    x = np.zeros((1024, SIZE), np.float16)
+    x[:, :2] = np.outer(1 + np.arange(len(x)) / len(x), [1, 0.5])
+    inputs = {"x": _tensor(x)}
+    if grouped:
+        inputs["smoothScalesOptional"] = _tensor(np.ones((1, SIZE), np.float16))
+        inputs["groupIndexOptional"] = _tensor(np.array([len(x)], np.int32))
+    outputs = {"yOut": CaseTensor.empty(INT8, x.shape), "scaleOut": CaseTensor.empty(FP32, (len(x),))}
+    return Probe(Case("aclnnDynamicQuantV2", soc, inputs, outputs), [(i, 0 if grouped else 1) for i in range(len(x))])
+
+
 def gelu_probe(sums: Floats) -> Probe:
     """Make sum i the only non-zero one of MX group i of row 0, so that it sets its own scale.
 
@@ -137,7 +154,7 @@ def gelu_probe(sums: Floats) -> Probe:
 
 def _gelu_bytes(bits: NDArray[Any], exp_ulps: int = 0, divide_ulps: int = 0) -> NDArray[Any]:
     """Return the scale byte and E4M3 code, as one number, that each sum gets in a group of its own."""
-    values = nudged_gelu(bits.astype(np.uint32).view(np.float32), exp_ulps, divide_ulps)
+    values = gelu(bits.astype(np.uint32).view(np.float32), ignore, *erring_math(iter((exp_ulps, divide_ulps))))
     codes, scales = quantize_blocks(values, 1, MxRule(ScaleRule.FLOOR), Quantize(E4M3))
     return scales.astype(np.int64) << 8 | codes
 
@@ -152,5 +169,5 @@ def sensitive_sums() -> Floats:
         for step in 2 ** np.arange(13, -1, -1):
             low = np.where(_gelu_bytes(low + step) == _gelu_bytes(low), low + step, low)
         near = (low[:, None] + np.arange(-2, 4)).ravel()
-        moves = np.any([_gelu_bytes(near, e, q) != _gelu_bytes(near) for e in NUDGES for q in NUDGES], axis=0)
+        moves = np.any([_gelu_bytes(near, e, q) != _gelu_bytes(near) for e in ULP_ERRORS for q in ULP_ERRORS], axis=0)
     return np.concatenate([near[moves], low[::8] - 64, low[::8] + 64]).astype(np.uint32).view(np.float32)
