@@ -15,7 +15,7 @@ from quantemu.api.quantizers import (
     quantize,
 )
 from quantemu.api.scale_words import trans_quant_param
-from quantemu.api.swiglu import dequant_swiglu_quant, grouped_matmul_swiglu_quant
+from quantemu.api.swiglu import dequant_swiglu_quant, grouped_matmul_swiglu_quant, swiglu
 from quantemu.chips import SocNotChosenError, get_options, get_soc, set_soc, soc
 from quantemu.errors import AclnnError, QuantemuWarning, Status
 from quantemu.formats import DType
@@ -59,6 +59,7 @@ __all__ = [
     "set_num_threads",
     "set_soc",
     "soc",
+    "swiglu",
     "to_nz",
     "trans_quant_param",
     "unpack_fp4",

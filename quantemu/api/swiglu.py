@@ -21,6 +21,7 @@ from quantemu.ops.quant_matmul.arithmetic import a8w4
 from quantemu.ops.swiglu.dequant import DEQUANT_SWIGLU_QUANT
 from quantemu.ops.swiglu.grouped import GROUPED_SWIGLU, GROUPED_SWIGLU_NZ, with_limit
 from quantemu.ops.swiglu.grouped_modes import A8W4, A8W8, A8W8_V1, MX, PER_CHANNEL, PER_GROUP, V2_MODES
+from quantemu.ops.swiglu.plain import SWIGLU
 from quantemu.tensor import NzWeight, Tensor, as_dtype, as_int, pending_nz, required
 
 Array = NDArray[Any]
@@ -28,6 +29,11 @@ Array = NDArray[Any]
 
 def _floats(value: ArrayLike | None, name: str) -> Tensor | None:
     return None if value is None else input_tensor(numbers_as(value, name, FP32), name)
+
+
+def swiglu(x: Array, axis: int = -1) -> Array:
+    """Cut x in two along `axis`, and return SiLU of the first half times the second, as aclnnSwiGlu does."""
+    return computed(SWIGLU, x=input_tensor(x, "x"), dim=axis)[0]
 
 
 def dequant_swiglu_quant(

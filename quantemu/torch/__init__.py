@@ -35,6 +35,7 @@ from quantemu.torch.quantizers import (
     npu_dynamic_quant_asymmetric,
     npu_quantize,
 )
+from quantemu.torch.swiglu import npu_swiglu
 
 __version__ = f"{torch.__version__.partition('+')[0]}+quantemu"  # torch_npu's releases follow torch's
 _C = SimpleNamespace(_npu_getOption={"ALLOW_INTERNAL_FORMAT": b"enable"}.get)  # the vendor's tests ask it
@@ -67,6 +68,7 @@ __all__ = [
     "npu_format_cast_",
     "npu_quant_matmul",
     "npu_quantize",
+    "npu_swiglu",
     "npu_trans_quant_param",
     "quant_matmul_call",
     "uninstall",
