@@ -167,7 +167,7 @@ class Step(NamedTuple):
     op: Op
     values: NDArray[Any] = np.broadcast_to(np.float32(0), ())  # float32 (P, ceil(m / tile[0]), ceil(n / tile[1]))
     factor: Floats | None = None  # (P, m, 1)
-    tile: tuple[int, int] = (1, 1)  # rows and columns that share a value; columns are 1 or a multiple of 64
+    tile: tuple[int, int] = (1, 1)  # rows and columns that share a value
     role: Role = Role.CONSTANT
     fixpipe: bool = False  # Fixpipe does it, with a value cut to 10 fraction bits, and not the vector unit
     steps: tuple["Step", ...] = ()  # GATE's; none of them is a GATE
@@ -193,6 +193,7 @@ class CastFloat(NamedTuple):
     dtype: DType
     nan_to_zero: bool = False
     saturate: bool = False  # infinity becomes the largest finite value
+    keep_nan: bool = False  # for float32 in a ConvertJob: store every value as it is, a NaN's sign too
 
 
 class Quantize(NamedTuple):
@@ -295,6 +296,7 @@ class ConvertJob(NamedTuple):
     store: CastFloat | Quantize | MxQuantize | RowQuantize
     out: NDArray[Any]  # (P, m, n); with `row_ends`, (1, m, n)
     row_ends: NDArray[np.int64] | None = None  # as in MatmulJob
+    dtype: DType | None = None  # if given, x holds its codes, one to a byte; 4-bit ones in the low nibble
 
 
 class ExtremesJob(NamedTuple):

@@ -1,11 +1,13 @@
 """How elements are arranged in memory: strides, FRACTAL_NZ, 4-bit packing and MX scale pairs."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from quantemu._kernels import copy_elements
 from quantemu.formats import E2M1, ELEMENTS, FP32, DType, Format
 
 Shape = tuple[int, ...]
@@ -61,49 +63,63 @@ def nz_shape(shape: Sequence[int], c0: int) -> Shape:
     return (*batch, ceil_div(columns, c0), ceil_div(rows, NZ_ROWS), NZ_ROWS, c0)
 
 
-def _bit_patterns(array: NDArray[Any]) -> NDArray[Any]:
-    # NumPy copies its own integers many times faster than ml_dtypes' types.
-    return array.view(f"u{array.itemsize}")
+def _as_matrices(array: NDArray[Any]) -> NDArray[Any]:
+    *batch, rows, columns = (1, *array.shape)
+    return array.reshape(prod(batch), rows, columns)
 
 
-def nd_to_nz(matrices: NDArray[Any], c0: int) -> NDArray[Any]:
-    """Rearrange (..., rows, columns) into a new FRACTAL_NZ array, padded with zero bits."""
-    *batch, rows, columns = matrices.shape
-    source = _bit_patterns(matrices)
-    shape = nz_shape(matrices.shape, c0)
-    strips = np.zeros((*batch, shape[-4], shape[-3] * NZ_ROWS, c0), source.dtype)
-    whole, rest = divmod(columns, c0)
-    strips[..., :whole, :rows, :] = source[..., : whole * c0].reshape(*batch, rows, whole, c0).swapaxes(-2, -3)
-    if rest:
-        strips[..., whole, :rows, :rest] = source[..., whole * c0 :]
-    return strips.reshape(shape).view(matrices.dtype)
+def nd_to_nz(matrices: NDArray[Any], c0: int, pack: bool = False) -> NDArray[Any]:
+    """Rearrange (..., rows, columns) into a new FRACTAL_NZ array, padded with zero bits.
+
+    With `pack`, one-byte elements become 4-bit codes, as in `pack_nibbles`, which halves the last axis.
+    """
+    if pack and (matrices.shape[-1] | c0) % 2:
+        return pack_nibbles(nd_to_nz(matrices, c0))
+    source, (*batch, strip_count, fractals, _, _) = _as_matrices(matrices), nz_shape(matrices.shape, c0)
+    problems, rows, columns = source.shape
+    strips = np.empty((problems, strip_count, fractals * NZ_ROWS, c0 >> pack), np.uint8 if pack else source.dtype)
+    patterns = strips.view(f"u{strips.itemsize}")
+    patterns[:, :, rows:] = 0
+    patterns[:, columns // c0 :] = 0
+    copy_elements(source, strips, out_packed=pack)
+    return strips.reshape(*batch, strip_count, fractals, NZ_ROWS, c0 >> pack)
 
 
-def nz_to_nd(storage: NDArray[Any], rows: int, columns: int) -> NDArray[Any]:
-    """Rearrange a FRACTAL_NZ array into new (..., rows, columns) matrices, without the padding."""
-    *batch, strip_count, fractals, _, c0 = storage.shape
-    strips = _bit_patterns(storage).reshape(*batch, strip_count, fractals * NZ_ROWS, c0)[..., :rows, :]
-    matrices = np.empty((*batch, rows, columns), strips.dtype)
-    whole, rest = divmod(columns, c0)
-    matrices[..., : whole * c0].reshape(*batch, rows, whole, c0)[...] = strips[..., :whole, :, :].swapaxes(-2, -3)
-    if rest:
-        matrices[..., whole * c0 :] = strips[..., whole, :, :rest]
-    return matrices.view(storage.dtype)
+def nz_to_nd(storage: NDArray[Any], rows: int, columns: int, unpack: bool = False) -> NDArray[Any]:
+    """Undo `nd_to_nz`: return new (..., rows, columns) matrices, without the padding."""
+    if unpack and columns % 2:
+        return nz_to_nd(unpack_nibbles(storage).view(storage.dtype), rows, columns)
+    *batch, strip_count, fractals, _, width = storage.shape
+    matrices = np.empty((*batch, rows, columns), storage.dtype)
+    strips = storage.reshape(prod(batch), strip_count, fractals * NZ_ROWS, width)
+    copy_elements(strips, _as_matrices(matrices), x_packed=unpack)
+    return matrices
+
+
+def _copied(array: NDArray[Any], length: int, dtype: Any, **packing: bool) -> NDArray[Any]:
+    """Return a C-contiguous copy whose last axis has `length` elements."""
+    copy = np.empty((*array.shape[:-1], length), dtype)
+    if array.flags.c_contiguous:  # short rows would be slow
+        copy_elements(array.reshape(1, 1, -1), copy.reshape(1, 1, -1), **packing)
+    else:
+        copy_elements(_as_matrices(array), _as_matrices(copy), **packing)
+    return copy
 
 
 def pack_nibbles(codes: NDArray[Any]) -> NDArray[np.uint8]:
-    """Pack the low four bits of one-byte elements two to a byte, low nibble first. The last axis must be even."""
-    pairs: NDArray[np.uint16] = np.ascontiguousarray(codes.view(np.uint8)).view("<u2") & np.uint16(0x0F0F)
-    pairs |= pairs >> 4
-    return pairs.astype(np.uint8)
+    """Pack the low four bits of integers or 4-bit codes two to a byte, low nibble first. The last axis must be even."""
+    if codes.shape[-1] % 2:
+        raise ValueError(f"4-bit codes are packed in pairs, so the last axis must be even, got shape {codes.shape}")
+    if codes.itemsize > 1:
+        codes = codes.astype(np.uint8)
+    return _copied(codes, codes.shape[-1] // 2, np.uint8, out_packed=True)
 
 
-def unpack_nibbles(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Return the codes, 0 to 15, that `pack_nibbles` put into these bytes."""
-    pairs = packed.astype("<u2", order="C")
-    pairs |= pairs << 4
-    pairs &= np.uint16(0x0F0F)
-    return pairs.view(np.uint8)
+def unpack_nibbles(packed: NDArray[Any]) -> NDArray[np.uint8]:
+    """Return the codes, 0 to 15, in the bytes of an array, as `pack_nibbles` put them there."""
+    if packed.itemsize > 1 and not packed.flags.c_contiguous:
+        packed = _copied(packed, packed.shape[-1], packed.dtype)
+    return _copied(packed.view(np.uint8), 2 * packed.itemsize * packed.shape[-1], np.uint8, x_packed=True)
 
 
 def pack_group_size(group_m: int, group_n: int, group_k: int) -> int:
@@ -124,7 +140,7 @@ def mx_scale_shape(shape: Sequence[int], axis: int, block: int = 32) -> Shape:
 
 def pair_mx_scales(scales: NDArray[Any], axis: int) -> NDArray[Any]:
     """Turn one scale for each block along `axis` into the chip's pairs. A spare slot gets byte 0."""
-    blocks = np.moveaxis(_bit_patterns(scales), axis, -1)
+    blocks = np.moveaxis(scales.view(np.uint8), axis, -1)
     paired = np.zeros(mx_scale_shape(scales.shape, axis, block=1), np.uint8)
     slots = np.moveaxis(paired, axis % scales.ndim, -2)
     slots[..., 0] = blocks[..., 0::2]

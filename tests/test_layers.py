@@ -10,8 +10,9 @@ import quantemu
 
 PACKAGE = Path(quantemu.__file__).parent
 LAYERS = [
-    {"errors", "formats", "jobs", "chips", "layouts", "tensor", "evidence"},
-    {"_kernels", "reference", "io"},
+    {"errors", "formats", "jobs", "chips", "evidence"},
+    {"_kernels", "reference"},
+    {"layouts", "tensor", "io"},
     {"ops"},
     {"aclnn", "api", "__init__"},
     {"cases", "diagnosis", "cli", "torch", "study", "__main__"},

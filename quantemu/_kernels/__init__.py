@@ -1,5 +1,6 @@
 """The compiled kernels. They carry out the records of `quantemu.jobs`, and know nothing of operators or chips."""
 
+from quantemu._kernels.copies import copy_elements
 from quantemu._kernels.elementwise import convert, extremes
 from quantemu._kernels.gemm import gemm_kernels, kernels_for, matmul, workspace_size
 from quantemu._kernels.mx import mx_quantize
@@ -21,6 +22,7 @@ __all__ = [
     "MAX_THREADS",
     "available_isas",
     "convert",
+    "copy_elements",
     "extremes",
     "gemm_kernels",
     "get_isa",

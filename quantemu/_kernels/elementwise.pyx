@@ -5,13 +5,13 @@ from libc.stdint cimport INT32_MAX, INT32_MIN, int32_t, int64_t
 from libc.string cimport memcpy
 
 from quantemu._kernels.epilogue cimport (
-    Epilogue, Program, Tile, apply_program, combine, finish_tile, load_tile, read_epilogue, read_steps
+    FINISH_ROWS, TILE_VALUES, Epilogue, Program, Tile, apply_program, combine, finish_tile, read_epilogue, read_steps
 )
-from quantemu._kernels.micro cimport (
-    DIVIDE, MULTIPLY, PANEL, Array, Encoding, Kernels, ceil_div, element, round_up
+from quantemu._kernels.micro cimport DIVIDE, MULTIPLY, PANEL, Array, Kernels, Source, ceil_div, element, round_up
+from quantemu._kernels.records cimport (
+    Input, dense_bytes, gathered, gathered_pitch, is_transposed, moved, read_input, read_output, source_at
 )
-from quantemu._kernels.records cimport dense_bytes, read_output, read_source
-from quantemu._kernels.runtime cimport Task, current_kernels, run_tasks, threads_for
+from quantemu._kernels.runtime cimport current_kernels, run_tasks, threads_for
 
 import numpy as np
 
@@ -22,81 +22,91 @@ cnp.import_array()
 cdef object ConvertJob = jobs.ConvertJob, RowQuantize = jobs.RowQuantize
 
 cdef enum:
-    ROWS = 8
-    TILE_SIZE = ROWS * PANEL
-    SPAN = 64 * PANEL  # columns of one task that stores
-    KEPT_VALUES = 1 << 16  # of the rows that one task holds while it finds their scales
+    TASK_VALUES = 1 << 16
+    GATHERED_ROWS = 64  # of a transposed x, which is read a few whole cache lines of each column at a time
     MAGNITUDE = 0x7FFFFFFF
     INFINITY_BITS = 0x7F800000
     NAN_BITS = 0x7FC00000
 
+cdef struct Work
+
+# Takes the rows of a tile from its column to `end`. `x` starts at the tile's corner.
+ctypedef void (*RowsFunction)(const Work *work, Source x, Tile tile, int64_t end) noexcept nogil
+
 cdef struct Work:
     const Kernels *kernels
     int64_t shape[3]
-    Array x
-    Encoding encoding
+    Input x
+    RowsFunction function
     Program measured  # the steps before extremes are found
-    Epilogue epilogue  # of an ExtremesJob, only `out`, for each row's extremes
+    Epilogue epilogue  # of an ExtremesJob, only `out`, for the extremes of each row's groups
+    int64_t group  # columns that share their extremes
     # A task is a span of columns of a band of rows. With row_ends, `bands` lists their (problem, row, rows).
     int64_t span, band_count
-    int band_rows
+    int band_rows, tile_rows
     const int64_t *bands
+    size_t gathered_size  # 0 unless x is transposed
     # RowQuantize
     Program scale, multiplier
     bint multiplies
     Array scales
 
 
-cdef inline int64_t start_task(const Work *work, int64_t index, char *scratch, Tile *tile) noexcept nogil:
-    """Put a tile at a task's first column, and return where its columns end."""
+cdef void band_task(const void *context, int64_t index, char *scratch) noexcept nogil:
+    cdef const Work *work = <const Work *>context
     cdef int64_t spans = ceil_div(work.shape[2], work.span), band = index // spans, column = index % spans * work.span
-    cdef int64_t in_problem = ceil_div(work.shape[1], work.band_rows), row = band % in_problem * work.band_rows
-    tile[0] = Tile(band // in_problem, row, column, <int>min(<int64_t>work.band_rows, work.shape[1] - row), 0,
-                   <float *>scratch)
+    cdef int64_t in_problem = ceil_div(work.shape[1], work.band_rows), end = min(column + work.span, work.shape[2])
+    cdef int64_t problem = band // in_problem, row = band % in_problem * work.band_rows
+    cdef int done = 0, rows = <int>min(<int64_t>work.band_rows, work.shape[1] - row)
     if work.bands:
-        tile.problem, tile.row, tile.rows = work.bands[3 * band], work.bands[3 * band + 1], work.bands[3 * band + 2]
-    return min(column + work.span, work.shape[2])
+        problem, row, rows = work.bands[3 * band], work.bands[3 * band + 1], work.bands[3 * band + 2]
+    cdef Source x = source_at(&work.x, 0 if work.bands else problem, row, column)
+    if work.gathered_size:
+        x = gathered(work.kernels, x, rows, end - column, scratch)
+    cdef Tile tile = Tile(problem, row, column, 0, 0, <float *>(scratch + work.gathered_size))
+    while done < rows:
+        tile.row, tile.rows = row + done, min(work.tile_rows, rows - done)
+        work.function(work, moved(x, done, 0), tile, end)
+        done += tile.rows
 
 
-cdef void convert_task(const void *context, int64_t index, char *scratch) noexcept nogil:
-    cdef const Work *work = <const Work *>context
-    cdef Tile tile
-    cdef int64_t end = start_task(work, index, scratch, &tile)
+cdef inline void load_next(const Work *work, Source *x, Tile *tile, int64_t end) noexcept nogil:
+    tile.columns = <int>min(<int64_t>TILE_VALUES, end - tile.column)
+    work.kernels.load_tile(x, tile.rows, tile.columns, tile.values)
+    x[0] = moved(x[0], 0, tile.columns)
+
+
+cdef void convert_rows(const Work *work, Source x, Tile tile, int64_t end) noexcept nogil:
     while tile.column < end:
-        tile.columns = <int>min(<int64_t>PANEL, end - tile.column)
-        load_tile(work.kernels, &work.x, work.encoding, &tile)
+        load_next(work, &x, &tile, end)
         finish_tile(work.kernels, &work.epilogue, &tile)
-        tile.column += PANEL
+        tile.column += tile.columns
 
 
-cdef void measure(const Work *work, Tile tile, int64_t end, bint keeps_tiles, int32_t *ranks) noexcept nogil:
-    """Find each row's highest and lowest rank. Scratch holds two tiles of running ranks, and then those of values."""
-    cdef int32_t *highest = <int32_t *>tile.values
-    cdef int32_t *lowest = highest + TILE_SIZE
-    cdef int i
-    for i in range(tile.rows * PANEL):
-        highest[i], lowest[i] = INT32_MIN, INT32_MAX
-    tile.values += 2 * TILE_SIZE
+cdef void measure(const Work *work, Source x, Tile tile, int64_t end, bint keeps_tiles, int32_t *ranks) noexcept nogil:
+    """Find the highest and the lowest rank in each group of each row. `ranks` has those of whole rows."""
+    cdef int64_t groups = ceil_div(work.shape[2], work.group), group
+    cdef int r, at, count
+    cdef int32_t *pair
     while tile.column < end:
-        tile.columns = <int>min(<int64_t>PANEL, end - tile.column)
-        load_tile(work.kernels, &work.x, work.encoding, &tile)
+        load_next(work, &x, &tile, end)
         apply_program(work.kernels, &work.measured, &tile)
-        work.kernels.widen_extremes(tile.values, tile.rows, tile.columns, highest, lowest)
-        tile.column += PANEL
-        tile.values += keeps_tiles * tile.rows * PANEL
-    for i in range(tile.rows):
-        work.kernels.finish_extremes(highest + i * PANEL, lowest + i * PANEL, ranks + 2 * i)
+        for r in range(tile.rows):
+            at, group = 0, tile.column // work.group
+            while at < tile.columns:
+                pair = ranks + 2 * (r * groups + group)
+                if tile.column + at == group * work.group:
+                    pair[0], pair[1] = INT32_MIN, INT32_MAX
+                group += 1
+                count = <int>min(<int64_t>tile.columns, group * work.group - tile.column) - at
+                work.kernels.widen_extremes(tile.values + r * round_up(tile.columns, PANEL) + at, count, pair)
+                at += count
+        tile.column += tile.columns
+        tile.values += keeps_tiles * TILE_VALUES
 
 
-cdef void extremes_task(const void *context, int64_t index, char *scratch) noexcept nogil:
-    cdef const Work *work = <const Work *>context
-    cdef Tile tile
-    cdef int32_t ranks[2 * ROWS]
-    cdef int64_t end = start_task(work, index, scratch, &tile), span = tile.column // work.span
-    cdef int i
-    measure(work, tile, end, False, ranks)
-    for i in range(tile.rows):
-        memcpy(element(&work.epilogue.out, tile.problem, tile.row + i, 2 * span), ranks + 2 * i, 8)
+cdef void measure_rows(const Work *work, Source x, Tile tile, int64_t end) noexcept nogil:
+    measure(work, x, tile, end, False, <int32_t *>element(&work.epilogue.out, tile.problem, tile.row, 0))
 
 
 cdef inline int32_t from_rank(int32_t rank) noexcept nogil:
@@ -116,23 +126,22 @@ cdef void from_amax(const Work *work, const Program *steps, const int32_t *ranks
             bits[i] = NAN_BITS
 
 
-cdef void quantize_rows_task(const void *context, int64_t index, char *scratch) noexcept nogil:
-    cdef const Work *work = <const Work *>context
-    cdef Tile tile
-    cdef int32_t ranks[2 * ROWS]
-    cdef int64_t end = start_task(work, index, scratch, &tile)
-    measure(work, tile, end, True, ranks)
-    from_amax(work, &work.scale, ranks, tile.rows, <int32_t *>scratch)
-    memcpy(element(&work.scales, tile.problem, 0, tile.row), scratch, 4 * tile.rows)
+cdef void quantize_rows(const Work *work, Source x, Tile tile, int64_t end) noexcept nogil:
+    """Scratch holds a tile of one row for the rows' scales, and then every tile of the rows."""
+    cdef int32_t ranks[2 * FINISH_ROWS]
+    cdef float *scales = tile.values
+    tile.values += PANEL
+    measure(work, x, tile, end, True, ranks)
+    from_amax(work, &work.scale, ranks, tile.rows, <int32_t *>scales)
+    memcpy(element(&work.scales, tile.problem, 0, tile.row), scales, 4 * tile.rows)
     if work.multiplies:
-        from_amax(work, &work.multiplier, ranks, tile.rows, <int32_t *>scratch)
-    tile.values += 2 * TILE_SIZE
+        from_amax(work, &work.multiplier, ranks, tile.rows, <int32_t *>scales)
     while tile.column < end:
-        tile.columns = <int>min(<int64_t>PANEL, end - tile.column)
-        combine(work.kernels, MULTIPLY if work.multiplies else DIVIDE, <float *>scratch, 1, 0, &tile)
+        tile.columns = <int>min(<int64_t>TILE_VALUES, end - tile.column)
+        combine(work.kernels, MULTIPLY if work.multiplies else DIVIDE, scales, 1, 0, &tile)
         finish_tile(work.kernels, &work.epilogue, &tile)
-        tile.column += PANEL
-        tile.values += tile.rows * PANEL
+        tile.column += tile.columns
+        tile.values += TILE_VALUES
 
 
 cdef int list_bands(object row_ends, Work *work, list keep) except -1:
@@ -150,65 +159,73 @@ cdef int list_bands(object row_ends, Work *work, list keep) except -1:
     return 0
 
 
-cdef int read_input(object x, Work *work) except -1:
-    read_source(x, work.shape, &work.x, &work.encoding)
-    work.band_rows, work.bands, work.span = ROWS, NULL, SPAN
-    work.measured.count = work.epilogue.program.count = 0
-    return 0
+cdef void cut_into_tasks(Work *work, int64_t group) noexcept:
+    """Choose the tasks' rows and columns, without splitting a group of columns."""
+    cdef int64_t m = work.shape[1], n = max(work.shape[2], 1), pitch = round_up(n, PANEL)
+    cdef bint gathers = is_transposed(&work.x.first)
+    work.group, work.bands = max(1, min(group, n)), NULL
+    work.tile_rows = <int>max(1, TILE_VALUES // pitch)
+    # Small inputs get small tasks, so that every thread has some.
+    cdef int64_t values = max(<int64_t>2 * TILE_VALUES, min(<int64_t>TASK_VALUES, work.shape[0] * m * pitch // 8))
+    cdef int64_t rows = max(1, min(m, GATHERED_ROWS if gathers else round_up(values // pitch, work.tile_rows)))
+    work.band_rows, work.span = <int>rows, min(n, round_up(ceil_div(values, rows), round_up(work.group, PANEL)))
+    work.gathered_size = gathers * rows * gathered_pitch(work.span * work.x.first.width)
 
 
-cdef int run(Task task, Work *work, int64_t tiles) except -1:
+cdef int run(RowsFunction function, Work *work, int64_t tiles) except -1:
     """`tiles` is how many tiles of values a task holds at a time."""
     cdef int steps = work.measured.count + work.epilogue.program.count
     cdef int64_t bands = work.band_count if work.bands else work.shape[0] * ceil_div(work.shape[1], work.band_rows)
-    cdef int threads = threads_for(0.1 * max(2, steps) * work.shape[0] * work.shape[1] * round_up(work.shape[2], PANEL))
-    work.kernels = current_kernels()
-    return run_tasks(task, work, bands * ceil_div(work.shape[2], work.span), threads,
-                     4 * (2 * TILE_SIZE + tiles * work.band_rows * PANEL))
+    cdef double values = 1.0 * work.shape[0] * work.shape[1] * round_up(work.shape[2], PANEL)
+    work.kernels, work.function = current_kernels(), function
+    return run_tasks(band_task, work, bands * ceil_div(work.shape[2], work.span),
+                     threads_for(0.1 * max(2, steps) * values), work.gathered_size + 4 * (PANEL + tiles * TILE_VALUES))
 
 
 def convert(job):
     """Carry out a ConvertJob."""
     cdef Work work
     cdef list keep = []
-    x, steps, store, out, row_ends = job
-    read_input(x, &work)
+    x, steps, store, out, row_ends, dtype = job
+    read_input(x, dtype, work.shape, &work.x)
     cdef int64_t matrices = work.shape[0], m = work.shape[1], n = work.shape[2]
     cdef int64_t problems = matrices if row_ends is None else len(row_ends)
     cdef bint by_rows = type(store) is RowQuantize
+    cut_into_tasks(&work, n if by_rows else PANEL)
+    read_steps(steps if by_rows else (), problems, m, n, &work.measured, keep)
     if by_rows:
-        read_steps(steps, problems, m, n, &work.measured, keep)
         read_steps(store.scale, 1, 1, 1, &work.scale, keep)
         read_steps(store.multiplier or (), 1, 1, 1, &work.multiplier, keep)
         read_output(store.scales[:, None], 32, matrices, 1, m, &work.scales)
-        work.multiplies, work.span = store.multiplier is not None, max(n, 1)
-        work.band_rows = <int>max(1, min(<int64_t>ROWS, KEPT_VALUES // work.span))
+        work.multiplies = store.multiplier is not None
         job = ConvertJob(x, store.steps, store.cast, out)
     read_epilogue(job, problems, matrices, m, n, &work.epilogue, keep)
     if row_ends is not None:
         list_bands(row_ends, &work, keep)
     if by_rows:
-        run(quantize_rows_task, &work, ceil_div(n, PANEL))
+        run(quantize_rows, &work, ceil_div(n, TILE_VALUES))
     else:
-        run(convert_task, &work, 1)
+        run(convert_rows, &work, 1)
 
 
 def extremes(job):
     """Carry out an ExtremesJob."""
     cdef Work work
     cdef list keep = []
-    cdef int64_t tile_rows, problem, tile, span, row
-    read_input(job.x, &work)
-    read_steps(job.steps, work.shape[0], work.shape[1], work.shape[2], &work.measured, keep)
-    tile_rows, work.span = job.tile
-    if tile_rows < 1 or work.span < 1 or (work.span < work.shape[2] and work.span % PANEL):
+    cdef int64_t tile_rows, group, problem, tile, span, row
+    read_input(job.x, None, work.shape, &work.x)
+    cdef int64_t problems = work.shape[0], m = work.shape[1], n = work.shape[2]
+    read_steps(job.steps, problems, m, n, &work.measured, keep)
+    tile_rows, group = job.tile
+    if tile_rows < 1 or group < 1 or (group < n and group % PANEL):
         raise ValueError(f"a tile must span whole rows or a multiple of {PANEL} columns, not {job.tile}")
-    cdef int64_t problems = work.shape[0], m = work.shape[1], spans = ceil_div(work.shape[2], work.span)
-    cdef int64_t tiles = problems * ceil_div(m, tile_rows) * spans
+    cdef int64_t spans = ceil_div(n, group), tiles = problems * ceil_div(m, tile_rows) * spans
     cdef char *out = dense_bytes(job.out, 8 * tiles)
     by_row = np.empty((problems, m, 2 * spans), np.int32)
     read_output(by_row, 32, problems, m, 2 * spans, &work.epilogue.out)
-    run(extremes_task, &work, 1)
+    work.epilogue.program.count = 0
+    cut_into_tasks(&work, group)
+    run(measure_rows, &work, 1)
 
     cdef const int32_t *pair
     cdef int32_t high, low

@@ -1,18 +1,20 @@
 # A job's steps and store as the drivers see them.
 from libc.stdint cimport int64_t
 
-from quantemu._kernels.micro cimport Array, Encoding, Kernels, MxRule, Op, Step, Store
+from quantemu._kernels.micro cimport PANEL, Array, Kernels, MxRule, Op, Step, Store
+from quantemu._kernels.records cimport Input
 
 cdef enum:
     MAX_STEPS = 16  # with those of the gates
     FINISH_ROWS = 16  # the most rows of a Tile
+    TILE_VALUES = FINISH_ROWS * PANEL  # and the most values, with the padding
 
 # A GATE's own steps follow it.
 cdef struct Program:
     int count
     Step steps[MAX_STEPS]
     int gate_lengths[MAX_STEPS]
-    Encoding gate_encodings[MAX_STEPS]
+    Input gates[MAX_STEPS]
 
 cdef struct Epilogue:
     Program program
@@ -24,7 +26,7 @@ cdef struct Epilogue:
     MxRule rule
     Array scales
 
-# Up to a panel of columns of a few rows, with its corner in a problem. The rows of `values` are PANEL apart.
+# Some rows and columns of a problem. `column` is a multiple of PANEL, and the rows of `values` are padded to one.
 cdef struct Tile:
     int64_t problem, row, column
     int rows, columns
@@ -33,7 +35,6 @@ cdef struct Tile:
 cdef int read_steps(object steps, int64_t problems, int64_t m, int64_t n, Program *program, list keep) except -1
 cdef int read_epilogue(object job, int64_t problems, int64_t matrices, int64_t m, int64_t n, Epilogue *epilogue,
                        list keep) except -1
-cdef void load_tile(const Kernels *kernels, const Array *x, Encoding encoding, const Tile *tile) noexcept nogil
 cdef void combine(const Kernels *kernels, Op op, const float *operands, int row_stride, int column_stride,
                   const Tile *tile) noexcept nogil
 cdef void apply_program(const Kernels *kernels, const Program *program, const Tile *tile) noexcept nogil

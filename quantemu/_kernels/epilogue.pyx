@@ -5,11 +5,11 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uintptr_t
 from libc.string cimport memset
 
 from quantemu._kernels.micro cimport (
-    BLOCK, GATE, MULTIPLY, NEAREST_EVEN, PANEL, REQUANTIZED, Array, Encoding, Kernels, Op, Source, Step, Store,
-    ceil_div, element
+    BLOCK, GATE, MULTIPLY, NEAREST_EVEN, PANEL, REQUANTIZED, Kernels, Op, Source, Step, Store,
+    ceil_div, element, round_up
 )
 from quantemu._kernels.product cimport gather_columns
-from quantemu._kernels.records cimport read_grid, read_mx_rule, read_output, read_source, read_store
+from quantemu._kernels.records cimport read_grid, read_input, read_mx_rule, read_output, read_store, source_at
 
 import numpy as np
 
@@ -34,8 +34,11 @@ cdef int add_step(object given, int64_t problems, int64_t m, int64_t n, Program 
     _, op, values, factor, tile, _, _, own_steps, _ = given
     step.op = op._value_
     if step.op == GATE:
-        read_source(values, shape, &step.values, &program.gate_encodings[at])
+        read_input(values, None, shape, &program.gates[at])
         read_grid(values, values.itemsize, problems, m, n, &step.values)
+        gate = &program.gates[at]
+        gate.problem_stride, gate.first.row_stride = step.values.stride[0], step.values.stride[1]
+        gate.first.column_stride = step.values.stride[2]
         program.gate_lengths[at] = len(own_steps)
         for own in own_steps:
             if own.op is op:
@@ -43,8 +46,8 @@ cdef int add_step(object given, int64_t problems, int64_t m, int64_t n, Program 
             add_step(own, problems, m, n, program, keep)
         return 0
     step.tile_rows, step.tile_columns = tile
-    if step.tile_rows < 1 or step.tile_columns < 1 or (1 < step.tile_columns < n and step.tile_columns % PANEL):
-        raise ValueError(f"a step's tile must be 1 or a multiple of {PANEL} wide, not {tile}")
+    if step.tile_rows < 1 or step.tile_columns < 1:
+        raise ValueError(f"a step's tile must not be empty, as {tile} is")
     rows, columns = ceil_div(m, step.tile_rows), ceil_div(n, step.tile_columns)
     read_grid(<cnp.ndarray?>values, 4, problems, rows, columns, &step.values)
     if step.values.stride[2] not in (0, 4):
@@ -81,11 +84,6 @@ cdef int read_epilogue(object job, int64_t problems, int64_t matrices, int64_t m
     return read_output(job.out, epilogue.store.bits, matrices, m, n, &epilogue.out)
 
 
-cdef void load_tile(const Kernels *kernels, const Array *x, Encoding encoding, const Tile *tile) noexcept nogil:
-    cdef Source source = Source(element(x, tile.problem, tile.row, tile.column), x.stride[1], x.stride[2], encoding)
-    kernels.load_tile(&source, tile.rows, tile.columns, tile.values)
-
-
 cdef void combine(const Kernels *kernels, Op op, const float *operands, int row_stride, int column_stride,
                   const Tile *tile) noexcept nogil:
     """Apply an operation whose operands are the tile's own. Their strides count floats."""
@@ -93,16 +91,17 @@ cdef void combine(const Kernels *kernels, Op op, const float *operands, int row_
     memset(&step, 0, sizeof(Step))
     step.op, step.tile_rows, step.tile_columns, step.values.data = op, 1, 1, <char *>operands
     step.values.stride[1], step.values.stride[2] = 4 * row_stride, 4 * column_stride
-    kernels.apply_step(&step, 0, 0, 0, tile.rows, PANEL, tile.values)
+    kernels.apply_step(&step, 0, 0, 0, tile.rows, <int>round_up(tile.columns, PANEL), tile.values)
 
 
 cdef void apply_gate(const Kernels *kernels, const Program *program, int at, const Tile *tile) noexcept nogil:
-    cdef char memory[4 * FINISH_ROWS * PANEL + ALIGNMENT]
+    cdef char memory[4 * TILE_VALUES + ALIGNMENT]
     cdef Tile other = tile[0]
     other.values = <float *>(memory + (-<uintptr_t>memory) % ALIGNMENT)
-    load_tile(kernels, &program.steps[at].values, program.gate_encodings[at], &other)
+    cdef Source source = source_at(&program.gates[at], tile.problem, tile.row, tile.column)
+    kernels.load_tile(&source, tile.rows, tile.columns, other.values)
     apply_steps(kernels, program, at + 1, at + 1 + program.gate_lengths[at], &other)
-    combine(kernels, MULTIPLY, other.values, PANEL, 1, tile)
+    combine(kernels, MULTIPLY, other.values, <int>round_up(tile.columns, PANEL), 1, tile)
 
 
 cdef void apply_steps(const Kernels *kernels, const Program *program, int at, int end, const Tile *tile) noexcept nogil:
@@ -123,15 +122,16 @@ cdef void apply_program(const Kernels *kernels, const Program *program, const Ti
 cdef void scale_blocks(const Kernels *kernels, const Epilogue *epilogue, const Tile *tile) noexcept nogil:
     """Write the tile's MX scales, and leave its values scaled for the cast."""
     cdef uint8_t scales[2 * FINISH_ROWS]
-    cdef char *pair
-    cdef int r, groups = PANEL // epilogue.mx_group
-    if tile.columns < PANEL:
+    cdef char *to
+    cdef int r, slot, pitch = <int>round_up(tile.columns, PANEL), groups = pitch // epilogue.mx_group
+    if tile.columns < pitch:
         for r in range(tile.rows):
-            memset(tile.values + r * PANEL + tile.columns, 0, 4 * (PANEL - tile.columns))
+            memset(tile.values + r * pitch + tile.columns, 0, 4 * (pitch - tile.columns))
     kernels.mx_scale_run(&epilogue.rule, NEAREST_EVEN, tile.values, tile.rows * groups, epilogue.mx_group, scales)
     for r in range(tile.rows):
-        pair = element(&epilogue.scales, tile.problem, tile.row + r, tile.column // BLOCK)
-        pair[0], pair[1] = scales[r * groups], scales[r * groups + groups - 1]
+        to = element(&epilogue.scales, tile.problem, tile.row + r, tile.column // BLOCK)
+        for slot in range(pitch // BLOCK):
+            to[slot] = scales[r * groups + (slot if epilogue.mx_group == BLOCK else slot // 2)]
 
 
 cdef void finish_tile(const Kernels *kernels, const Epilogue *epilogue, const Tile *tile) noexcept nogil:

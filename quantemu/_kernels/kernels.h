@@ -187,12 +187,16 @@ typedef struct {
     float inverse_limit, lowest_amax, flush_below;
 } MxRule;
 
-/* Rows of float32, float16, bfloat16 or int32 (INTEGER) in a caller's array. */
+/* Rows in a caller's array: float32, float16, bfloat16, int32 or int8 (INTEGER), or one-byte codes (BY_TABLE). */
 typedef struct {
     const char *data;
     ptrdiff_t row_stride, column_stride;
+    int width; /* of an element, in bytes */
     Encoding encoding;
+    const float *values; /* BY_TABLE: of each of the 256 bytes */
 } Source;
+
+typedef enum { SAME_WIDTH, PACK_NIBBLES, UNPACK_NIBBLES } Repacking;
 
 /* One code path. Scratch memory, panels and tiles are aligned to 64 bytes. Each function is described where it is
    defined, under micro/. */
@@ -212,12 +216,13 @@ typedef struct {
                        int blocks, int in_range, float *state);
     void (*accumulate_block)(const float *sums, int rows, const float *row_scales, float *state);
 
+    void (*gather)(const Source *, int rows, int64_t columns, char *to, ptrdiff_t pitch);
+    void (*copy_rows)(Repacking, const char *from, ptrdiff_t, int rows, int bytes, char *to, ptrdiff_t);
     void (*load_tile)(const Source *, int rows, int columns, float *tile);
     void (*apply_step)(const Step *, int64_t problem, int64_t row, int64_t column, int rows, int columns,
                        float *tile);
     void (*store_tile)(const Store *, const float *tile, int rows, int columns, char *out, ptrdiff_t row_stride);
-    void (*widen_extremes)(const float *tile, int rows, int columns, int32_t *highest, int32_t *lowest);
-    void (*finish_extremes)(const int32_t *highest, const int32_t *lowest, int32_t *result);
+    void (*widen_extremes)(const float *values, int count, int32_t *ranks);
     void (*mx_scale_run)(const MxRule *, Rounding, float *values, int blocks, int block, uint8_t *scales);
     void (*mx_quantize_columns)(const MxRule *, const Store *, const Source *, int rows, int columns, char *out,
                                 ptrdiff_t row_stride, uint8_t *scales);

@@ -6,6 +6,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 cdef extern from "kernels.h" nogil:
     enum:
         MR
+        CACHE_LINE
         PANEL
         BLOCK
         FLOAT_KC
@@ -122,7 +123,14 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct Source:
         const char *data
         ptrdiff_t row_stride, column_stride
+        int width
         Encoding encoding
+        const float *values
+
+    ctypedef enum Repacking:
+        SAME_WIDTH
+        PACK_NIBBLES
+        UNPACK_NIBBLES
 
     ctypedef struct Kernels:
         const char *name
@@ -140,11 +148,12 @@ cdef extern from "kernels.h" nogil:
             const GemmKernel *, const Cube *, const PackedRow *, int, void *, int, int, int, float *) noexcept nogil
         void (*accumulate_block)(const float *, int, const float *, float *) noexcept nogil
 
+        void (*gather)(const Source *, int, int64_t, char *, ptrdiff_t) noexcept nogil
+        void (*copy_rows)(Repacking, const char *, ptrdiff_t, int, int, char *, ptrdiff_t) noexcept nogil
         void (*load_tile)(const Source *, int, int, float *) noexcept nogil
         void (*apply_step)(const Step *, int64_t, int64_t, int64_t, int, int, float *) noexcept nogil
         void (*store_tile)(const Store *, const float *, int, int, char *, ptrdiff_t) noexcept nogil
-        void (*widen_extremes)(const float *, int, int, int32_t *, int32_t *) noexcept nogil
-        void (*finish_extremes)(const int32_t *, const int32_t *, int32_t *) noexcept nogil
+        void (*widen_extremes)(const float *, int, int32_t *) noexcept nogil
         void (*mx_scale_run)(const MxRule *, Rounding, float *, int, int, uint8_t *) noexcept nogil
         void (*mx_quantize_columns)(
             const MxRule *, const Store *, const Source *, int, int, char *, ptrdiff_t, uint8_t *) noexcept nogil

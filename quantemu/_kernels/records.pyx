@@ -6,7 +6,7 @@ from libc.string cimport memset
 
 from quantemu._kernels.micro cimport (
     BFLOAT16, BY_TABLE, FLOAT16, FLOAT32, INTEGER, RAW, REQUANTIZED, SMALL_FLOAT,
-    Array, Encoding, MxRule, Store
+    Array, MxRule, Source, Store
 )
 
 import math
@@ -14,8 +14,8 @@ import math
 import numpy as np
 
 from quantemu import jobs
-from quantemu._kernels.tables import nearest_away_table
-from quantemu.formats import BF16, E4M3, E5M2, ELEMENTS, FP16, FP32
+from quantemu._kernels.tables import byte_values, nearest_away_table
+from quantemu.formats import BF16, E4M3, E5M2, ELEMENTS, FP16, FP32, INT8
 
 cnp.import_array()
 
@@ -70,13 +70,19 @@ cdef char *dense_bytes(object given, int64_t size) except? NULL:
     return out.data
 
 
-cdef int read_source(object given, int64_t *shape, Array *array, Encoding *encoding) except -1:
-    """Describe a float or int32 array of rank 3, and report its shape."""
-    if given.ndim != 3 or given.dtype not in SOURCE_ENCODINGS:
-        raise ValueError(f"a job's x must be a native float or int32 array of rank 3, not {given.dtype} {given.shape}")
-    shape[0], shape[1], shape[2] = given.shape
-    encoding[0] = SOURCE_ENCODINGS[given.dtype]
-    return read_array(given, given.itemsize, 3, shape, array)
+cdef int read_input(object given, object dtype, int64_t *shape, Input *x) except -1:
+    """Describe a float or int32 array of rank 3, or one of one-byte codes of `dtype`, and report its shape."""
+    cdef cnp.ndarray array = given
+    if array.ndim != 3 or (given.dtype not in SOURCE_ENCODINGS if dtype is None else given.itemsize != 1):
+        raise ValueError(f"a job's x must be native floats, int32 or codes of rank 3, not {given.dtype} {given.shape}")
+    shape[0], shape[1], shape[2] = array.shape[0], array.shape[1], array.shape[2]
+    x.problem_stride = array.strides[0]
+    x.first = Source(array.data, array.strides[1], array.strides[2], cnp.PyArray_ITEMSIZE(array), INTEGER, NULL)
+    if dtype is None:
+        x.first.encoding = SOURCE_ENCODINGS[given.dtype]
+    elif dtype is not INT8:
+        x.first.encoding, x.first.values = BY_TABLE, <const float *>cnp.PyArray_DATA(byte_values(dtype))
+    return 0
 
 
 cdef int read_store(object given, Store *store) except -1:
@@ -88,9 +94,11 @@ cdef int read_store(object given, Store *store) except -1:
     elif kind is Requantize:
         store.encoding, store.bits = REQUANTIZED, 8
     elif kind is CastFloat:
-        dtype, store.nan_to_zero, store.saturate = given
+        dtype, store.nan_to_zero, store.saturate, keep_nan = given
         store.encoding = FLOAT_ENCODINGS[dtype]
         store.bits = 32 if store.encoding == FLOAT32 else 16
+        if keep_nan and dtype is FP32:
+            store.encoding = RAW
     else:
         dtype, rounding, saturate = given
         element = ELEMENTS[dtype]

@@ -24,9 +24,9 @@ cdef extern from "<pthread.h>" nogil:
     #define OPENMP_BUILT 0
     #endif
     #ifdef __SANITIZE_ADDRESS__
-    #define MOST_SPARE_BYTES 0  // a block that is larger than asked for would hide overruns
+    #define MOST_SPARE_BYTES ((size_t)0)  // a block that is larger than asked for would hide overruns
     #else
-    #define MOST_SPARE_BYTES (2 << 20)
+    #define MOST_SPARE_BYTES ((size_t)2 << 20)
     #endif
     #define take_next(counter) __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED)
     """

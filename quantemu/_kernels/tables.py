@@ -37,6 +37,12 @@ def code_table(dtype: DType, exponent: int = 0) -> NDArray[np.void]:
 
 
 @cache
+def byte_values(dtype: DType) -> NDArray[np.float32]:
+    """Return the value of each byte. A 4-bit dtype is read from the low nibble."""
+    return np.resize(code_values(dtype), 256)
+
+
+@cache
 def nearest_away_table(dtype: DType, saturate: bool = True) -> NDArray[np.uint8]:
     """Return the cast, ties away from zero, for each value of a float32's top 13 bits.
 

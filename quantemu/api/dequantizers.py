@@ -5,17 +5,19 @@ In each, `dtype` says what a y of uint8 codes holds, as in `dtype="hifloat8"`. A
 """
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from quantemu._kernels import convert
 from quantemu.api.arrays import input_tensor, numbers_as
 from quantemu.api.quantizers import as_block
 from quantemu.chips import ASCEND_950
 from quantemu.errors import AclnnError
-from quantemu.formats import E8M0, FP32, INT4, INT8, INT32, UINT8, DType, code_values
-from quantemu.jobs import Floats
+from quantemu.formats import E8M0, FP32, INT4, INT8, INT32, UINT8, DType
+from quantemu.jobs import CastFloat, ConvertJob, Floats, Op, Step
 from quantemu.layouts import Shape, ceil_div, mx_scale_shape, unpack_nibbles, unpair_mx_scales
 from quantemu.ops.checks import (
     as_axis,
@@ -40,17 +42,21 @@ def _codes(y: Any, dtype: Any, choices: Sequence[DType], lowest_rank: int, packe
     check_rank(codes, "y", lowest_rank, 8)
     check_unblocked(codes, "y")
     if packed and codes.dtype is INT32:
-        return input_tensor(unpack_nibbles(np.ascontiguousarray(codes.array("y")).view(np.uint8)), "y", INT4)
+        return input_tensor(unpack_nibbles(codes.array("y")), "y", INT4)
     return codes
 
 
-def _decode(codes: Tensor, name: str) -> Floats:
-    """Return a new C-contiguous array of the values."""
-    array = codes.array(name)
-    if codes.dtype in _VECTORS:
-        return array.astype(np.float32, order="C")
-    # Wrapping reads the low nibble of a 4-bit code.
-    return code_values(codes.dtype).take(array.view(np.uint8), mode="wrap")
+def decode(codes: NDArray[Any], dtype: DType, grid: Shape = (1, 1, -1), *steps: Step) -> Floats:
+    """Return a new array of the codes' values, after steps that see them with the shape `grid`."""
+    values = np.empty(codes.shape, np.float32)
+    if values.size:
+        store, coded = CastFloat(FP32, keep_nan=True), dtype if codes.itemsize == 1 else None
+        convert(ConvertJob(codes.reshape(grid), steps, store, values.reshape(grid), dtype=coded))
+    return values
+
+
+def _subtract(offsets: Floats) -> Step:
+    return Step("-offset", Op.ADD, offsets * np.float32(-1))  # unlike negation, this leaves a NaN as it is
 
 
 def _vector(value: ArrayLike, name: str) -> Tensor:
@@ -62,25 +68,20 @@ def _vector(value: ArrayLike, name: str) -> Tensor:
 def _shaped(value: ArrayLike, name: str, shape: Shape) -> Floats:
     vector = _vector(value, name)
     check_shape(vector, name, shape)
-    return _decode(vector, name)
+    return vector.array(name).astype(np.float32, copy=False)
 
 
 def _along_axis(value: ArrayLike, name: str, codes: Tensor, axis: int) -> Floats:
     vector, index = _vector(value, name), as_axis(axis, codes, "y")
     static.check_along_axis(vector, name, codes, "y", index)
-    return _decode(vector, name).reshape(vector.size, *[1] * (codes.ndim - 1 - index))
+    return vector.array(name).astype(np.float32, copy=False)
 
 
-def _scale_blocks(values: Floats, scales: Floats, axis: int, size: int) -> Floats:
-    """Multiply each block along `axis` by its scale, in place."""
-    lines, factors = np.moveaxis(values, axis, -1), np.moveaxis(scales, axis, -1)
-    whole = lines.shape[-1] // size
-    if whole:
-        blocks = lines[..., : whole * size].reshape(*lines.shape[:-1], whole, size)
-        blocks *= factors[..., :whole, None]
-    if whole < factors.shape[-1]:
-        lines[..., whole * size :] *= factors[..., whole:]
-    return values
+def _undo_static(codes: Tensor, axis: int, offsets: Floats | None, op: Op, scales: Floats) -> Floats:
+    is_uniform = scales.size == 1 and (offsets is None or offsets.size == 1)
+    grid, along = static.axis_grid(codes.shape, codes.ndim - 1 if is_uniform else as_axis(axis, codes, "y"))
+    steps = [] if offsets is None else [_subtract(offsets.reshape(along))]
+    return decode(codes.array("y"), codes.dtype, grid, *steps, Step("scale", op, scales.reshape(along)))
 
 
 @exact_arithmetic()
@@ -95,12 +96,12 @@ def dynamic_dequant(
     """Return (y - offset) * scale for the results of `dynamic_quant` or `dynamic_quant_asymmetric`."""
     codes = _codes(y, dtype, dynamic.OUTPUTS[ASCEND_950], 2, packed=True)
     check_choice(as_str(quant_mode, "quant_mode"), "quant_mode", dynamic.QUANT_MODES[ASCEND_950])
-    shape, shared_axis = dynamic.scale_shape(codes.shape, quant_mode), -2 if quant_mode == "perchannel" else -1
-    values = _decode(codes, "y")
-    if offset is not None:
-        values -= np.expand_dims(_shaped(offset, "offset", shape), shared_axis)
-    values *= np.expand_dims(_shaped(scale, "scale", shape), shared_axis)
-    return values
+    shape, (*batch, rows, columns) = dynamic.scale_shape(codes.shape, quant_mode), codes.shape
+    grid = (prod(batch), rows, columns)
+    along = {"pertoken": (grid[0], rows, 1), "perchannel": (grid[0], 1, columns)}.get(quant_mode, (1,))
+    steps = [] if offset is None else [_subtract(_shaped(offset, "offset", shape).reshape(along))]
+    steps.append(Step("scale", Op.MULTIPLY, _shaped(scale, "scale", shape).reshape(along)))
+    return decode(codes.array("y"), codes.dtype, grid, *steps)
 
 
 @exact_arithmetic()
@@ -116,8 +117,20 @@ def mx_dequant(
     if size < 1:
         raise AclnnError(f"block_size must be positive, got {size}")
     check_shape(scales, "scale", mx_scale_shape(codes.shape, axis, size))
-    factors = unpair_mx_scales(_decode(scales, "scale"), axis, ceil_div(codes.shape[axis], size))
-    return _scale_blocks(_decode(codes, "y"), factors, axis, size)
+    length = codes.shape[axis]
+    outer, blocks, inner = prod(codes.shape[:axis]), ceil_div(length, size), prod(codes.shape[axis + 1 :])
+    factors, size = (
+        decode(unpair_mx_scales(scales.array("scale").view(np.uint8), axis, blocks), E8M0),
+        min(size, length),
+    )
+    if inner == 1:
+        grid, step = (1, outer, length), Step("scale", Op.MULTIPLY, factors.reshape(outer, blocks), tile=(1, size))
+    else:
+        grid, step = (
+            (outer, length, inner),
+            Step("scale", Op.MULTIPLY, factors.reshape(outer, blocks, inner), tile=(size, 1)),
+        )
+    return decode(codes.array("y"), codes.dtype, grid, step)
 
 
 @exact_arithmetic()
@@ -125,8 +138,9 @@ def block_dequant(y: NDArray[Any], scale: ArrayLike, *, block: Sequence[int] = (
     """Return y times the scale of its tile, for the results of `dynamic_block_quant`."""
     codes, tile = _codes(y, dtype, tiled.SUPPORT[ASCEND_950].outputs, 2), as_block(block)
     scales = _shaped(scale, "scale", tiled.scale_shape(codes.shape, tile))
-    by_row = scales.take(np.arange(codes.shape[-2]) // tile[0], axis=-2)
-    return _scale_blocks(_decode(codes, "y"), by_row, -1, tile[1])
+    *batch, rows, columns = codes.shape
+    scales, tile = scales.reshape(prod(batch), *scales.shape[-2:]), (min(tile[0], rows), min(tile[1], columns))
+    return decode(codes.array("y"), codes.dtype, (-1, rows, columns), Step("scale", Op.MULTIPLY, scales, tile=tile))
 
 
 @exact_arithmetic()
@@ -141,11 +155,9 @@ def ascend_dequant(
 ) -> Floats:
     """Return (y - offset) / scale, which undoes `ascend_quant`."""
     codes = _codes(y, dtype, static.MULTIPLYING_OUTPUTS[ASCEND_950], 1, packed=True)
-    values, scales = _decode(codes, "y"), _along_axis(scale, "scale", codes, axis)
-    if offset is not None:
-        values -= _along_axis(offset, "offset", codes, axis)
-    values /= scales * scales if as_bool(sqrt_mode, "sqrt_mode") else scales
-    return values
+    scales = _along_axis(scale, "scale", codes, axis)
+    offsets = None if offset is None else _along_axis(offset, "offset", codes, axis)
+    return _undo_static(codes, axis, offsets, Op.DIVIDE, scales * scales if as_bool(sqrt_mode, "sqrt_mode") else scales)
 
 
 @exact_arithmetic()
@@ -154,8 +166,5 @@ def dequantize(
 ) -> Floats:
     """Return (y - zero_point) * scale, which undoes `quantize`."""
     codes = _codes(y, dtype, static.DIVIDING_OUTPUTS[ASCEND_950], 1)
-    values = _decode(codes, "y")
-    if zero_point is not None:
-        values -= _along_axis(zero_point, "zero_point", codes, axis)
-    values *= _along_axis(scale, "scale", codes, axis)
-    return values
+    offsets = None if zero_point is None else _along_axis(zero_point, "zero_point", codes, axis)
+    return _undo_static(codes, axis, offsets, Op.MULTIPLY, _along_axis(scale, "scale", codes, axis))

@@ -5,9 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quantemu._kernels import convert
 from quantemu.api.arrays import input_tensor
+from quantemu.api.dequantizers import decode
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, E4M3, ELEMENTS, FP32, INT4, INT8, INT32, UINT8, DType
+from quantemu.jobs import ConvertJob, Quantize
 from quantemu.layouts import nz_block_width, pack_nibbles, unpack_nibbles
 from quantemu.ops.plan import exact_arithmetic
 from quantemu.tensor import NzWeight, as_bool, as_dtype, as_int
@@ -45,6 +48,22 @@ def from_nz(weight: NzWeight) -> NDArray[Any]:
     return weight.to_array()
 
 
+@exact_arithmetic()
+def _exact_codes(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """Return an array whose low nibbles are the codes of numbers, all of which the dtype must have."""
+    element = ELEMENTS[dtype]
+    if not values.size or (dtype is INT4 and values.dtype.kind in "iu" and values.min() >= -8 and values.max() <= 7):
+        return values
+    floats = values.astype(np.float32, copy=False).reshape(1, -1, values.shape[-1])
+    packed = np.empty((*floats.shape[:2], floats.shape[2] // 2), np.uint8)
+    convert(ConvertJob(floats, (), Quantize(dtype), packed))
+    codes = unpack_nibbles(packed).reshape(values.shape)
+    inexact = decode(codes, dtype) != (values if values.itemsize > 4 else floats.reshape(values.shape))
+    if inexact.any():
+        raise AclnnError(f"values must all be {element.name} values, got {values[inexact][0]}")
+    return codes
+
+
 def _pack(values: Any, dtype: DType, carrier: Any, carriers: tuple[DType, ...]) -> NDArray[Any]:
     array, kind = _array(values, "values")
     carrier_dtype, element = as_dtype(carrier, "carrier"), ELEMENTS[dtype]
@@ -57,14 +76,7 @@ def _pack(values: Any, dtype: DType, carrier: Any, carriers: tuple[DType, ...]) 
     if kind is not dtype:
         if values.dtype.kind not in "iuf" and kind is not BF16:
             raise AclnnError(f"values must be {element.name}, integers or floats, got {values.dtype}")
-        with exact_arithmetic():
-            codes = array.astype(element.array_type)
-            inexact = codes.astype(array.dtype) != array
-            if array.dtype.kind == "u":  # a large one wraps to a negative code and back
-                inexact |= array > 7
-        if inexact.any():
-            raise AclnnError(f"values must all be {element.name} values, got {array[inexact][0]}")
-        array = codes
+        array = _exact_codes(array, dtype)
     return pack_nibbles(array).view(element_type(carrier_dtype))
 
 
@@ -73,7 +85,7 @@ def _unpack(packed: Any, dtype: DType, carriers: tuple[DType, ...]) -> NDArray[A
     if kind not in carriers or not array.ndim:
         names = " or ".join(ELEMENTS[choice].name for choice in carriers)
         raise AclnnError(f"packed must be {names} with at least one axis, got {array.dtype} of shape {array.shape}")
-    return unpack_nibbles(np.ascontiguousarray(array).view(np.uint8)).view(element_type(dtype))
+    return unpack_nibbles(array).view(element_type(dtype))
 
 
 def pack_int4(values: NDArray[Any], carrier: Any = np.int32) -> NDArray[Any]:

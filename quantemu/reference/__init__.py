@@ -4,6 +4,7 @@ The pieces in the submodules are public, so that a result can be traced or recom
 Unlike the kernels, they trust the calling thread to round to nearest and to keep subnormals.
 """
 
+from quantemu.reference.copies import copy_elements
 from quantemu.reference.run import convert, extremes, matmul, mx_quantize, run_job
 
-__all__ = ["convert", "extremes", "matmul", "mx_quantize", "run_job"]
+__all__ = ["convert", "copy_elements", "extremes", "matmul", "mx_quantize", "run_job"]

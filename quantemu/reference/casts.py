@@ -40,6 +40,8 @@ def round_to(values: Floats | Reals, array_type: Any) -> Floats:
 def narrow(values: Floats, store: CastFloat) -> Codes:
     """Store as float32, float16 or bfloat16."""
     element = ELEMENTS[store.dtype]
+    if store.keep_nan:
+        return values.view(np.uint32)
     nearest = round_to(values, element.array_type)
     if store.saturate:
         largest = np.float32(_finfo(element.array_type).max)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.formats import FP32
+from quantemu.formats import FP32, code_values
 from quantemu.jobs import (
     MX_BLOCK,
     Bytes,
@@ -114,7 +114,10 @@ def stepped(
     job: ConvertJob | ExtremesJob, window: Window, observe: Observer = ignore, math: ChipMath = EXACT
 ) -> Floats:
     """Return a window of x after the job's steps."""
-    return apply_steps(window.take(job.x).astype(np.float32), job.steps, window, observe, math)
+    x = window.take(job.x)
+    if isinstance(job, ConvertJob) and job.dtype is not None:
+        x = code_values(job.dtype).take(x.view(np.uint8), mode="wrap")
+    return apply_steps(x.astype(np.float32), job.steps, window, observe, math)
 
 
 @np.errstate(all="ignore")

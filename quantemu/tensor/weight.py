@@ -16,9 +16,7 @@ from quantemu.layouts import (
     nd_to_nz,
     nz_shape,
     nz_to_nd,
-    pack_nibbles,
     swapped,
-    unpack_nibbles,
 )
 from quantemu.tensor.descriptor import TensorDesc, describe
 
@@ -53,15 +51,16 @@ class NzWeight:
     def from_array(cls, array: NDArray[Any], dtype: DType, transposed: bool, c0: int) -> "NzWeight":
         """Convert a native-order array that holds one value or code to an element."""
         stored = array.swapaxes(-1, -2) if transposed else array
-        fractals = nd_to_nz(stored, c0).reshape(-1)
-        data = pack_nibbles(fractals) if ELEMENTS[dtype].bits == 4 else fractals.view(np.uint8)
+        data = nd_to_nz(stored, c0, pack=ELEMENTS[dtype].bits == 4).reshape(-1).view(np.uint8)
         return cls(data, array.shape, dtype, transposed, c0)
 
     def to_array(self) -> NDArray[Any]:
         """Return the logical matrices."""
         element = ELEMENTS[self.dtype]
-        values = (unpack_nibbles(self.data) if element.bits == 4 else self.data).view(element.array_type)
-        stored = nz_to_nd(values.reshape(self.storage_shape), *self._stored_shape[-2:])
+        *fractals, c0 = self.storage_shape
+        packed = element.bits == 4
+        storage = self.data.view(element.array_type).reshape(*fractals, c0 >> packed)
+        stored = nz_to_nd(storage, *self._stored_shape[-2:], unpack=packed)
         return stored.swapaxes(-1, -2) if self.transposed else stored
 
     @property

@@ -22,7 +22,7 @@ from support.kernel_jobs import (
 )
 from support.kernel_memory import ceil_div, choose, guarded, scattered
 
-from quantemu.formats import BF16, E2M1, E4M3, FP16, FP32, INT4, INT8
+from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, E8M0, FP16, FP32, HIF8, INT4, INT8, UINT8
 from quantemu.jobs import ROUND_TO, CastFloat, Op, Quantize, Rounding, RowQuantize, Step
 
 every_input = pytest.mark.parametrize("array_type", FLOAT_TYPES, ids=label)
@@ -49,6 +49,22 @@ def test_step_forms(rng, op, form):
         x, steps = inputs(rng, shape, np.float32, odd=0.1), (step(rng, shape, op, form, odd=0.1),)
         assert_matches_reference(convert_job(rng, x, steps, CastFloat(FP32)))
         assert_matches_reference(extremes_job(x, steps, (1, 64)))
+
+
+@every_view
+@pytest.mark.parametrize("dtype", [INT8, UINT8, INT4, E4M3, E5M2, HIF8, E8M0, E2M1, E1M2], ids=label)
+def test_codes_as_input(rng, view, dtype):
+    for shape in [(1, 1, 1), (2, 70, 130), (1, 3, 2100)]:
+        x = scattered(rng, rng.integers(0, 256, shape, np.uint8), view)
+        job = convert_job(rng, x, (step(rng, shape, Op.MULTIPLY, (1, 32)),), CastFloat(FP32, keep_nan=True))
+        assert_matches_reference(job._replace(dtype=dtype))
+
+
+@pytest.mark.parametrize("tile", [(1, 32), (2, 16), (32, 1), (3, 7), (1, 100)], ids=str)
+def test_steps_with_narrow_tiles(rng, tile):
+    for shape in [(2, 35, 70), (1, 3, 2150)]:
+        x, steps = inputs(rng, shape, np.float32), (step(rng, shape, Op.MULTIPLY, tile),)
+        assert_matches_reference(convert_job(rng, x, steps, CastFloat(FP32)))
 
 
 def row_store(rng, shape, cast):

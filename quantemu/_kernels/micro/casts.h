@@ -53,13 +53,14 @@ INLINE vi encode_small_float(vf value, const Store *format, Rounding rounding)
     return (steps + ((binade - smallest_normal) >> (23 - fraction_bits))) | sign;
 }
 
-INLINE vi encode_by_table(vf value, const Store *format)
+/* Gathers are slow, and so is taking a vector apart, so the indices go through memory. */
+INLINE void encode_by_table(const float *values, const Store *format, char *to)
 {
-    vu index = (vu)bounded(value, EXPONENT, bits_of(format->nan)) >> 19;
-    vi codes;
-    UNROLLED for (int i = 0; i < LANES; i++)
-        codes[i] = format->table[index[i]];
-    return codes;
+    uint32_t indices[PANEL];
+    UNROLLED for (int at = 0; at < PANEL; at += LANES)
+        store(indices + at, (vi)((vu)bounded((vf)load(values + at), EXPONENT, bits_of(format->nan)) >> 19));
+    UNROLLED for (int i = 0; i < PANEL; i++)
+        ((volatile char *)to)[i] = (char)format->table[((volatile uint32_t *)indices)[i]];
 }
 
 INLINE vi requantize(vf value, const int32_t *offsets, const int32_t *is_signed)
@@ -70,13 +71,13 @@ INLINE vi requantize(vf value, const int32_t *offsets, const int32_t *is_signed)
 }
 
 /* Encode whole rows of a tile as elements of max(bits, 8) bits. */
-static void encode_tile(const Store *given, const float *tile, int rows, char *out, ptrdiff_t row_stride)
+static void encode_tile(const Store *given, const float *tile, int rows, int pitch, char *out, ptrdiff_t row_stride)
 {
     const Store format = *given; /* a copy that the stores below cannot alias */
 /* Run a statement on each `count` vectors of each row. VALUE(i) is one of them, and `to` where they go. */
 #define EACH(count, width, statement)                                \
-    for (int r = 0; r < rows; r++, tile += PANEL, out += row_stride) \
-        for (int at = 0; at < PANEL; at += (count) * LANES) {        \
+    for (int r = 0; r < rows; r++, tile += pitch, out += row_stride) \
+        for (int at = 0; at < pitch; at += (count) * LANES) {        \
             char *to = out + (width) * at;                           \
             statement;                                               \
         }                                                            \
@@ -97,7 +98,7 @@ static void encode_tile(const Store *given, const float *tile, int rows, char *o
     case FLOAT32: EACH(1, 4, store(to, (vi)BOUNDED(0, EXPONENT - 1)));
     case FLOAT16: EACH(1, 2, store_float16(to, BOUNDED(0, bits_of(65504))));
     case BFLOAT16: EACH(2, 2, store(to, narrow_to_halves(AS_BFLOAT16(0), AS_BFLOAT16(1))));
-    case BY_TABLE: AS_BYTES(encode_by_table(VALUE(i), &format));
+    case BY_TABLE: EACH(PANEL_VECTORS, 1, encode_by_table(tile + at, &format, to));
     case REQUANTIZED:
         AS_BYTES(requantize(VALUE(i), format.offsets + at + i * LANES, format.is_signed + at + i * LANES) & 0xFF);
     case SMALL_FLOAT:
@@ -120,20 +121,4 @@ static void encode_tile(const Store *given, const float *tile, int rows, char *o
 #undef BOUNDED
 #undef AS_BFLOAT16
 #undef AS_INTEGER
-}
-
-static void store_tile(const Store *format, const float *tile, int rows, int columns, char *out, ptrdiff_t row_stride)
-{
-    char staging[4 * PANEL], nibbles[PANEL / 2];
-    if (columns == PANEL && format->bits > 4) {
-        encode_tile(format, tile, rows, out, row_stride);
-        return;
-    }
-    for (int r = 0; r < rows; r++) {
-        encode_tile(format, tile + r * PANEL, 1, staging, 0);
-        if (format->bits == 4)
-            for (int i = 0; i < PANEL / 2; i++)
-                nibbles[i] = (char)((staging[2 * i] & 15) | (staging[2 * i + 1] & 15) << 4);
-        memcpy(out + r * row_stride, format->bits == 4 ? nibbles : staging, (size_t)(columns * format->bits / 8));
-    }
 }

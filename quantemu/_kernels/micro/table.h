@@ -15,6 +15,7 @@
 #include "cube.h"
 
 #include "activations.h"
+#include "copies.h"
 #include "steps.h"
 #include "mx.h"
 
@@ -62,11 +63,12 @@ const Kernels TABLE_OF(PATH) = {
     .pack_float_panel = pack_float_panel,
     .float_tiles = float_tiles,
     .accumulate_block = accumulate_block,
+    .gather = gather,
+    .copy_rows = copy_rows,
     .load_tile = load_tile,
     .apply_step = apply_step,
     .store_tile = store_tile,
     .widen_extremes = widen_extremes,
-    .finish_extremes = finish_extremes,
     .mx_scale_run = mx_scale_run,
     .mx_quantize_columns = mx_quantize_columns,
     .peak_loop = peak_loop,

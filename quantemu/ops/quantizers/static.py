@@ -7,6 +7,7 @@ from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import BF16, E4M3, E5M2, FP32, HIF8, INT4, INT8, INT32, UINT8, DType
 from quantemu.jobs import ConvertJob, Floats, Job, Op, Quantize, Role, Rounding, Step
+from quantemu.layouts import Shape
 from quantemu.ops.checks import Described, as_axis, check_choice, check_dtype, check_rank, check_unblocked
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
@@ -71,15 +72,19 @@ def _check_inputs(call: Call, scale: str, offset: str, axis: int) -> int:
     return axis
 
 
+def axis_grid(shape: Shape, axis: int) -> tuple[Shape, Shape]:
+    """Return a job's three axes for an x of `shape`, and those of a vector that runs along `axis`."""
+    if axis == len(shape) - 1:
+        return (1, -1, shape[axis]), (1, 1, -1)
+    return (prod(shape[:axis]), shape[axis], -1), (1, -1, 1)
+
+
 def _schedule(
     call: Call, axis: int, scale: str, offset: str, scaling: Callable[[Floats], tuple[Step, ...]], store: Quantize
 ) -> Schedule:
     """`scaling` gives the steps that apply the scale."""
     shape = call["x"].shape
-    if call[scale].size == 1 or axis == len(shape) - 1:
-        grid, along = (1, -1, shape[-1]), (1, 1, -1)
-    else:
-        grid, along = (prod(shape[:axis]), shape[axis], -1), (1, -1, 1)
+    grid, along = axis_grid(shape, len(shape) - 1 if call[scale].size == 1 else axis)
 
     def jobs(run: Run) -> list[Job]:
         x, steps, (out,) = run.array("x").reshape(grid), scaling(run.floats(scale).reshape(along)), run.outputs.values()

@@ -1,0 +1,103 @@
+"""The driver that moves elements between layouts: any strides, FRACTAL_NZ, and 4-bit codes two to a byte."""
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+
+from quantemu._kernels.micro cimport (
+    PACK_NIBBLES, SAME_WIDTH, UNPACK_NIBBLES, Array, Kernels, Repacking, Source, ceil_div, element
+)
+from quantemu._kernels.records cimport gathered, gathered_pitch
+from quantemu._kernels.runtime cimport current_kernels, run_tasks, threads_for
+
+cnp.import_array()
+
+cdef enum:
+    TASK_BYTES = 1 << 16  # of x
+    STRIP_ROWS = 32
+    TRANSPOSED_BYTES = 256  # of each column
+
+# Matrices whose rows may be cut into strips. Lengths count units: elements, or pairs of 4-bit codes.
+cdef struct Side:
+    Array array  # (problem, strip, row, element)
+    int64_t problems, rows, length, strip_length
+    int per_unit  # elements of the array
+
+cdef struct Work:
+    const Kernels *kernels
+    Side x, out
+    Repacking how
+    int width, band_rows
+    int64_t rows, length, span
+
+
+cdef inline char *locate(const Side *side, int64_t problem, int64_t row, int64_t unit) noexcept nogil:
+    return (element(&side.array, problem, unit // side.strip_length, row)
+            + unit % side.strip_length * side.per_unit * side.array.stride[3])
+
+
+cdef inline int64_t end_of_strip(const Side *side, int64_t unit, int64_t end) noexcept nogil:
+    return min(end, unit - unit % side.strip_length + side.strip_length)
+
+
+cdef void copy_task(const void *context, int64_t index, char *scratch) noexcept nogil:
+    cdef const Work *work = <const Work *>context
+    cdef int64_t spans = ceil_div(work.length, work.span), bands = ceil_div(work.rows, work.band_rows)
+    cdef int64_t problem = index // spans // bands, row = index // spans % bands * work.band_rows
+    cdef int64_t unit = index % spans * work.span, end = min(unit + work.span, work.length), strip_end, run_end
+    cdef int rows = <int>min(<int64_t>work.band_rows, work.rows - row), unit_size = work.x.per_unit * work.width
+    cdef Source x
+    x.width = work.width
+    while unit < end:
+        strip_end = end_of_strip(&work.x, unit, end)
+        x.data = locate(&work.x, problem, row, unit)
+        x.row_stride, x.column_stride = work.x.array.stride[2], work.x.array.stride[3]
+        if x.column_stride != work.width:
+            x = gathered(work.kernels, x, rows, (strip_end - unit) * work.x.per_unit, scratch)
+        while unit < strip_end:
+            run_end = end_of_strip(&work.out, unit, strip_end)
+            work.kernels.copy_rows(work.how, x.data, x.row_stride, rows, <int>(run_end - unit) * work.width,
+                                   locate(&work.out, problem, row, unit), work.out.array.stride[2])
+            x.data += (run_end - unit) * unit_size
+            unit = run_end
+
+
+cdef int read_side(cnp.ndarray given, int per_unit, Side *side) except -1:
+    cdef int last = given.ndim - 1
+    if last not in (2, 3) or given.shape[last] % per_unit:
+        raise ValueError(f"a copy needs arrays of rank 3 or 4 with whole pairs of codes, not {(<object>given).shape}")
+    side.array.data = given.data
+    side.array.stride[:] = [given.strides[0], given.strides[1], given.strides[last - 1], given.strides[last]]
+    side.problems, side.rows, side.per_unit = given.shape[0], given.shape[last - 1], per_unit
+    side.strip_length = given.shape[last] // per_unit
+    side.length = side.strip_length * (given.shape[1] if last == 3 else 1)
+    return 0
+
+
+def copy_elements(x, out, bint x_packed=False, bint out_packed=False):
+    """Copy the bits of the rows and columns that both arrays have. `reference.copy_elements` gives the rules."""
+    cdef Work work
+    work.kernels, work.width = current_kernels(), x.itemsize
+    work.how = SAME_WIDTH if x_packed == out_packed else PACK_NIBBLES if out_packed else UNPACK_NIBBLES
+    read_side(x, 2 if work.how == PACK_NIBBLES else 1, &work.x)
+    read_side(out, 2 if work.how == UNPACK_NIBBLES else 1, &work.out)
+    if (work.width != out.itemsize or work.width not in (1, 2, 4, 8) or (work.how != SAME_WIDTH and work.width > 1)
+            or x.dtype.hasobject or out.dtype.hasobject or work.x.problems != work.out.problems):
+        raise ValueError(f"cannot copy {x.dtype} {x.shape} to {out.dtype} {out.shape}")
+    work.rows, work.length = min(work.x.rows, work.out.rows), min(work.x.length, work.out.length)
+    if not (work.x.problems and work.rows and work.length):
+        return
+    if not cnp.PyArray_ISWRITEABLE(out) or (out.shape[out.ndim - 1] > 1 and work.out.array.stride[3] != work.width):
+        raise ValueError(f"a copy needs writable, dense rows, not shape {out.shape} with strides {out.strides}")
+
+    cdef int unit_size = work.x.per_unit * work.width
+    cdef bint gathers = work.x.array.stride[3] != work.width
+    cdef int64_t band_rows = TASK_BYTES // (work.length * unit_size)
+    if gathers:
+        band_rows = TRANSPOSED_BYTES // work.width
+    elif x.ndim + out.ndim > 6:
+        band_rows = STRIP_ROWS
+    work.band_rows = <int>max(1, min(band_rows, work.rows))
+    work.span = min(work.length, TASK_BYTES // (work.band_rows * unit_size))
+    cdef int64_t tasks = work.x.problems * ceil_div(work.rows, work.band_rows) * ceil_div(work.length, work.span)
+    run_tasks(copy_task, &work, tasks, threads_for(0.03 * work.x.problems * work.rows * work.length * unit_size),
+              gathers * work.band_rows * gathered_pitch(work.span * unit_size))
