@@ -17,6 +17,7 @@ from quantemu.torch.dtypes import (
     hifloat8,
     int4,
 )
+from quantemu.torch.experts import npu_grouped_matmul, npu_moe_init_routing_v2, npu_moe_token_unpermute
 from quantemu.torch.installation import install, installed, uninstall
 from quantemu.torch.library import FUNCTIONS, NpuError, aclnn_call, missing_attribute
 from quantemu.torch.matmul import npu_quant_matmul, quant_matmul_call
@@ -35,7 +36,12 @@ from quantemu.torch.quantizers import (
     npu_dynamic_quant_asymmetric,
     npu_quantize,
 )
-from quantemu.torch.swiglu import npu_swiglu
+from quantemu.torch.swiglu import (
+    npu_dequant_swiglu_quant,
+    npu_grouped_matmul_swiglu_quant,
+    npu_grouped_matmul_swiglu_quant_v2,
+    npu_swiglu,
+)
 
 __version__ = f"{torch.__version__.partition('+')[0]}+quantemu"  # torch_npu's releases follow torch's
 _C = SimpleNamespace(_npu_getOption={"ALLOW_INTERNAL_FORMAT": b"enable"}.get)  # the vendor's tests ask it
@@ -60,12 +66,18 @@ __all__ = [
     "int4",
     "npu",
     "npu_convert_weight_to_int4pack",
+    "npu_dequant_swiglu_quant",
     "npu_dynamic_block_quant",
     "npu_dynamic_mx_quant",
     "npu_dynamic_quant",
     "npu_dynamic_quant_asymmetric",
     "npu_format_cast",
     "npu_format_cast_",
+    "npu_grouped_matmul",
+    "npu_grouped_matmul_swiglu_quant",
+    "npu_grouped_matmul_swiglu_quant_v2",
+    "npu_moe_init_routing_v2",
+    "npu_moe_token_unpermute",
     "npu_quant_matmul",
     "npu_quantize",
     "npu_swiglu",

@@ -14,6 +14,7 @@ from quantemu.tensor import Tensor, as_bytes, describe
 from quantemu.torch.descriptors import meta_output, new_output
 
 Returned = TypeVar("Returned")
+Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 class AclnnCall(NamedTuple):
@@ -25,6 +26,10 @@ class AclnnCall(NamedTuple):
 
 def _as_they_are(*outputs: torch.Tensor) -> Any:
     return outputs if len(outputs) > 1 else outputs[0]
+
+
+def with_e8m0_scale(codes: torch.Tensor, scale: torch.Tensor) -> Pair:
+    return codes, scale.view(torch.float8_e8m0fnu)
 
 
 class Translation(Generic[Returned]):

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from quantemu.ops.grouped.gelu_quant import GELU_QUANT
-from quantemu.torch.calls import Translation
+from quantemu.torch.calls import Pair, Translation, with_e8m0_scale
 from quantemu.torch.descriptors import check_nz_block, descriptor, descriptor_list, optional_descriptor_list
 from quantemu.torch.dtypes import ACL_BASE, DTypeArgument, acl_dtype
 from quantemu.torch.library import missing_attribute, torch_function
@@ -40,7 +40,7 @@ def grouped_matmul_activation_quant(
     weight_dtype: DTypeArgument | None = None,
     weight_scale_dtype: DTypeArgument | None = None,
     x_scale_dtype: DTypeArgument | None = None,
-) -> Translation[tuple[torch.Tensor, torch.Tensor]]:
+) -> Translation[Pair]:
     """Multiply each expert's rows by its NZ weight, apply GELU and quantize to MX. Return (y, y_scale)."""
     rows, weights = descriptor(x, "x", _constant(x_dtype)), descriptor_list(weight, "weight", _constant(weight_dtype))
     for matrices in weights:
@@ -62,7 +62,7 @@ def grouped_matmul_activation_quant(
         "dstTypeMax": dst_type_max,
         "y": rows.dtype if y_constant is None else acl_dtype(y_constant, "y_dtype"),
     }
-    return Translation(GELU_QUANT, arguments, lambda y, y_scale: (y, y_scale.view(torch.float8_e8m0fnu)))
+    return Translation(GELU_QUANT, arguments, with_e8m0_scale)
 
 
 def __getattr__(name: str) -> object:

@@ -14,8 +14,8 @@ _PACKAGES = {"torch_npu": sys.modules["quantemu.torch"], "cann_ops_transformer":
 _SUBMODULES = {
     "torch_npu.npu": npu,
     **dict.fromkeys(["torch_npu.testing", "torch_npu.testing.testcase", "torch_npu.testing.common_utils"], testing),
-    # vllm-ascend uses its own kernels only if it can import the extension that defines them.
-    "vllm_ascend.vllm_ascend_C": vllm_ascend,
+    # vllm-ascend uses its own kernels only if it can import the extension that defines them, and their fake kernels.
+    **dict.fromkeys(["vllm_ascend.vllm_ascend_C", "vllm_ascend.meta_registration"], vllm_ascend),
 }
 _undo = ExitStack()
 

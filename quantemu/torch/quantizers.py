@@ -11,7 +11,7 @@ from quantemu.ops.quantizers.mx import MX_QUANT
 from quantemu.ops.quantizers.static import ASCEND_QUANT, QUANTIZE
 from quantemu.ops.registry import OPERATORS
 from quantemu.tensor import as_bool, as_int
-from quantemu.torch.calls import Returned, Translation
+from quantemu.torch.calls import Pair, Returned, Translation
 from quantemu.torch.descriptors import as_nd, descriptor, optional_descriptor
 from quantemu.torch.dtypes import DTypeArgument, acl_dtype, codes_dtype
 from quantemu.torch.library import torch_function
@@ -58,7 +58,7 @@ def npu_dynamic_quant(
     dst_type: DTypeArgument | None = None,
     quant_mode: str = "pertoken",
     dst_type_max: float = 0.0,
-) -> Translation[tuple[torch.Tensor, torch.Tensor]]:
+) -> Translation[Pair]:
     """Quantize each row by its largest magnitude, to int8 by default. Return (y, scale)."""
     return _dynamic_quant(input, smooth_scales, group_index, dst_type, quant_mode, dst_type_max, symmetric=True)
 
@@ -88,7 +88,7 @@ def npu_dynamic_mx_quant(
     scale_alg: int | None = 0,
     dst_type_max: float = 0.0,
     max_low_bound: float = 0.0,
-) -> Translation[tuple[torch.Tensor, torch.Tensor]]:
+) -> Translation[Pair]:
     """Quantize to an MX format, FP4 E2M1 by default. Return (y, scale), the scale as uint8 E8M0 codes in pairs."""
     arguments = {
         "x": descriptor(input, "input"),
@@ -113,7 +113,7 @@ def npu_dynamic_block_quant(
     row_block_size: int = 1,
     col_block_size: int = 128,
     dst_type_max: float = 0.0,
-) -> Translation[tuple[torch.Tensor, torch.Tensor]]:
+) -> Translation[Pair]:
     """Quantize each tile by its largest magnitude, to int8 by default. Return (y, scale)."""
     arguments = {
         "x": descriptor(x, "x"),

@@ -126,7 +126,7 @@ def _a2_weight(call: Call, form: Form, weight: TensorDesc, nz: bool, shape: Shap
         raise AclnnError(f"weight must not be transposed on {call.chip}, got strides {weight.strides}")
     if nz and not (form.rewrites_storage and len(weight.storage_shape) == len(storage)):
         check_storage(weight, "weight", storage)
-    return describe(weight.dtype, view, None, weight.offset) if nz else weight
+    return describe(weight.dtype, view, None, weight.offset) if nz and not weight.nz_pending else weight
 
 
 def _a2_scale_groups(call: Call, form: Form, mode: GroupedSwigluMode, scale_rank: int) -> bool:
