@@ -3,7 +3,7 @@
 from quantemu import aclnn
 from quantemu._kernels import available_isas, get_isa, get_num_threads, set_isa, set_num_threads
 from quantemu.api.dequantizers import ascend_dequant, block_dequant, dequantize, dynamic_dequant, mx_dequant
-from quantemu.api.grouped import grouped_matmul_activation_quant
+from quantemu.api.grouped import grouped_matmul, grouped_matmul_activation_quant
 from quantemu.api.packing import from_nz, pack_fp4, pack_int4, to_nz, unpack_fp4, unpack_int4
 from quantemu.api.quant_matmul import quant_matmul, quant_matmul_activation_quant
 from quantemu.api.quantizers import (
@@ -47,6 +47,7 @@ __all__ = [
     "get_num_threads",
     "get_options",
     "get_soc",
+    "grouped_matmul",
     "grouped_matmul_activation_quant",
     "grouped_matmul_swiglu_quant",
     "mx_dequant",

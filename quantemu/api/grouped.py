@@ -1,14 +1,141 @@
-"""The grouped matmul with GELU and MX quantization."""
+"""The grouped matmuls in one call."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import computed, group_tensor, input_tensor
-from quantemu.formats import E8M0
-from quantemu.ops.checks import check_rank
+from quantemu.api.arrays import computed, group_tensor, input_tensor, is_python_integers
+from quantemu.api.quant_matmul import check_words, corrected_offset, side_input
+from quantemu.errors import AclnnError
+from quantemu.formats import E2M1, E4M3, E8M0, FP32, INT4, INT8, INT32, INT64, DType
+from quantemu.ops.checks import check_dtype, check_rank
+from quantemu.ops.grouped.experts import code_dtype
 from quantemu.ops.grouped.gelu_quant import GELU_QUANT, weight_storage_shape
-from quantemu.tensor import NzWeight, Tensor, as_dtype, pending_nz
+from quantemu.ops.grouped.group_list import COUNTS, ENDS, row_ends
+from quantemu.ops.grouped.matmul.arithmetic import a8w4
+from quantemu.ops.grouped.matmul.modes import MODES, GroupedMode
+from quantemu.ops.grouped.matmul.operator import GROUPED_MATMUL, GROUPED_MATMUL_NZ
+from quantemu.ops.quant_matmul.modes import WORD
+from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_int, pending_nz
+
+Weight = NDArray[Any] | NzWeight
+
+
+def _lenient(mode: GroupedMode) -> GroupedMode:
+    """Return the mode as if the weight's layout, the scale words and A8W4's correction had been prepared for it."""
+    if mode.splits_x:
+        mode = replace(mode, recipe=partial(a8w4, missing_bias=corrected_offset))
+    only_words = mode.out == (INT8,) or mode.pairs[0][1] is INT4
+    return replace(mode, any_layout=True, scale=(*mode.scale, FP32) if only_words else mode.scale)
+
+
+_ND, _NZ = (replace(version, modes=tuple(map(_lenient, MODES))) for version in (GROUPED_MATMUL, GROUPED_MATMUL_NZ))
+
+
+def _holds_arrays(value: Any) -> bool:
+    return isinstance(value, list | tuple) and any(isinstance(part, np.ndarray) for part in value)
+
+
+def _like_weights(value: Any, name: str, is_list: bool, numbers: DType = FP32) -> list[Tensor]:
+    """Return a stack or a sequence of the experts' side inputs in whichever of those forms the weights have."""
+    if value is None:
+        return []
+    if _holds_arrays(value) and not is_list:
+        if len({(np.shape(part), getattr(part, "dtype", None)) for part in value}) > 1:
+            raise AclnnError(f"the arrays of {name} must agree in dtype and shape, got {value!r:.60}")
+        value = np.stack(value)
+    splits = is_list and (isinstance(value, list | tuple) or np.ndim(value) > 0)
+    return [tensor for part in (value if splits else [value]) if (tensor := side_input(part, name, numbers))]
+
+
+def grouped_matmul(
+    x: NDArray[Any],
+    weight: Weight | Sequence[Weight],
+    x_scale: Any,
+    weight_scale: Any,
+    group_list: ArrayLike,
+    *,
+    out_dtype: Any,
+    bias: Any = None,
+    correction: Any = None,
+    weight_offset: Any = None,
+    group_list_type: int = 0,
+    relu: bool = False,
+    rows_per_expert: int = 0,
+    x_dtype: Any = None,
+    weight_dtype: Any = None,
+) -> NDArray[Any]:
+    """Multiply each expert's rows of x (M, K) by its weight as the chosen chip does, and return the (M, N) result.
+
+    This is aclnnGroupedMatmulV5, or aclnnGroupedMatmulWeightNz if the weights come from `to_nz`. The dtypes and the
+    scale's rank select the mode. Rows that no expert owns are zeros.
+
+    Args:
+        weight: (E, K, N), or a sequence of E that are (K, N). So may the other inputs of the experts be.
+        x_scale: None; (M,) per token; (E, 1) per expert; (M, K/128) per block; (M, ceil(K/64), 2) for MX.
+        weight_scale: (E, N); (E,) per expert; (E, G, N) for INT4 in G groups; (E, K/128, N/128) per block;
+            (E, ceil(K/64), N, 2) for MX; None for an int32 result. Float32 serves where the chip needs scale words.
+        group_list: Where each expert's rows end; their counts with `group_list_type=1`; (expert, count) pairs with 2.
+        bias: (E, N). INT8 x INT4 has none.
+        correction: (E, N), for INT8 x INT4: 8 * the sum over k of weight * scale, which the chip takes as its bias.
+            If it is not given, each call works it out, which takes another pass over the weights.
+        weight_offset: (E, 1, N), for INT8 x INT4 with a correction: the weight is then weight * scale + offset.
+        rows_per_expert: tuningConfig's hint, which changes the kernel and so the bits of INT8 x INT4.
+        x_dtype, weight_dtype: What an array of uint8 codes holds, such as "hifloat8".
+
+    Raises:
+        AclnnError: The chip would refuse the call.
+        SocNotChosenError: No chip has been chosen.
+    """
+    rows, groups, result = (
+        input_tensor(x, "x", x_dtype),
+        group_tensor(group_list, "group_list"),
+        as_dtype(out_dtype, "out_dtype"),
+    )
+    given = weight if isinstance(weight, list | tuple) and weight else [weight]
+    weights = [input_tensor(each, "weight", weight_dtype) for each in given]
+    is_list, pair = weights[0].ndim == 2, (rows.dtype, code_dtype(weights[0].desc))
+    scales, token_scale = _like_weights(weight_scale, "weight_scale", is_list), side_input(x_scale, "x_scale")
+    if scales and scales[0].dtype in WORD and scales[0].size:  # the first expert's show it, and the rest stay unread
+        check_words(input_tensor(scales[0].array("weight_scale")[:1], "weight_scale"), "weight_scale")
+    list_type = as_int(group_list_type, "group_list_type")
+
+    if pair == (INT8, INT4):
+        if bias is not None:
+            raise AclnnError("bias must be None for INT8 x INT4, where the chip takes only a correction, got one")
+        biases = _like_weights(correction, "correction", is_list)
+        if scales and scales[0].ndim == 2 - is_list:
+            scales = [input_tensor(each.array("weight_scale")[..., None, :], "weight_scale") for each in scales]
+        if token_scale and token_scale.ndim == 1:
+            token_scale = input_tensor(token_scale.array("x_scale")[:, None], "x_scale")
+        if list_type == ENDS and groups.ndim == 1 and rows.ndim:  # most of these kernels read counts, whatever the type
+            check_dtype(groups, "groupList", (INT64,))
+            ends = row_ends(groups.array("group_list").tolist(), False, rows.shape[0])
+            groups, list_type = group_tensor(np.diff([0, *ends]), "group_list"), COUNTS
+    elif correction is not None:
+        raise AclnnError(f"correction must be None unless x is int8 and weight int4, got one beside {weights[0].desc}")
+    else:
+        whole = rows.dtype is INT8 and not _holds_arrays(bias) and is_python_integers(bias, "bias")
+        biases = _like_weights(bias, "bias", is_list, INT32 if whole else result if pair == (E4M3, E2M1) else FP32)
+
+    arguments = {
+        "x": [rows],
+        "weight": weights,
+        "antiquantScale" if pair == (E4M3, E2M1) else "scale": scales,
+        "perTokenScale": [token_scale],
+        "bias": biases,
+        "offset": _like_weights(weight_offset, "weight_offset", is_list),
+        "groupList": groups,
+        "groupListType": list_type,
+        "actType": int(as_bool(relu, "relu")),
+        "tuningConfig": (as_int(rows_per_expert, "rows_per_expert"),),
+        "out": result,
+    }
+    return (_NZ if weights[0].desc.is_nz else _ND).plan(arguments, allocate=True).compute()[0]
 
 
 def grouped_matmul_activation_quant(

@@ -55,7 +55,7 @@ def test_a_missing_tensor_goes_before_a_bad_attribute(key, missing):
     ],
 )
 def test_a_mode_that_is_left_out_says_why(mode, chip, changes, why):
-    refuses(chip, call_of(mode) | changes, RUNTIME, "doesn't emulate", why)
+    refuses(chip, call_of(mode) | changes, RUNTIME, "is not emulated", why)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The arithmetic in which GroupedMatmul differs from QuantMatmul, whose names the inputs go by."""
 
+from collections.abc import Callable
 from enum import Enum
 
 import numpy as np
@@ -11,6 +12,7 @@ from quantemu.ops.grouped.experts import ExpertInputs, GroupedProblem
 from quantemu.ops.quant_matmul import arithmetic as shared
 from quantemu.ops.quant_matmul.arithmetic import CAST, Recipe
 from quantemu.ops.quant_matmul.offsets import a8w4_offset
+from quantemu.ops.quant_matmul.problem import Inputs
 
 _WIDE_SHAPES = ((1, 16, 256, 512), (256, 1024, 512, 32768))  # (E, M, K, N) that get that kernel with an NZ weight
 _WIDEST_HINT = 64
@@ -25,11 +27,11 @@ class A8W4Kernel(Enum):
     CHANNEL = "x whole, with one group and the INT8 x INT8 arithmetic"
 
 
-def a8w4_kernel(problem: GroupedProblem) -> A8W4Kernel:
+def a8w4_kernel(problem: GroupedProblem, has_bias: bool) -> A8W4Kernel:
     """Choose as the chip does, by the inputs, the sizes and the hint of how many rows an expert has."""
     groups, hint, n = problem.descs["x2Scale"].shape[-2], problem.hint, problem.n
     plain = "x2Offset" not in problem.descs
-    if "yOffset" not in problem.descs or (plain and hint and n // hint <= 4):
+    if not has_bias or (plain and hint and n // hint <= 4):
         return A8W4Kernel.CHANNEL if groups == 1 else A8W4Kernel.DIRECT
     tuned = 1 <= hint <= _WIDEST_HINT or (problem.nz and (problem.experts, problem.m, problem.k, n) in _WIDE_SHAPES)
     wide = plain and tuned and problem.k == groups * OFFSET_GROUP and n % 64 == 0
@@ -87,11 +89,15 @@ def _floor_to_bfloat16(values: Floats) -> Floats:
     return np.where(np.isnan(values), values, floored.view(np.float32))
 
 
-def a8w4(problem: GroupedProblem, inputs: ExpertInputs) -> Recipe:
-    kernel, store = a8w4_kernel(problem), CAST[problem.out_dtype]
+def a8w4(
+    problem: GroupedProblem, inputs: ExpertInputs, missing_bias: Callable[[Inputs, SplitSum], Floats] | None = None
+) -> Recipe:
+    """The bias is the correction for the split. `missing_bias` works out one that the call doesn't have."""
+    bias = a8w4_offset if "yOffset" in problem.descs else missing_bias
+    kernel, store = a8w4_kernel(problem, bias is not None), CAST[problem.out_dtype]
     if kernel is A8W4Kernel.DIRECT:
         return chained(problem, inputs)
-    if kernel is A8W4Kernel.CHANNEL:
+    if kernel is A8W4Kernel.CHANNEL or bias is None:
         scales = _floor_to_bfloat16(_whole_scales(inputs)) if problem.out_dtype is BF16 else _whole_scales(inputs)
         return (
             IntegerSum(),
@@ -102,7 +108,7 @@ def a8w4(problem: GroupedProblem, inputs: ExpertInputs) -> Recipe:
         total = SplitSum(OFFSET_GROUP, _whole_scales(inputs), None, saturate=False, wide=True)
     else:
         total = SplitSum(*shared.chain_sum(problem, inputs))
-    steps = [Step("bias", Op.ADD, a8w4_offset(inputs, total), role=Role.OFFSET)]
+    steps = [Step("bias", Op.ADD, bias(inputs, total), role=Role.OFFSET)]
     if "x2Offset" in problem.descs:
         row_sums = inputs.tensors("x")[0].array("x").sum(axis=1, dtype=np.int32, keepdims=True).astype(np.float32)
         steps.append(Step("offset * the row's sum", Op.ADD, inputs.floats("x2Offset"), row_sums, role=Role.OFFSET))

@@ -37,7 +37,7 @@ from quantemu.ops.grouped.experts import (
     weight_size,
 )
 from quantemu.ops.grouped.group_list import COUNTS, ENDS, MOST_EXPERTS, PAIRS
-from quantemu.ops.grouped.matmul.modes import GroupedMode
+from quantemu.ops.grouped.matmul.modes import WEIGHT_NZ, GroupedMode
 from quantemu.ops.operator import Call
 from quantemu.ops.quant_matmul.modes import INNER_LIMIT, Scaling
 from quantemu.tensor import TensorDesc
@@ -92,7 +92,7 @@ def _reads_nz(call: Call, mode: GroupedMode) -> bool:
         check_unblocked(weight, "weight")
         return False
     elif call.chip is ASCEND_950:
-        raise AclnnError(f"weight must be ND on {call.chip}, got FRACTAL_NZ, which aclnnGroupedMatmulWeightNz takes")
+        raise AclnnError(f"weight must be ND on {call.chip}, got FRACTAL_NZ, which {WEIGHT_NZ} takes")
     _require(call.chip in mode.nz, f"weight must be ND in mode {mode.name} on {call.chip}", "FRACTAL_NZ")
     return True
 

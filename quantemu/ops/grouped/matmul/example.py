@@ -13,7 +13,7 @@ from quantemu.layouts import nz_block_width
 from quantemu.ops import examples
 from quantemu.ops.examples import Request, Sample, quantize, quantize_mx
 from quantemu.ops.grouped.group_list import COUNTS
-from quantemu.ops.grouped.matmul.modes import GroupedMode
+from quantemu.ops.grouped.matmul.modes import WEIGHT_NZ, GroupedMode
 from quantemu.ops.quant_matmul.modes import Scaling
 from quantemu.ops.scale_words import cut_scale
 
@@ -79,7 +79,7 @@ def example(request: Request) -> dict[str, Any]:
     mode: GroupedMode = request.mode
     dtypes, as_list = _dtypes(mode, request), bool(request.weight_list)
     needs_nz = mode.widens_weight or (as_list and request.chip is not ASCEND_910B) or E1M2 in dtypes.values()
-    nz = needs_nz or (request.operator or "").endswith("WeightNz") if request.nz is None else request.nz
+    nz = needs_nz or request.operator == WEIGHT_NZ if request.nz is None else request.nz
     transposed = mode.widens_weight if request.transpose_x2 is None else request.transpose_x2
     m, experts = request.size("m", 32), request.size("experts", 4)
     k, n = request.size("k", 512, mode.k_multiple), request.size("n", 128, mode.n_multiple)

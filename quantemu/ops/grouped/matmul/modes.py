@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from itertools import product
 
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
-from quantemu.errors import AclnnError, Status
+from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, E8M0, FP16, FP32, HIF8, INT4, INT8, INT32, DType
-from quantemu.ops.checks import listed
+from quantemu.ops.checks import listed, not_emulated
 from quantemu.ops.grouped.experts import ExpertInputs, GroupedProblem, code_dtype, members
 from quantemu.ops.grouped.matmul import arithmetic
 from quantemu.ops.operator import Call, Mode
 from quantemu.ops.quant_matmul import arithmetic as shared
 from quantemu.ops.quant_matmul.modes import WORD, Choices, Scaling
 
+WEIGHT_NZ = "aclnnGroupedMatmulWeightNz"
 _A2, _950, _BOTH = (ASCEND_910B,), (ASCEND_950,), tuple(Chip)
 _HALVES, _FLOATS = (BF16, FP16), (BF16, FP16, FP32)
 _INT8 = ((INT8, INT8),)
@@ -101,43 +102,41 @@ MODES = (
         bias=(None, FP32), out=_FLOATS, scaling=Scaling.MX, nz=_950, lists=_950, k_multiple=2),
     GroupedMode("gmm-mx-a8w4", "MXFP8 x MXFP4", _950,
         recipe=shared.mx_a8w4, pairs=((E4M3, E2M1),), scale=(E8M0,), token_scale=(E8M0,), bias=(None, *_HALVES),
-        out=_HALVES, scaling=Scaling.MX, scale_key="antiquantScale", nz=_950, lists=_950, k_multiple=64, n_multiple=64),
+        out=_HALVES, scaling=Scaling.MX, scale_key="antiquantScale", nz=_950, lists=_950, k_multiple=64, n_multiple=64,
+        version=WEIGHT_NZ),
 )
 # fmt: on
 
 
-def _left_out(call: Call) -> str:
-    """Return what a call asks for, and why we don't offer it, if the chip has the mode and we don't."""
+def _refuse_what_is_left_out(call: Call) -> None:
     x, weight, scale = call["x"][0], call["weight"][0], members(call, "scale")
-    pair = (x.dtype, code_dtype(weight))
-    unread = "we have not established its arithmetic from public sources"
+    pair, activation = (x.dtype, code_dtype(weight)), _ACTIVATIONS.get(call["actType"])
+    unknown = "its bits have not been established from public sources"
     if x.dtype in _FLOATS:
-        return f"an x of {x.dtype.name}, unquantized or weight-only: the chip's 16-bit sums are known only roughly"
-    if pair == (INT8, INT8) and call["actType"] in _ACTIVATIONS and call.dtype("out") in _HALVES:
-        name = _ACTIVATIONS[call["actType"]]
-        return f"actType {call['actType']}, {name}: the chip's library approximates it in a way that we haven't fixed"
+        what = f"an x of {x.dtype.name}, as in the unquantized and weight-only modes,"
+        raise not_emulated(what, "the chip's 16-bit sums are known only roughly")
+    if pair == (INT8, INT8) and activation and call.dtype("out") in _HALVES:
+        raise not_emulated(f"actType {call['actType']}, {activation},", unknown)
     if call.chip is ASCEND_950:
         if call["groupType"] == 2 and x.dtype in (E4M3, E5M2, HIF8):
-            return f"groupType 2, the split along K that training uses: {unread}"
+            raise not_emulated("groupType 2, the split along K,", unknown)
         if pair[1] is INT4 or pair == (E4M3, E1M2):
-            return f"a weight of {weight.dtype.name} beside an x of {x.dtype.name} on {call.chip}: {unread}"
+            raise not_emulated(f"a weight of {weight.dtype.name} beside an x of {x.dtype.name} on {call.chip}", unknown)
         if scale and scale[0].is_nz:
-            return f"a scale in {scale[0].format.name}: {unread}"
+            raise not_emulated(f"a scale in {scale[0].format.name}", unknown)
     elif pair == (INT8, INT8) and (call["groupType"] == -1 or len(call["x"]) > 1):
-        return "groupType -1 or several x tensors with INT8: the vendor's manuals and its kernel disagree on them"
+        raise not_emulated("INT8 with groupType -1 or several x tensors", "the manuals and the kernel disagree on it")
     elif pair == (INT8, INT4):
         if (call["tuningConfig"] or ())[1:2] == (1,):
-            return f"tuningConfig[1] = 1, which selects another weight layout: {unread}"
+            raise not_emulated("tuningConfig[1] = 1, which selects another weight layout,", unknown)
         grouped = scale and scale[0].ndim == 3 and scale[0].shape[1] > 1
         if members(call, "offset") and (grouped or len(call["weight"]) > 1):
-            return f"an offset beside several groups along K or a list of weights: {unread}"
-    return ""
+            raise not_emulated("an offset beside several groups along K or a list of weights", unknown)
 
 
 def choose_mode(call: Call) -> GroupedMode:
     """Return the one mode that the call's dtypes and its scale's rank select."""
-    if left_out := _left_out(call):
-        raise AclnnError(f"quantemu doesn't emulate {left_out}", Status.ACLNN_ERR_RUNTIME_ERROR)
+    _refuse_what_is_left_out(call)
     x, weight, scale = call["x"][0], call["weight"][0], members(call, "scale")
     pair = (code_dtype(x), code_dtype(weight))
     known = [mode for mode in call.operator.modes if isinstance(mode, GroupedMode) and pair in mode.pairs]

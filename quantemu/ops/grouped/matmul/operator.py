@@ -11,7 +11,7 @@ from quantemu.ops.grouped.group_list import COUNTS, ENDS, PAIRS, read_groups
 from quantemu.ops.grouped.matmul.arithmetic import A8W4Kernel, a8w4_kernel
 from quantemu.ops.grouped.matmul.checks import check_matrices, check_side_inputs
 from quantemu.ops.grouped.matmul.example import example
-from quantemu.ops.grouped.matmul.modes import MODES, GroupedMode, choose_mode
+from quantemu.ops.grouped.matmul.modes import MODES, WEIGHT_NZ, GroupedMode, choose_mode
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quant_matmul.modes import Scaling
@@ -87,7 +87,11 @@ def _check(call: Call) -> Schedule:
     )
     problem = replace(problem, relu=call["actType"] == 1, hint=hint)
     list_type = call["groupListType"]
-    if mode.splits_x and list_type == ENDS and a8w4_kernel(problem) is not A8W4Kernel.CHANNEL:
+    if (
+        mode.splits_x
+        and list_type == ENDS
+        and a8w4_kernel(problem, "yOffset" in problem.descs) is not A8W4Kernel.CHANNEL
+    ):
         list_type = COUNTS
         call.warnings.append("the chip reads groupList as counts in this INT8 x INT4 call, although groupListType is 0")
 
@@ -133,7 +137,7 @@ GROUPED_MATMUL_V4 = GROUPED_MATMUL.version(
     "aclnnGroupedMatmulV4", "Multiply as V5 does, with no tuningConfig.", without=["tuningConfig"]
 )
 GROUPED_MATMUL_NZ = GROUPED_MATMUL.version(
-    "aclnnGroupedMatmulWeightNz",
+    WEIGHT_NZ,
     "Multiply as V5 does, by weights in FRACTAL_NZ. No mode reads quantGroupSize.",
     parameters=(
         *GROUPED_MATMUL.parameters[:-3],
