@@ -15,6 +15,7 @@ from quantemu.evidence import EVIDENCE, LEVELS
 from quantemu.formats import DType
 from quantemu.layouts import nz_block_width
 from quantemu.ops.grouped.gelu_quant import VARIANTS
+from quantemu.ops.grouped.matmul.modes import MODES as GROUPED_MODES
 from quantemu.ops.mx_rules import SCALE_ALGS
 from quantemu.ops.preparation.format_cast import FRACTALS
 from quantemu.ops.preparation.int4_pack import PACKINGS
@@ -140,6 +141,18 @@ def calls() -> Lines:
             yield [f"`{mode.name}`", chip, *(formats(version, chip, mode) for version in versions)]
 
 
+def grouped_matmul() -> Lines:
+    def on(chips: tuple[Chip, ...]) -> Any:
+        return "both" if len(chips) > 1 else chips or None
+
+    yield ["Mode", "Chip", "x; weight", "scale", "perTokenScale", "bias", "out", "NZ on", "Lists on", "Limits"]
+    for mode in GROUPED_MODES:
+        matrices = "; ".join(cell(dict.fromkeys(side)) for side in zip(*mode.pairs, strict=True))
+        sizes = [f"{name} % {size} = 0" for name, size in (("K", mode.k_multiple), ("N", mode.n_multiple)) if size > 1]
+        inputs = [matrices, mode.scale, mode.token_scale, mode.bias, mode.out]
+        yield [f"`{mode.name}`", on(mode.chips), *inputs, on(mode.nz), on(mode.lists), sizes]
+
+
 def grouped() -> Lines:
     yield ["Variant", "x", "weight", "y", "C0"]
     yield from ([*variant, nz_block_width(variant.weight[0])] for variant in VARIANTS)
@@ -211,6 +224,7 @@ def evidence() -> Lines:
 _MATMUL = (modes, dtypes, limits, calls)
 _OTHERS = (
     operators,
+    grouped_matmul,
     grouped,
     grouped_swiglu,
     mx_outputs,

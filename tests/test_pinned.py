@@ -39,7 +39,8 @@ def digests():
             size, executor, status = phase_one(operator, chip, call, **options)
             if status == 0:
                 assert getattr(aclnn, operator)(np.empty(size, np.uint8), size, executor, None) == 0
-                data = b"".join(value.tobytes() for value in call.values() if isinstance(value, np.ndarray))
+                arrays = [*call.values(), *(call["out"] if isinstance(call.get("out"), list) else ())]
+                data = b"".join(value.tobytes() for value in arrays if isinstance(value, np.ndarray))
                 words = [operator, chip, name, *(f"{option}={value}" for option, value in options.items())]
                 found[", ".join(words)] = hashlib.sha256(data).hexdigest()[:16]
     return found

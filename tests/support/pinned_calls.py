@@ -5,6 +5,7 @@ import zlib
 from itertools import product
 
 import numpy as np
+from support import grouped_matmul
 from support.quant_matmul import A2, A5, BF16, E4M3, E5M2, E8M0, F16, F32, FP4, INT4, MODES, example
 
 from quantemu import aclnn, to_nz
@@ -66,6 +67,21 @@ def grouped_gelu():
         yield "aclnnGroupedMatmulActivationQuantWeightNz", A5, name, call, [*ACCUMULATORS, {"mx_output_group": 64}]
 
 
+def grouped_matmuls():
+    for mode, chip in grouped_matmul.MODES:
+        rng = seeded("grouped", mode, chip)
+        call = grouped_matmul.example(mode, rng, (30, 0, 2), k=512)
+        if is_float := call["x"].dtype not in (np.int8, INT4):
+            call["x"] = spread(rng, call["x"].dtype, *call["x"].shape)
+        variants = {"": {}}
+        if mode == "a8w4":
+            channel = {"bias": None, "scale": call["scale"][:, :1]}
+            variants |= {", wide": {"tuningConfig": [1]}, ", direct": {"bias": None}, ", channel": channel}
+        for name, changes in variants.items():
+            operator, arguments = grouped_matmul.arguments(call | changes)
+            yield operator, chip, mode + name, arguments, ACCUMULATORS if is_float else [{}]
+
+
 def quantizers():
     codes = {np.int8: 2, INT4: 29, E4M3: 36, FP4: 40}
     for chip, (dtype, number) in product((A2, A5), codes.items()):
@@ -115,7 +131,7 @@ def calls():
     blanks = {"transposeX1": False, "transposeX2": False, "sqrtMode": False, "isSymmetrical": False}
     blanks |= dict.fromkeys(("groupSize", "groupListType", "scaleAlg"), 0)
     blanks |= dict.fromkeys(("dstTypeMax", "minScale", "maxLowBound"), 0.0)
-    for family in (matmuls, grouped_gelu, quantizers, preparations):
+    for family in (matmuls, grouped_gelu, grouped_matmuls, quantizers, preparations):
         for operator, chip, name, call, options in family():
             parameters = inspect.signature(getattr(aclnn, f"{operator}GetWorkspaceSize")).parameters
             yield operator, chip, name, {key: call.get(key, blanks.get(key)) for key in parameters}, options

@@ -120,8 +120,17 @@ def grouped_problem(
     descs = {name: given[0] for name, key in keys.items() if (given := members(call, key))}
     experts = len(weights) if is_list else weights[0].shape[0]
     left = MatrixLayout(x, code_dtype(x), (), -1)
-    common = (call.target, (), 1, x.shape[0], n, k, code_dtype(x), left, right[0], out_dtype, descs, {}, False)
-    return GroupedProblem(*common, {"x1": "x", "x2": "weight", **keys}, right, experts, is_list, transposed, nz)
+    return GroupedProblem(
+        *(call.target, (), 1, x.shape[0], n, k, code_dtype(x), left, right[0], out_dtype, descs),
+        swaps={},
+        first_scale_only=False,
+        keys={"x1": "x", "x2": "weight", **keys},
+        weights=right,
+        experts=experts,
+        is_list=is_list,
+        transposed=transposed,
+        nz=nz,
+    )
 
 
 class ExpertInputs(Inputs):

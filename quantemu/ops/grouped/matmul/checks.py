@@ -219,7 +219,8 @@ def _check_scale_layouts(call: Call, mode: GroupedMode, sizes: Matrices) -> None
 def check_side_inputs(call: Call, mode: GroupedMode, sizes: Matrices) -> None:
     """Check the scales, the bias and the offset."""
     experts, m, k, n = sizes[:4]
-    scale_shapes, token_shapes = {"N": (n,)}, {"M": (m,)}
+    scale_shapes: dict[str, Shape] = {"N": (n,)}
+    token_shapes: dict[str, Shape] = {"M": (m,)}
     if mode.scaling is Scaling.GROUP:
         scale_shapes = _group_shapes(call, mode, sizes)
         token_shapes |= {"M, 1": (m, 1)} if mode.splits_x else {}

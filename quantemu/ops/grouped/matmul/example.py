@@ -17,6 +17,7 @@ from quantemu.ops.grouped.matmul.modes import WEIGHT_NZ, GroupedMode
 from quantemu.ops.quant_matmul.modes import Scaling
 from quantemu.ops.scale_words import cut_scale
 
+Codes = dict[str, NDArray[Any]]
 _OUTPUT_STEP = np.float32(4 / 127)  # an INT8 output spans four standard deviations
 
 
@@ -35,44 +36,48 @@ def _dtypes(mode: GroupedMode, request: Request) -> dict[str, DType]:
     return {key: dtype for key, dtype in chosen.items() if dtype is not None}
 
 
-def _quantized(
-    mode: GroupedMode, dtypes: dict[str, DType], x: Floats, weight: Floats, bias: Floats
-) -> dict[str, NDArray[Any]]:
-    """Return each tensor's codes."""
-    if mode.scaling is Scaling.MX:
-        (x_codes, tokens), (codes, scales) = quantize_mx(x, dtypes["x"], -1), quantize_mx(weight, dtypes["weight"], -2)
-        tensors, numbers = {"perTokenScale": tokens, mode.scale_key: scales}, {"bias": bias}
-    else:
-        (m, k), per_token = x.shape, "perTokenScale" in dtypes
-        group = (
-            OFFSET_GROUP if mode.scaling is Scaling.GROUP and k % OFFSET_GROUP == 0 and "offset" not in dtypes else k
-        )
-        tiles = (
-            ((1, SCALE_BLOCK), (SCALE_BLOCK,) * 2)
-            if mode.scaling is Scaling.BLOCK
-            else ((1 if per_token else m, k), (group, 1))
-        )
-        (x_codes, tokens), (codes, scales) = (
-            quantize(x, dtypes["x"], tiles[0]),
-            quantize(weight, dtypes["weight"], tiles[1]),
-        )
-        if dtypes.get("bias") is INT32:
-            bias = bias / (scales[:, 0] * tokens.mean())
-        elif mode.splits_x:
-            bias = examples.a8w4_offset(codes, cut_scale(scales), group)
-        if not per_token:
-            scales = scales * tokens[0, 0] / (_OUTPUT_STEP if dtypes["out"] is INT8 else np.float32(1))
-        tensors, numbers = (
-            {},
-            {
-                "perTokenScale": tokens if mode.scaling is Scaling.BLOCK or "offset" in dtypes else tokens[:, 0],
-                "scale": scales if mode.scaling in (Scaling.GROUP, Scaling.BLOCK) else scales[:, 0],
-                "offset": scales / 2,
-                "bias": bias,
-            },
-        )
-    tensors |= {key: examples.sample(array, dtypes[key]).codes for key, array in numbers.items() if key in dtypes}
-    return {"x": x_codes, "weight": codes, **tensors}
+def _encoded(dtypes: dict[str, DType], **numbers: NDArray[Any]) -> Codes:
+    """Return the codes of those tensors that are present."""
+    return {key: examples.sample(array, dtypes[key]).codes for key, array in numbers.items() if key in dtypes}
+
+
+def _by_mx(mode: GroupedMode, dtypes: dict[str, DType], x: Floats, weight: Floats, bias: Floats) -> Codes:
+    (x_codes, tokens), (codes, scales) = quantize_mx(x, dtypes["x"], -1), quantize_mx(weight, dtypes["weight"], -2)
+    return {"x": x_codes, "weight": codes, "perTokenScale": tokens, mode.scale_key: scales} | _encoded(
+        dtypes, bias=bias
+    )
+
+
+def _by_block(mode: GroupedMode, dtypes: dict[str, DType], x: Floats, weight: Floats, bias: Floats) -> Codes:
+    x_codes, tokens = quantize(x, dtypes["x"], (1, SCALE_BLOCK))
+    codes, scales = quantize(weight, dtypes["weight"], (SCALE_BLOCK, SCALE_BLOCK))
+    return {"x": x_codes, "weight": codes} | _encoded(dtypes, perTokenScale=tokens, scale=scales)
+
+
+def _by_group(mode: GroupedMode, dtypes: dict[str, DType], x: Floats, weight: Floats, bias: Floats) -> Codes:
+    k, has_offset = x.shape[1], "offset" in dtypes
+    group = k if has_offset or k % OFFSET_GROUP else OFFSET_GROUP
+    (x_codes, tokens), (codes, scales) = (
+        quantize(x, dtypes["x"], (1, k)),
+        quantize(weight, dtypes["weight"], (group, 1)),
+    )
+    correction = examples.a8w4_offset(codes, cut_scale(scales), group)
+    tokens = tokens if has_offset else tokens[:, 0]
+    sides = _encoded(dtypes, perTokenScale=tokens, scale=scales, bias=correction, offset=scales / 8)
+    return {"x": x_codes, "weight": codes} | sides
+
+
+def _by_channel(mode: GroupedMode, dtypes: dict[str, DType], x: Floats, weight: Floats, bias: Floats) -> Codes:
+    (m, k), per_token = x.shape, "perTokenScale" in dtypes
+    x_codes, tokens = quantize(x, dtypes["x"], (1 if per_token else m, k))
+    codes, scales = quantize(weight, dtypes["weight"], (k, 1))
+    both = scales[:, 0] * tokens.mean()
+    scale = scales[:, 0] if per_token else both / _OUTPUT_STEP if dtypes["out"] is INT8 else both
+    addend = bias / both if dtypes.get("bias") is INT32 else bias
+    return {"x": x_codes, "weight": codes} | _encoded(dtypes, perTokenScale=tokens[:, 0], scale=scale, bias=addend)
+
+
+_QUANTIZERS = {Scaling.MX: _by_mx, Scaling.BLOCK: _by_block, Scaling.GROUP: _by_group, Scaling.CHANNEL: _by_channel}
 
 
 def example(request: Request) -> dict[str, Any]:
@@ -85,7 +90,8 @@ def example(request: Request) -> dict[str, Any]:
     k, n = request.size("k", 512, mode.k_multiple), request.size("n", 128, mode.n_multiple)
     examples.check_size((m, n))
     x, weight = examples.activations(request, (m, k)), examples.weights(request, (experts, k, n))
-    codes = _quantized(mode, dtypes, x, weight, request.random.normal(0, 0.25, (experts, n)).astype(np.float32))
+    bias = request.random.normal(0, 0.25, (experts, n)).astype(np.float32)
+    codes = _QUANTIZERS[mode.scaling or Scaling.CHANNEL](mode, dtypes, x, weight, bias)
 
     samples = {key: Sample(array, dtypes[key]) for key, array in codes.items()}
     c0 = nz_block_width(dtypes["weight"], dtypes["x"]) if nz else 0

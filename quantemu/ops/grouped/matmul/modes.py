@@ -18,7 +18,8 @@ WEIGHT_NZ = "aclnnGroupedMatmulWeightNz"
 _A2, _950, _BOTH = (ASCEND_910B,), (ASCEND_950,), tuple(Chip)
 _HALVES, _FLOATS = (BF16, FP16), (BF16, FP16, FP32)
 _INT8 = ((INT8, INT8),)
-_FP8 = tuple(product((E4M3, E5M2), repeat=2))
+_FP8 = tuple(product((E4M3, E5M2), (E4M3, E5M2)))
+_FP4 = tuple(product((E2M1, E1M2), (E2M1, E1M2)))
 _FLOAT8 = (*_FP8, (HIF8, HIF8))
 _ACTIVATIONS = {2: "tanh GELU", 4: "fast GELU", 5: "SiLU"}  # by actType
 
@@ -98,7 +99,7 @@ MODES = (
         recipe=shared.mx, pairs=_FP8, scale=(E8M0,), token_scale=(E8M0,), out=_FLOATS, scaling=Scaling.MX,
         nz=_950, lists=_950),
     GroupedMode("gmm-mxfp4", "MXFP4", _950,
-        recipe=shared.mx, pairs=tuple(product((E2M1, E1M2), repeat=2)), scale=(E8M0,), token_scale=(E8M0,),
+        recipe=shared.mx, pairs=_FP4, scale=(E8M0,), token_scale=(E8M0,),
         bias=(None, FP32), out=_FLOATS, scaling=Scaling.MX, nz=_950, lists=_950, k_multiple=2),
     GroupedMode("gmm-mx-a8w4", "MXFP8 x MXFP4", _950,
         recipe=shared.mx_a8w4, pairs=((E4M3, E2M1),), scale=(E8M0,), token_scale=(E8M0,), bias=(None, *_HALVES),
