@@ -1,30 +1,27 @@
 """Spoil legal calls at random. Both phases must answer with a status, and write nowhere but in their outputs."""
 
-import inspect
 from collections import Counter
 
 import numpy as np
 import pytest
-from support.fuzz_seeds import JUNK, OUTPUTS, SEEDS, pick
-from support.quant_matmul import A2, A5, descriptor
+from support.fuzz_seeds import JUNK, legal_calls, pick
+from support.quant_matmul import A2, A5
 
-from quantemu import NzWeight, aclnn, soc
+from quantemu import aclnn, soc
+from quantemu.cases import CaseTensor
 from quantemu.layouts import contiguous_strides, swapped
+from quantemu.ops.registry import OPERATORS
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantemu.QuantemuWarning")
 
-OPERATORS = [name.removesuffix("GetWorkspaceSize") for name in dir(aclnn) if name.endswith("GetWorkspaceSize")]
 TRIALS = 500
 MARGIN = 64
 NUMBERS = (0, 1, -1, 2, 3, 29, 32, 36, 40, 64, 128, 256, 2**31, 2**32 + 2**16 + 32, 2**63 - 1, -(2**63))
 
 
-def fields_of(value):
-    """Return aclCreateTensor's arguments for an array or an NZ weight."""
-    desc, data = (value.desc, value.data) if isinstance(value, NzWeight) else (None, None)
-    if desc is None:
-        tensor = descriptor(value)
-        desc, data = tensor.desc, tensor.data
+def fields_of(tensor):
+    """Return aclCreateTensor's arguments."""
+    desc, data = tensor.desc, tensor.data
     return {
         "viewDims": list(desc.shape),
         "dataType": desc.dtype,
@@ -68,16 +65,12 @@ def spoiled(rng, fields):
 class Trial:
     """One spoiled call, with each buffer inside margins and a copy of how it was."""
 
-    def __init__(self, rng, operator):
+    def __init__(self, rng, operator, calls):
         self.rng, self.buffers = rng, []
-        self.outputs = OUTPUTS | ({"yScale"} if "Grouped" in operator else set())
-        self.chip, call = next(seed for start, seed in SEEDS.items() if operator.startswith(start))(rng)
+        self.outputs = operator.outputs or operator.inputs
+        self.chip, call = pick(rng, *calls)
         self.chip = pick(rng, A2, A5) if rng.random() < 0.1 else self.chip
-        parameters = inspect.signature(getattr(aclnn, f"{operator}GetWorkspaceSize")).parameters
-        values = {
-            name: call.get(name, p.annotation() if p.annotation in (int, float, bool) else None)
-            for name, p in parameters.items()
-        }
+        values = {name: call.get(name) for name in operator.by_name}
         chance = pick(rng, 0.5, 1, 2) / sum(value is not None for value in values.values())
         self.arguments = [self.argument(name, value, chance) for name, value in values.items()]
 
@@ -87,7 +80,7 @@ class Trial:
             return pick(rng, *JUNK)
         if isinstance(value, list):
             return [self.argument(name, item, chance) for item in value]
-        if not isinstance(value, np.ndarray | NzWeight):
+        if not isinstance(value, CaseTensor):
             return pick(rng, *NUMBERS) if value is not None and rng.random() < chance / 2 else value
         fields = fields_of(value)
         if rng.random() < 0.5:  # room for the spoiled view, so that phase 2 gets to run
@@ -119,6 +112,7 @@ class Trial:
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_random_descriptors(rng, operator):
     aclnn.aclGetRecentErrMsg()
-    outcomes = Counter(Trial(rng, operator).run(operator) for _ in range(TRIALS))
+    calls = legal_calls(OPERATORS[operator])
+    outcomes = Counter(Trial(rng, OPERATORS[operator], calls).run(operator) for _ in range(TRIALS))
     assert min(outcomes["ran"], outcomes["refused"]) > TRIALS / 20
     assert outcomes["stopped"]

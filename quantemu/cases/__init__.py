@@ -2,10 +2,9 @@
 
 from quantemu.cases.case import Case, Tolerance
 from quantemu.cases.case_file import case_files, save_case
-from quantemu.cases.drafts import Found
-from quantemu.cases.installation import describe_installation
+from quantemu.cases.case_spec import LazyCase
+from quantemu.cases.generate import MODES, describe_installation, new_case
 from quantemu.cases.loading import file_dtype, find_cases, load_case, read_dump, read_tensor
-from quantemu.cases.modes import MODES, new_case
 from quantemu.cases.results import read_record, save_results
 from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.writing import write_tensor
@@ -18,7 +17,7 @@ __all__ = [
     "Case",
     "CaseError",
     "CaseTensor",
-    "Found",
+    "LazyCase",
     "Tolerance",
     "case_files",
     "describe_installation",

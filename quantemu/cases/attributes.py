@@ -1,16 +1,41 @@
-"""Checking what a case says beside its tensors: the chip, the options and the operator's attributes."""
+"""Checking what a case says beside its tensors: the operator, the chip, the options and the attributes."""
 
+import re
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
 from quantemu import chips
-from quantemu.cases.operators import Kind, Operator
-from quantemu.formats import DType
 from quantemu.io.dtypes import find_dtype
 from quantemu.io.errors import InputError, about, unknown
+from quantemu.layouts import pack_group_size
+from quantemu.ops.operator import Kind, Operator, Parameter
+from quantemu.ops.registry import OPERATORS
 
-_FIELD = 16  # bits of each of groupSize's three sizes
+
+def find_operator(name: str) -> Operator:
+    """Return an operator by its name, with or without `aclnn`, in any letter case."""
+    wanted = name.strip().lower().removeprefix("aclnn").removesuffix("getworkspacesize")
+    operator = OPERATORS.get(name) or next((o for o in OPERATORS.values() if o.name.lower() == f"aclnn{wanted}"), None)
+    if operator is None:
+        raise unknown("operator", name, OPERATORS)
+    if not operator.outputs:
+        raise InputError(f"{name} works in place and has no output; aclnnNpuFormatCast gives the same bytes")
+    return operator
+
+
+def member_names(name: str, count: int) -> list[str]:
+    """Return the names of the tensors of a list, such as weight[0]. The only one has the list's own."""
+    return [name] if count == 1 else [f"{name}[{index}]" for index in range(count)]
+
+
+def parameter_of(operator: Operator, name: str) -> Parameter:
+    """Return the parameter of an input, or of a member of an input list."""
+    listed = re.sub(r"\[\d+\]$", "", name)
+    parameter = operator.inputs.get(listed)
+    if parameter is None or (listed != name and parameter.kind is not Kind.INPUT_LIST):
+        raise unknown("input", name, operator.inputs)
+    return parameter
 
 
 def is_int(value: object) -> bool:
@@ -19,15 +44,6 @@ def is_int(value: object) -> bool:
 
 def is_ints(value: object) -> bool:
     return isinstance(value, list | tuple) and all(map(is_int, value))
-
-
-def group_size(m: int, n: int, k: int) -> int:
-    return m << 2 * _FIELD | n << _FIELD | k
-
-
-def group_sizes(packed: int) -> list[int]:
-    """Undo `group_size`. m keeps any bits above its own."""
-    return [packed >> 2 * _FIELD, (packed >> _FIELD) % 2**_FIELD, packed % 2**_FIELD]
 
 
 def checked_soc(name: str) -> str:
@@ -64,8 +80,8 @@ def _converted(kind: Kind, value: Any) -> Any:
         return bool(value)
     if kind in (Kind.INT, Kind.GROUP_SIZE) and is_int(value):
         return int(value)
-    if kind is Kind.GROUP_SIZE and is_ints(value) and len(value) == 3 and all(0 <= size < 2**_FIELD for size in value):
-        return group_size(*map(int, value))
+    if kind is Kind.GROUP_SIZE and is_ints(value) and len(value) == 3 and all(0 <= size <= 0xFFFF for size in value):
+        return pack_group_size(*map(int, value))
     if kind is Kind.FLOAT and (is_int(value) or (isinstance(value, Real) and not isinstance(value, Integral))):
         return float(value)
     if kind is Kind.TEXT and isinstance(value, str):
@@ -75,16 +91,13 @@ def _converted(kind: Kind, value: Any) -> Any:
     raise InputError(f"must be {kind.value}, got {value!r:.60}")
 
 
-def checked_attributes(operator: Operator, given: Mapping[str, Any], first_output: DType) -> dict[str, Any]:
-    """Return every attribute of the operator in the type that phase 1 takes. None stands for the default."""
-    for name in given:
+def checked_attributes(operator: Operator, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the attributes that are given, in the types that phase 1 takes. None stands for the default."""
+    checked = {}
+    for name, value in given.items():
         if name not in operator.attributes:
             raise unknown("attribute", name, operator.attributes)
-    checked = {}
-    for name, parameter in operator.attributes.items():
-        if given.get(name) is None:
-            checked[name] = first_output if parameter.kind is Kind.DTYPE else parameter.default
-        else:
+        if value is not None:
             with about(name):
-                checked[name] = _converted(parameter.kind, given[name])
+                checked[name] = _converted(operator.attributes[name].kind, value)
     return checked

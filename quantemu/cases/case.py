@@ -9,13 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantemu import aclnn, chips
-from quantemu.cases.attributes import checked_attributes, checked_options, checked_soc
-from quantemu.cases.operators import Kind, Operator, find_operator
+from quantemu import chips
+from quantemu.cases.attributes import (
+    checked_attributes,
+    checked_options,
+    checked_soc,
+    find_operator,
+    member_names,
+    parameter_of,
+)
 from quantemu.cases.tensors import CaseTensor
-from quantemu.errors import AclnnError
 from quantemu.io import StrPath as StrPath
-from quantemu.io.errors import InputError, unknown
+from quantemu.io.errors import InputError, listing, unknown
+from quantemu.ops.operator import Kind, Operator
 from quantemu.ops.plan import Plan
 from quantemu.tensor import Tensor
 
@@ -23,6 +29,31 @@ from quantemu.tensor import Tensor
 def folder_name(name: str) -> str:
     """Return a case's name as one component of a path."""
     return re.sub(r"[^\w.+=@-]|^\.", "_", name) or "_"
+
+
+def by_parameter(operator: Operator, inputs: Mapping[str, CaseTensor]) -> dict[str, dict[str, CaseTensor]]:
+    """Return the inputs of each parameter that has any, in order."""
+    groups: dict[str, set[str]] = {name: set() for name in operator.inputs}
+    for name in inputs:
+        groups[parameter_of(operator, name).name].add(name)
+    ordered = {}
+    for name, members in groups.items():
+        if not members and operator.inputs[name].required:
+            raise InputError(f"{operator.name} needs the input {name}")
+        names = member_names(name, len(members))
+        if members != set(names):
+            raise InputError(f"the tensors of {name} must be {listing(names)}, got {listing(sorted(members))}")
+        if members:
+            ordered[name] = {member: inputs[member] for member in names}
+    return ordered
+
+
+def input_arguments(operator: Operator, inputs: Mapping[str, CaseTensor]) -> dict[str, Any]:
+    """Return the inputs as `Operator.plan` takes them."""
+    groups = {name: [t.tensor() for t in members.values()] for name, members in by_parameter(operator, inputs).items()}
+    return {
+        name: group if operator.inputs[name].kind is Kind.INPUT_LIST else group[0] for name, group in groups.items()
+    }
 
 
 class Tolerance(NamedTuple):
@@ -35,7 +66,8 @@ class Tolerance(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """Tensors and attributes go by their C parameter names, and an absent tensor is left out.
+    """Tensors and attributes go by their C parameter names, and an absent tensor is left out. The members of a
+    list of several tensors go by names such as weight[0].
 
     Copy a case with changes by `dataclasses.replace` or the `with_*` methods. Attributes that aren't given get their
     defaults, while `options` holds only those that were given.
@@ -58,20 +90,23 @@ class Case:
 
     def __post_init__(self) -> None:
         operator = find_operator(self.operator)
-        for what, given, known in (("input", self.inputs, operator.inputs), ("output", self.outputs, operator.outputs)):
-            for name in given:
-                if name not in known:
-                    raise unknown(what, name, known)
-            for name, parameter in known.items():
-                if parameter.required and name not in given:
-                    raise InputError(f"{operator.name} needs the {what} {name}")
-        first = self.outputs[next(iter(operator.outputs))]
+        groups = by_parameter(operator, self.inputs)
+        for name in self.outputs.keys() - operator.outputs:
+            raise unknown("output", name, operator.outputs)
+        for name, parameter in operator.outputs.items():
+            if parameter.required and name not in self.outputs:
+                raise InputError(f"{operator.name} needs the output {name}")
+        first = self.outputs[next(iter(operator.outputs))].dtype
+        defaults = {
+            name: first if p.kind is Kind.DTYPE and p.default is None else p.default
+            for name, p in operator.attributes.items()
+        }
         checked = {
             "operator": operator.name,
             "soc": checked_soc(self.soc),
-            "inputs": {name: self.inputs[name] for name in operator.inputs if name in self.inputs},
+            "inputs": {name: tensor for members in groups.values() for name, tensor in members.items()},
             "outputs": {name: self.outputs[name] for name in operator.outputs if name in self.outputs},
-            "attributes": checked_attributes(operator, self.attributes, first.dtype),
+            "attributes": defaults | checked_attributes(operator, self.attributes),
             "options": checked_options(self.options),
         }
         vars(self).update(checked)
@@ -116,15 +151,8 @@ class Case:
         return {name: replace(self.outputs[name], data=tensor.data) for name, tensor in outputs.items()}
 
     def _phase_one(self) -> tuple[Plan, dict[str, Tensor]]:
+        operator = self.signature
         outputs = {name: Tensor(tensor.desc) for name, tensor in self.outputs.items()}
-        values = {**self.attributes, **outputs, **{name: tensor.tensor() for name, tensor in self.inputs.items()}}
-        arguments = [
-            [values[p.name]] if p.kind is Kind.INPUT_LIST and p.name in values else values.get(p.name)
-            for p in self.signature.parameters
-        ]
+        arguments = {name: [t] if operator.outputs[name].kind is Kind.OUTPUT_LIST else t for name, t in outputs.items()}
         with self.on_chip():
-            _, executor, status = getattr(aclnn, f"{self.operator}GetWorkspaceSize")(*arguments)
-        if executor is None:
-            message = aclnn.aclGetRecentErrMsg() or ""
-            raise AclnnError(message.removesuffix(str(AclnnError("", status))), status)
-        return executor.plan(), outputs
+            return operator.plan({**self.attributes, **input_arguments(operator, self.inputs), **arguments}), outputs

@@ -6,97 +6,89 @@ from pathlib import Path
 from typing import Any
 
 import tomlkit
+from pydantic import Field, model_validator
 from tomlkit.exceptions import TOMLKitError
 
-from quantemu.cases.attributes import checked_options, checked_soc, group_sizes
-from quantemu.cases.case import Case, StrPath
-from quantemu.cases.drafts import Draft
-from quantemu.cases.entries import OUTPUT_KEYS, Entry, make_entry, with_home
-from quantemu.cases.operators import Kind, Operator, find_operator
+from quantemu.cases.attributes import checked_options, checked_soc, find_operator, member_names
+from quantemu.cases.case import Case, by_parameter
+from quantemu.cases.case_spec import CaseSpec
+from quantemu.cases.specs import InputSpec, OutputSpec
 from quantemu.cases.tensors import ND, NZ, CaseTensor
 from quantemu.cases.writing import encode_tensor, suffix_of
 from quantemu.chips import OPTIONS
+from quantemu.io import StrPath
 from quantemu.io.atomic import Content, write_files
 from quantemu.io.dtypes import dtype_name
-from quantemu.io.errors import InputError, about, unknown
+from quantemu.io.errors import InputError
+from quantemu.io.schema import Schema, validate
 from quantemu.io.text import read_text
+from quantemu.layouts import unpack_group_size
+from quantemu.ops.operator import Kind
 
-VERSION = 1
 CASE_FILE = "case.toml"
 _LARGEST = 1 << 20
-_TABLES = ("options", "attributes", "inputs", "outputs")
-_KEYS = ("version", "operator", "soc", *_TABLES)
 
 
-def _check_keys(document: Mapping[str, Any], operator: Operator) -> None:
-    """Name a key that is unknown, or that stands in the wrong table."""
-    known: dict[str, Iterable[str]] = {
-        "": _KEYS,
-        "options": OPTIONS,
-        "attributes": operator.attributes,
-        "inputs": operator.inputs,
-        "outputs": operator.outputs,
-    }
-    for table, keys in known.items():
-        content = document.get(table, {}) if table else document
-        if not isinstance(content, dict):
-            raise InputError(f"{table} must be a table, as in [{table}], got {content!r:.60}")
-        for key in content:
-            if key in keys:
-                continue
-            for home, others in known.items():
-                if key in others:
+class _CaseFile(Schema):
+    VERSION = 1
+
+    version: int
+    operator: str
+    soc: str | None = None
+    options: dict[str, Any] = Field(default_factory=dict)
+    attributes: dict[str, Any] = Field(default_factory=dict)
+    inputs: dict[str, InputSpec] = Field(default_factory=dict)
+    outputs: dict[str, OutputSpec] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _prepare(cls, document: dict[str, Any]) -> dict[str, Any]:
+        """Name a key that stands in the wrong table, and give each tensor of a list a key of its own."""
+        if document.get("version") != cls.VERSION or "operator" not in document:
+            return document
+        operator = find_operator(str(document["operator"]))
+        homes: dict[str, Iterable[str]] = {"": cls.model_fields, "options": OPTIONS}
+        homes |= {table: getattr(operator, table) for table in ("attributes", "inputs", "outputs")}
+        for table, own in homes.items():
+            content = document.get(table) if table else document
+            for key in content.keys() - own if isinstance(content, dict) else ():
+                for home in (home for home, keys in homes.items() if key in keys):
                     raise InputError(f"{key} belongs {f'under [{home}]' if home else 'at the top, before any table'}")
-            raise unknown(table.removesuffix("s") or "key", key, keys)
+        if not isinstance(document.get("inputs"), dict):
+            return document
+        inputs = {}
+        for name, value in document["inputs"].items():
+            members = value if isinstance(value, list) and all(isinstance(v, str | dict) for v in value) else [value]
+            inputs |= dict(zip(member_names(name, len(members)), members, strict=True))
+        return {**document, "inputs": inputs}
 
 
-def _check_version(document: Mapping[str, Any]) -> None:
-    version = document.get("version", VERSION)
-    if type(version) is not int or version < 1:
-        raise InputError(f"version must be {VERSION}, got {version!r:.60}")
-    if version > VERSION:
-        raise InputError(f"the file has version {version}, but this release reads up to {VERSION}; upgrade quantemu")
-
-
-def _input(value: Any, folder: Path) -> Entry:
-    entry = make_entry(value if isinstance(value, dict) else {"file" if isinstance(value, str) else "values": value})
-    return replace(entry, file=entry.file and folder / with_home(entry.file))
-
-
-def _output(value: Any, folder: Path) -> Entry:
-    entry = make_entry(value if isinstance(value, dict) else {"dtype": value}, OUTPUT_KEYS)
-    if entry.file is not None and (len(entry.file.parts) != 1 or entry.file.name in ("", "..")):
-        raise InputError(f"file must be a name without a folder, which --out chooses, got {str(entry.file)!r}")
-    return replace(entry, dump=entry.dump and folder / with_home(entry.dump))
-
-
-def read_case_file(path: Path, encoding: str | None) -> Draft:
+def _parse(path: Path, encoding: str | None) -> dict[str, Any]:
     try:
-        document = tomlkit.parse(read_text(path, _LARGEST, encoding)).unwrap()
+        # A comment may be in any encoding. Anything else that isn't in the right one is an error.
+        document = tomlkit.parse(read_text(path, _LARGEST, encoding, errors="replace")).unwrap()
     except (TOMLKitError, RecursionError) as error:
+        read_text(path, _LARGEST, encoding)
         raise InputError(f"not valid TOML: {error}") from None
-    _check_version(document)
-    for key in ("version", "operator"):
-        if key not in document:
-            for other in document.keys() - set(_KEYS):
-                raise unknown("key", other, _KEYS)
-            raise InputError(f"the key {key} is missing; a case file begins with version = {VERSION} and the operator")
-    operator = find_operator(str(document["operator"]))
-    _check_keys(document, operator)
-    tensors: dict[str, dict[str, Entry]] = {"inputs": {}, "outputs": {}}
-    for table, read in (("inputs", _input), ("outputs", _output)):
-        for name, value in document.get(table, {}).items():
-            with about(name):
-                tensors[table][name] = read(value, path.parent)
-    return Draft(
+    if "\ufffd" in str(document):
+        read_text(path, _LARGEST, encoding)
+    return document
+
+
+def read_case_file(path: Path, encoding: str | None) -> CaseSpec:
+    file, folder = validate(_CaseFile, _parse(path, encoding)), path.parent
+    return CaseSpec(
         path,
         path.resolve().parent.name if path.name == CASE_FILE else path.stem,
-        operator,
-        tensors["inputs"],
-        tensors["outputs"],
-        document.get("attributes", {}),
-        checked_soc(document["soc"]) if "soc" in document else None,
-        checked_options(document.get("options", {})),
+        find_operator(file.operator),
+        {name: spec.but(file=spec.file and folder / spec.file) for name, spec in file.inputs.items()},
+        {
+            name: spec.model_copy(update={"dump": spec.dump and folder / spec.dump})
+            for name, spec in file.outputs.items()
+        },
+        file.attributes,
+        None if file.soc is None else checked_soc(file.soc),
+        checked_options(file.options),
     )
 
 
@@ -124,35 +116,40 @@ def attribute_table(case: Case) -> dict[str, Any]:
         if kind is Kind.DTYPE:
             value = dtype_name(value)
         elif kind is Kind.GROUP_SIZE and 0 < value < 2**48:
-            value = group_sizes(value)
+            value = unpack_group_size(value)
         if value is not None:
             table[name] = list(value) if isinstance(value, tuple) else value
     return table
 
 
-def _inline(table: Mapping[str, Any]) -> Any:
-    pairs = ", ".join(f"{key} = {tomlkit.item(value).as_string()}" for key, value in table.items())
-    return tomlkit.value(f"{{ {pairs} }}")
+def _inline(*tables: Mapping[str, Any]) -> Any:
+    """Return an inline table, or a list of several."""
+    rows = [
+        "{ " + ", ".join(f"{k} = {tomlkit.item(v).as_string()}" for k, v in table.items()) + " }" for table in tables
+    ]
+    return tomlkit.value(rows[0] if len(rows) == 1 else "[\n" + "".join(f"    {row},\n" for row in rows) + "]")
 
 
 def case_files(case: Case, form: str = "bin", comment: str = "") -> dict[str, Content]:
     """Return the contents of case.toml and of the inputs' files, by file name."""
     files, inputs = {}, {}
-    for name, tensor in case.inputs.items():
-        if tensor.data is None:
-            raise InputError(f"{name} has no data to save")
-        file = name + suffix_of(form)
-        if tensor.data.size > tensor.nbytes:  # a slice of a longer buffer
-            tensor = replace(tensor, data=tensor.data[: tensor.nbytes])
-        files[file] = encode_tensor(tensor, name, suffix_of(form))
-        inputs[name] = _inline({"file": file, **descriptor_table(tensor)})
+    for parameter, members in by_parameter(case.signature, case.inputs).items():
+        described = []
+        for name, tensor in members.items():
+            if tensor.data is None:
+                raise InputError(f"{name} has no data to save")
+            file = name.replace("[", ".").removesuffix("]") + suffix_of(form)
+            tensor = replace(tensor, data=tensor.data[: tensor.nbytes])  # it may be a slice of a longer buffer
+            files[file] = encode_tensor(tensor, name, suffix_of(form))
+            described.append({"file": file, **descriptor_table(tensor)})
+        inputs[parameter] = _inline(*described)
     tables = {
         "options": dict(case.options),
         "attributes": attribute_table(case),
         "inputs": inputs,
         "outputs": {name: _inline(descriptor_table(tensor)) for name, tensor in case.outputs.items()},
     }
-    document = {"version": VERSION, "operator": case.operator, "soc": case.soc}
+    document = {"version": _CaseFile.VERSION, "operator": case.operator, "soc": case.soc}
     text = tomlkit.dumps(document | {name: table for name, table in tables.items() if table})
     return {**files, CASE_FILE: ("".join(f"# {line}\n" for line in comment.splitlines()) + text).encode()}
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from quantemu.cases import msprobe, reading, ttk
-from quantemu.cases.case import Case, StrPath
+from quantemu.cases.case import Case
 from quantemu.cases.case_file import CASE_FILE, read_case_file
-from quantemu.cases.drafts import Changes, Found, selected
-from quantemu.cases.entries import DESCRIPTOR_KEYS, Entry, parse_entry
+from quantemu.cases.case_spec import LazyCase, Overrides, selected
+from quantemu.cases.specs import ViewSpec, parse_spec
 from quantemu.cases.tensors import CaseTensor
 from quantemu.formats import DType
+from quantemu.io import StrPath
 from quantemu.io.arrays import is_raw, read_array
 from quantemu.io.errors import InputError, about, listing, unknown
 
@@ -30,32 +31,28 @@ def _file_in(folder: Path) -> Path:
     raise InputError(f"the folder has no {CASE_FILE}, TTK csv or msprobe dump.json")
 
 
-def _find(path: Path, select: str | None, changes: Changes) -> list[Found]:
+def _find(path: Path, select: str | None, overrides: Overrides) -> list[LazyCase]:
     path.stat()
     if ttk.is_data_folder(path) and not (path / CASE_FILE).exists():
-        changes = replace(changes, data=changes.data or path)
-        path, name = ttk.find_csv(path, changes.encoding)
+        overrides = replace(overrides, data=overrides.data or path)
+        path, name = ttk.find_csv(path, overrides.encoding)
         select = select or name
     elif path.is_dir():
         path = _file_in(path.resolve().parent if path.resolve().name == msprobe.DATA_FOLDER else path)
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
-        return ttk.find_rows(path, select, changes)
-    if changes.data is not None:
+        return ttk.find_rows(path, select, overrides)
+    if overrides.data is not None:
         raise InputError("--data goes with a TTK csv only")
     if suffix == ".json":
-        return msprobe.find_calls(path, select, changes)
+        return msprobe.find_calls(path, select, overrides)
     if suffix in _TENSOR_FILES:
         raise InputError(
             "this is a tensor file; name the case file, TTK csv or msprobe dump.json that describes the call"
         )
-    draft = read_case_file(path, changes.encoding)
-    selected([draft.name], select, "case")
-    return [Found(draft.name, partial(draft.load, changes))]
-
-
-def _entry(source: StrPath) -> Entry:
-    return parse_entry(source) if isinstance(source, str) else Entry(file=Path(source))
+    described = read_case_file(path, overrides.encoding)
+    selected([described.name], select, "case")
+    return [LazyCase(described.name, partial(described.load, overrides))]
 
 
 def _load(path: StrPath, load: Callable[[], Case]) -> Case:
@@ -73,23 +70,20 @@ def find_cases(
     data: StrPath | None = None,
     encoding: str | None = None,
     attributes: Mapping[str, Any] | None = None,
-) -> list[Found]:
+) -> list[LazyCase]:
     """List the cases of a case file, a TTK csv or data folder, or an msprobe dump, without reading their tensors.
 
     `select` is a name or a pattern with wildcards. `soc`, `options` and `attributes` overrule the file's.
     `tensors` supplies or replaces inputs, each as a path or as a string `FILE[:KEY][,key=value...]`. `data` is a TTK
     csv's data folder, and `encoding` that of a case file or csv that is not UTF-8.
     """
-    entries = {}
+    specs = {}
     for name, source in (tensors or {}).items():
         with about(name):
-            entries[name] = _entry(source)
+            specs[name] = parse_spec(source)
     with about(path):
-        found = _find(
-            Path(path),
-            select,
-            Changes(soc, options or {}, entries, None if data is None else Path(data), encoding, attributes or {}),
-        )
+        folder = None if data is None else Path(data)
+        found = _find(Path(path), select, Overrides(soc, options or {}, specs, attributes or {}, folder, encoding))
         if all(case.skipped for case in found):
             reasons = listing(f"{case.name} is skipped because {case.skipped}" for case in found)
             raise InputError(f"there is no case to run{reasons and ': '}{reasons}")
@@ -126,25 +120,25 @@ def load_case(
 
 def read_tensor(source: StrPath, like: CaseTensor, name: str = "") -> CaseTensor:
     """Return `like` with the data of a file. A string may go on as `FILE:KEY,key=value`; `name` is the default key."""
-    entry = _entry(source)
-    assert entry.file is not None
-    with about(entry.file):
-        for key in DESCRIPTOR_KEYS:
-            if getattr(entry, key) is not None:
+    spec = parse_spec(source)
+    assert spec.file is not None
+    with about(spec.file):
+        for key in ViewSpec.model_fields:
+            if getattr(spec, key) is not None:
                 raise InputError(f"{key} cannot be set here: the file is read as {like}")
-        informed = ttk.informed(entry, like)
-        if is_raw(entry.file):
+        informed = ttk.informed(spec, like)
+        if is_raw(spec.file):
             return reading.read_raw(informed, like)
-        return reading.fit(read_array(entry.file, entry.key, name), like, entry)
+        return reading.fit(read_array(spec.file, spec.key, name), like, spec)
 
 
 def file_dtype(source: StrPath, name: str = "") -> DType | None:
     """Return the dtype that a file's header or TTK name gives, if either does. The arguments are `read_tensor`'s."""
-    entry = _entry(source)
-    assert entry.file is not None
-    with about(entry.file):
-        stored = None if is_raw(entry.file) else read_array(entry.file, entry.key, name).dtype
-        return ttk.named_dtype(entry.file) if stored is None else stored
+    spec = parse_spec(source)
+    assert spec.file is not None
+    with about(spec.file):
+        stored = None if is_raw(spec.file) else read_array(spec.file, spec.key, name).dtype
+        return ttk.named_dtype(spec.file) if stored is None else stored
 
 
 def read_dump(case: Case, name: str, source: StrPath | None = None) -> CaseTensor:

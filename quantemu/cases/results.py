@@ -5,21 +5,43 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import ConfigDict
 
 import quantemu
-from quantemu.cases.case import Case, StrPath, folder_name
+from quantemu.cases.case import Case, folder_name
 from quantemu.cases.case_file import CASE_FILE, attribute_table, case_files, descriptor_table
 from quantemu.cases.tensors import CaseTensor
-from quantemu.cases.text import read_json
 from quantemu.cases.writing import encode_tensor, suffix_of
 from quantemu.chips import Options
+from quantemu.io import StrPath
 from quantemu.io.atomic import Content, refuse_to_touch, write_files
 from quantemu.io.errors import InputError, about
+from quantemu.io.schema import Schema, read_json
 
-VERSION = 1
-_KIND = "quantemu-result"
 _LARGEST = 1 << 20
+
+
+class _Record(Schema):
+    """What is saved beside an output."""
+
+    model_config = ConfigDict(extra="allow")
+    VERSION = 1
+
+    kind: Literal["quantemu-result"]
+    version: int
+    quantemu: str
+    case: str
+    source: str | None = None  # release 0.1.0 recorded none
+    operator: str
+    soc: str
+    options: dict[str, Any]
+    attributes: dict[str, Any]
+    inputs: dict[str, dict[str, Any]]
+    seeded: list[str]
+    files: dict[str, str]
+    output: dict[str, Any]
 
 
 def _digest(content: Any) -> str:
@@ -41,8 +63,8 @@ def _source(case: Case, folder: Path) -> str | None:
 
 def _record(case: Case, name: str, path: Path, content: Content, beside: Mapping[Path, Content]) -> dict[str, Any]:
     return {
-        "kind": _KIND,
-        "version": VERSION,
+        "kind": "quantemu-result",
+        "version": _Record.VERSION,
         "quantemu": quantemu.__version__,
         "case": case.name,
         "source": _source(case, path.parent),
@@ -61,28 +83,20 @@ def _record(case: Case, name: str, path: Path, content: Content, beside: Mapping
 def read_record(path: StrPath) -> dict[str, Any]:
     """Return the record of a saved output, given the output's file or the record's."""
     file = Path(path) if Path(path).suffix == ".json" else record_path(Path(path))
-    with about(file):
-        record = read_json(file, _LARGEST)
-        if not isinstance(record, dict) or record.get("kind") != _KIND or not isinstance(record.get("output"), dict):
-            raise InputError("this is not the record of a saved output")
-        if record.get("version") != VERSION:
-            raise InputError(
-                f"it has version {record.get('version')}, but this release reads {VERSION}; upgrade quantemu"
-            )
-    return record
+    return read_json(file, _Record, _LARGEST).model_dump(exclude_unset=True)
 
 
 def _is_same_case(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     """Whether two records are of one case, which may have been edited since, or else of the very same call."""
     keys = ["operator", "attributes", "inputs"]
     if old.get("source") and new["source"]:
-        if old["source"] == new["source"] and (old.get("case") == new["case"] or new["source"].endswith(".toml")):
+        if old["source"] == new["source"] and (old["case"] == new["case"] or new["source"].endswith(".toml")):
             return True
         keys += ["soc", "options"]
-    elif new["source"] == f"../{CASE_FILE}" and old.get("case") == new["case"]:  # version 0.1.0 recorded no source
+    elif new["source"] == f"../{CASE_FILE}" and old["case"] == new["case"]:
         return True
     same_output = {**old["output"], "sha256": ""} == {**new["output"], "sha256": ""}
-    return same_output and all(old.get(key) == new[key] for key in keys)
+    return same_output and all(old[key] == new[key] for key in keys)
 
 
 def _written_before(path: Path, new: Mapping[str, Any]) -> set[Path]:
@@ -93,7 +107,7 @@ def _written_before(path: Path, new: Mapping[str, Any]) -> set[Path]:
         return set()
     if not _is_same_case(record, new):
         return set()
-    beside = record["files"] if isinstance(record.get("files"), dict) else {}
+    beside = record["files"]
     digests = {path.parent / name: digest for name, digest in beside.items()} | {path: record["output"].get("sha256")}
     return {record_path(path)} | {
         f for f, digest in digests.items() if f.is_file() and _digest(f.read_bytes()) == digest

@@ -123,7 +123,8 @@ class CaseTensor:
         """Return the elements by logical index. 4-bit values are unpacked; HiFloat8 and E1M2 are uint8 codes."""
         if not self.c0:
             return self.tensor().array("the tensor")
-        blocks = self.tensor().dense(layouts.nz_shape(self.stored_shape, self.c0)).array("the tensor")
+        storage = describe(self.dtype, layouts.nz_shape(self.stored_shape, self.c0), None, self.offset)
+        blocks = Tensor(storage, self.data).array("the tensor")
         matrices = layouts.nz_to_nd(blocks, *self.stored_shape[-2:])
         return matrices.swapaxes(-1, -2) if self.is_transposed else matrices
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from quantemu import layouts
-from quantemu.cases import raw
-from quantemu.cases.case import StrPath
+from quantemu.cases.reading import check_raw_suffix
 from quantemu.cases.tensors import ND, CaseTensor
 from quantemu.formats import E1M2, E2M1, HIF8, INT4, INT8, UINT8
+from quantemu.io import StrPath
 from quantemu.io.arrays import ENCODERS, Stored
 from quantemu.io.atomic import Content, write_files
 from quantemu.io.errors import InputError, unknown
@@ -38,7 +38,7 @@ def encode_tensor(tensor: CaseTensor, name: str, suffix: str) -> Content:
         raise InputError(f"{name} has no data to write")
     encode = ENCODERS.get(suffix.lower())
     if encode is None:
-        raw.check_suffix(suffix)
+        check_raw_suffix(suffix)
         return np.ascontiguousarray(tensor.data).data
     if tensor.is_nz:
         tensor = replace(CaseTensor(tensor.dtype, tensor.buffer_shape, format=ND), data=tensor.data)

@@ -35,8 +35,9 @@ def new(
     k: Annotated[int | None, _shaping("-k", "--k", help="Columns of the activations.")] = None,
     n: Annotated[int | None, _shaping("-n", "--n", help="Columns of the product.")] = None,
     batch: Annotated[str | None, _shaping(metavar="SHAPE", help="Batch axes of the activations, as in 2x3.")] = None,
-    experts: Annotated[int | None, _shaping(help="Experts of the grouped operator.")] = None,
+    experts: Annotated[int | None, _shaping(help="Experts of a grouped operator.")] = None,
     nz: Annotated[bool, _shaping("--nz", help="Store the weight in FRACTAL_NZ.")] = False,
+    weight_list: Annotated[bool, _shaping("--weight-list", help="Give each expert a tensor of its own.")] = False,
     transpose_x1: Annotated[bool, _shaping("--transpose-x1", help="Store the activations as (k, m).")] = False,
     transpose_x2: Annotated[bool | None, _shaping(help="Store the weight as (n, k).")] = None,
     per_tensor: Annotated[bool, _shaping("--per-tensor", help="Use one scale in place of one a channel.")] = False,
@@ -49,13 +50,12 @@ def new(
         list[str] | None, _shaping("--attribute", metavar="NAME=VALUE", help="An attribute, as in scaleAlg=1.")
     ] = None,
     operator: Annotated[
-        str | None, _shaping(metavar="NAME", help="Another matmul call, such as QuantMatmulV4.")
+        str | None, _shaping(metavar="NAME", help="Another version of the operator, such as QuantMatmulV4.")
     ] = None,
 ) -> None:
     """Write a legal case with seeded data."""
     from quantemu.cases import MODES, new_case, save_case
 
-    always_nz = mode in MODES and "experts" in MODES[mode].choices
     case = new_case(
         mode,
         soc=soc,
@@ -68,7 +68,8 @@ def new(
         n=n,
         batch=None if batch is None else _shape(batch),
         experts=experts,
-        nz=(nz and not always_nz) or None,
+        nz=nz or None,
+        weight_list=weight_list or None,
         transpose_x1=transpose_x1 or None,
         transpose_x2=transpose_x2,
         per_tensor=per_tensor or None,

@@ -17,7 +17,7 @@ from quantemu.io.errors import InputError
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from quantemu.cases import Case, Found
+    from quantemu.cases import Case, LazyCase
 
 _Result = TypeVar("_Result")
 _CHOICES = "; ".join(f"{name}: {', '.join(map(str, values))}" for name, values in OPTIONS.items())
@@ -138,7 +138,7 @@ def working(text: str) -> AbstractContextManager[object]:
 
 
 def each_case(
-    found: Sequence["Found"],
+    found: Sequence["LazyCase"],
     doing: str,
     work: Callable[["Case"], _Result],
     show: Callable[["Case", _Result], dict[str, Any]],

@@ -76,7 +76,7 @@ def test_as_other_systems_save_it(write, encoding, newline):
         ("[attributes]\ntransposeX2 = true", '[options]\naccumulator = "fp16"', "one of truncating, fp32, rounded"),
         ("x2Scale =", "x2scale =", "did you mean 'x2Scale'"),
         ("shape =", "shpae =", "x2: unknown key 'shpae'; did you mean 'shape'"),
-        ("[3, 2]", "[3, -2]", "x2: shape: must be a list"),
+        ("[3, 2]", "[3, -2]", "x2.shape.1: must be greater than or equal to 0, got -2"),
         ("[3, 2]", "[3, 2], strides = [1]", "one entry for each axis"),
         (", shape = [3, 2]", "", "needs a dtype and a shape"),
         ('"int8"', '"itn8"', "did you mean 'int8'"),
@@ -102,12 +102,13 @@ def test_a_refused_call_gets_the_status(write):
     assert str(caught.value).count("161002") == 1
 
 
-def test_who_chooses_the_chip(write):
+def test_the_caller_overrules_the_file_and_the_file_the_process(write):
     with quantemu.soc("Ascend950", accumulator="fp32"):
         named = load_case(write())
         overruled = load_case(write(), soc="a3", options={"mx_output_group": "64"})
         unnamed = load_case(write(CASE.replace('soc = "Ascend910B"', "")))
-        assert named.plan()[0].problem.target.options.accumulator == "truncating"
+        with named.on_chip():
+            assert quantemu.get_options().accumulator == "truncating"
     assert (named.soc, named.options) == ("Ascend910B", {})
     assert (overruled.soc, overruled.options) == ("Ascend910_93", {"mx_output_group": 64})
     assert (unnamed.soc, unnamed.options) == ("Ascend950", {"accumulator": "fp32"})

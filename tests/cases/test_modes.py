@@ -1,32 +1,29 @@
 """Every mode makes a legal case whose data means what it should."""
 
-import inspect
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import quantemu
-from quantemu import aclnn
 from quantemu.cases import MODES, CaseError, load_case, new_case, save_case
-from quantemu.cases.modes.operands import activations, weights
-from quantemu.cases.operators import OPERATORS
 from quantemu.chips import Chip
 from quantemu.formats import INT4, INT8, INT32, code_values
-from quantemu.ops.quant_matmul import ENTRIES, ROWS, rows_on
+from quantemu.ops.examples import Request, activations, weights
+from quantemu.ops.quant_matmul.modes import SUPPORTED, modes_on, refused_dtypes
 
 EVERY_MODE = [(mode.name, chip.value) for mode in MODES.values() for chip in mode.chips]
-EVERY_ROW = [pytest.param(row, chip, id=f"{row.mode}-{chip.value}") for chip in Chip for row in rows_on(chip)]
+MATMUL_MODES = [pytest.param(mode, chip, id=f"{mode.name}-{chip.value}") for chip in Chip for mode in modes_on(chip)]
 
 
 def layer_error(case, seed=0):
     """Return the output's error against the float layer that the case was quantized from, relative to its size."""
-    plan, _ = case.plan()
-    random, problem = np.random.default_rng(seed), plan.problem
-    x = activations(random, (*problem.batch, problem.m, problem.k))
-    exact = x @ weights(random, (problem.k, problem.n))
+    request, (*batch, m, n) = Request(None, None, np.random.default_rng(seed)), case.outputs["out"].shape
+    k = next(case.plan()[0].jobs()).k
+    exact = activations(request, (*batch, m, k)) @ weights(request, (k, n))
     if "bias" in case.inputs:
-        exact += random.normal(0, 0.25, problem.n)
+        exact += request.random.normal(0, 0.25, n)
     out = case.run()["out"]
     values = out.array().astype(np.float64)
     if out.dtype is INT8:
@@ -55,42 +52,43 @@ def test_every_mode_runs_the_same_from_its_files(mode, soc, form, tmp_path):
         assert len(np.unique(output.codes())) > 1
 
 
-@pytest.mark.parametrize(("row", "chip"), EVERY_ROW)
-def test_every_pair_of_a_row_approximates_its_float_layer(row, chip):
-    for pair in row.pairs:
-        case = new_case(row.mode, soc=chip.value, dtypes={"x1": pair[0], "x2": pair[1]})
-        assert case.plan()[0].row.number == row.number
+@pytest.mark.parametrize(("mode", "chip"), MATMUL_MODES)
+def test_every_pair_of_a_matmul_mode_approximates_its_float_layer(mode, chip):
+    for pair in mode.pairs:
+        case = new_case(mode.name, soc=chip.value, dtypes={"x1": pair[0], "x2": pair[1]})
+        assert case.plan()[0].mode == mode.name
         assert layer_error(case) < error_limit(pair)
 
 
 @pytest.mark.filterwarnings("ignore::quantemu.QuantemuWarning")
-@pytest.mark.parametrize(("row", "chip"), EVERY_ROW)
-def test_every_dtype_of_a_row_approximates_its_float_layer(row, chip):
-    choices = [{"out": dtype} for dtype in row.out] + [{"x2Scale": dtype} for dtype in row.x2_scale]
-    choices += [{"bias": dtype, "out": dtype if dtype and row.is_a8w4 else row.out[0]} for dtype in row.bias]
+@pytest.mark.parametrize(("mode", "chip"), MATMUL_MODES)
+def test_every_dtype_of_a_matmul_mode_approximates_its_float_layer(mode, chip):
+    choices = [{"out": dtype} for dtype in mode.out] + [{"x2Scale": dtype} for dtype in mode.x2_scale]
+    choices += [{"bias": dtype, "out": dtype if dtype and mode.is_a8w4 else mode.out[0]} for dtype in mode.bias]
     for dtypes in choices:
         # An int32 bias is scaled with each token, so it can only be right for the average one.
-        slack = 0.05 if dtypes.get("bias") is INT32 and None not in row.x1_scale else 0
-        assert layer_error(new_case(row.mode, soc=chip.value, dtypes=dtypes)) < error_limit(row.pairs[0]) + slack
+        slack = 0.05 if dtypes.get("bias") is INT32 and None not in mode.x1_scale else 0
+        assert layer_error(new_case(mode.name, soc=chip.value, dtypes=dtypes)) < error_limit(mode.pairs[0]) + slack
 
 
 @pytest.mark.filterwarnings("ignore::quantemu.QuantemuWarning")
-@pytest.mark.parametrize(("row", "chip"), EVERY_ROW)
-def test_layouts_leave_the_layer_the_same(row, chip):
-    batch = None if row.unbatched else (2, 3)
+@pytest.mark.parametrize(("mode", "chip"), MATMUL_MODES)
+def test_layouts_leave_the_layer_the_same(mode, chip):
+    batch = None if mode.unbatched else (2, 3)
     shape = {"soc": chip.value, "m": 5, "batch": batch}
-    wanted = new_case(row.mode, **shape)
-    assert layer_error(wanted) < error_limit(row.pairs[0])
+    wanted = new_case(mode.name, **shape)
+    assert layer_error(wanted) < error_limit(mode.pairs[0])
     tried = 0
-    for entry, nz, t1, t2 in itertools.product(ENTRIES, *[(False, True)] * 3):
-        offer = entry.offer(chip, nz)
-        if row.number not in offer.rows or set(row.pairs[0]) & set(offer.without):
+    for (version, on_chip, nz), t1, t2 in itertools.product(SUPPORTED, *[(False, True)] * 2):
+        if on_chip is not chip or mode.name not in SUPPORTED[version, chip, nz]:
             continue
-        if (row.transpose_nz if nz else row.transpose_x2) not in (None, t2):
+        if set(mode.pairs[0]) & set(refused_dtypes(version, chip, nz)):
             continue
-        if t1 and (row.unbatched or INT4 in row.pairs[0] or (nz and row.number in (13, 14))):
+        if (mode.transpose_nz if nz else mode.transpose_x2) not in (None, t2):
             continue
-        case = new_case(row.mode, **shape, operator=entry.name, nz=nz, transpose_x1=t1, transpose_x2=t2)
+        if t1 and (mode.unbatched or INT4 in mode.pairs[0] or (nz and not mode.transposes_x1_beside_nz)):
+            continue
+        case = new_case(mode.name, **shape, operator=version, nz=nz, transpose_x1=t1, transpose_x2=t2)
         assert np.array_equal(case.run()["out"].data, wanted.run()["out"].data)
         tried += 1
     assert tried
@@ -121,8 +119,8 @@ def test_blocks_of_rows():
 )
 def test_grouped_cases_approximate_their_experts(mode, dtypes, attributes, limit, transposed):
     case = new_case(mode, m=20, k=96, n=64, experts=3, transpose_x2=transposed, dtypes=dtypes, attributes=attributes)
-    random = np.random.default_rng(0)
-    x, w = activations(random, (20, 96)), weights(random, (3, 96, 64))
+    request = Request(None, None, np.random.default_rng(0))
+    x, w = activations(request, (20, 96)), weights(request, (3, 96, 64))
     groups = case.inputs["groupList"].array()
     c = np.einsum(
         "mk,mkn->mn", x, w[np.repeat(range(3), groups if attributes.get("groupListType") else np.diff([0, *groups]))]
@@ -191,14 +189,21 @@ def test_a_request_that_the_chip_refuses_gets_its_reason():
         new_case("grouped-mxfp8", attributes={"scaleAlg": 2})
 
 
-def test_every_row_is_a_mode():
-    assert {row.mode for row in ROWS} <= set(MODES)
+@pytest.mark.parametrize("mode", ["pertoken-bf16", "a8w4-group", "mx", "grouped-mxfp4", "quantize"])
+def test_a_large_case_needs_little_more_than_its_floats(mode):
+    sizes = {"m": 8, "n": 1024} if "n" in MODES[mode].choices else {"m": 1024}
+    sizes |= {"experts": 1} if "experts" in MODES[mode].choices else {}
+    tracemalloc.start()
+    new_case(mode, soc=MODES[mode].chips[0].value, k=4096, **sizes)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10 * 1024 * 4096
 
 
-def test_the_operator_table_matches_the_mirror():
-    suffix = "GetWorkspaceSize"
-    mirrored = {name.removesuffix(suffix) for name in dir(aclnn) if name.endswith(suffix)}
-    assert mirrored - {"aclnnTransMatmulWeight"} == set(OPERATORS)
-    for name, operator in OPERATORS.items():
-        parameters = inspect.signature(getattr(aclnn, name + suffix)).parameters
-        assert list(parameters) == [parameter.name for parameter in operator.parameters]
+def test_a_call_is_checked_before_its_data_is_made():
+    tracemalloc.start()
+    with pytest.raises(quantemu.AclnnError, match="65535"):
+        new_case("int8-bf16", soc="A2", m=2000, k=100_000, n=2000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 24

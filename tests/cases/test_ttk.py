@@ -80,7 +80,7 @@ def test_a_csv_as_people_save_it(text, encoding, tmp_path):
         ('"((0.001,0.002),)"', "((0.001,0.002),)", "more cells than the header"),
         ('"((0.001,0.002),)"', "NaN", "precision_tolerances must be finite and not negative"),
         ('"((0.001,0.002),)"', '"0,001"', "write a decimal with a point"),
-        ("按通道量化", '"open\nnext,aclnnQuantMatmulV3,((1 2))', "never closed"),
+        ("按通道量化", '"open\nnext,aclnnQuantMatmulV3,((1 2))', "check the double quotes"),
         ("按通道量化", "\nsmall,aclnnQuantMatmulV4,(),()", "lines 2 and 3 are both named 'small'"),
     ],
 )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
-from quantemu.cases.entries import make_entry
+from quantemu.cases.specs import InputSpec
 from quantemu.cases.text import read_json
 from quantemu.formats import E1M2, E2M1, DType
 from quantemu.io.dtypes import find_dtype
@@ -65,7 +65,7 @@ class Call:
             return int(value) if str(value).isdecimal() else _dtype(value)
         # Only the name counts: the dump was made on another machine.
         file = self.folder / PureWindowsPath(str(item.get("data_name"))).name
-        shape = make_entry({"shape": item["shape"] or []}).shape
+        shape = InputSpec(shape=item["shape"] or []).shape
         return Listed(_dtype(item.get("dtype")), shape or (), file if file.is_file() else None)
 
 

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from quantemu import layouts
+from quantemu.cases.arguments import InputSlot
 from quantemu.cases.elements import as_codes, stored_name
-from quantemu.cases.entries import Entry
-from quantemu.cases.inputs import open_input
 from quantemu.cases.msprobe.index import Listed
-from quantemu.cases.operators import OPERATORS
+from quantemu.cases.specs import InputSpec
 from quantemu.cases.tensors import NZ, CaseTensor
 from quantemu.chips import ASCEND_910B, Chip
 from quantemu.formats import E8M0, ELEMENTS, INT8, UINT8, DType
-from quantemu.io.arrays import load_tensor, to_stored
+from quantemu.io.arrays import is_raw, load_tensor, to_stored
 from quantemu.io.errors import InputError, about
 from quantemu.layouts import Shape
+from quantemu.ops.registry import OPERATORS
 
 V5 = OPERATORS["aclnnQuantMatmulV5"]
 # npu_quant_matmul's tensors, and the aclnn parameters that they become.
@@ -79,16 +79,23 @@ def _dumped(name: str, listed: Listed, transposed: bool) -> CaseTensor:
         return replace(blank, data=held.data)
 
 
-def _supplied(name: str, listed: Listed | None, entry: Entry, transposed: bool, left: DType) -> CaseTensor:
-    given = entry
+def _supplied(name: str, listed: Listed | None, spec: InputSpec, transposed: bool, left: DType) -> CaseTensor:
+    given = spec
+    if name == "x2" and spec.file and is_raw(spec.file) and spec.layout is None and spec.swap_axes is None:
+        raise InputError(
+            "raw bytes don't show their order: say swap_axes=true for a checkpoint's [N, K], "
+            "layout=logical for [K, N], or layout=device for the chip's own bytes"
+        )
     if listed is not None:
-        entry = Entry(dtype=listed.dtype, shape=_value_shape(listed, transposed), transposed=transposed).updated(entry)
-    tensor = open_input(V5, PARAMETERS[name], entry, left, supplied=given, from_checkpoint=name == "x2")[1]()
+        spec = InputSpec(dtype=listed.dtype, shape=_value_shape(listed, transposed), transposed=transposed).updated(
+            spec
+        )
+    tensor = InputSlot.of(V5, PARAMETERS[name], left, {}).open(spec, given)[1]()
     return CaseTensor.from_array(tensor.codes(), tensor.dtype, transposed=tensor.is_transposed)
 
 
 def read_operands(
-    listed: Mapping[str, Listed], supplied: Mapping[str, Entry], chip: Chip
+    listed: Mapping[str, Listed], supplied: Mapping[str, InputSpec], chip: Chip
 ) -> tuple[dict[str, CaseTensor], bool]:
     """Return the tensors in ND order, and whether x2 was in NZ. `listed` has the dtypes that the call gave them."""
     for name in ("x1", "x2", "scale"):
@@ -102,10 +109,10 @@ def read_operands(
         )
     if lacking:
         raise InputError(f'the dump has no file for {", ".join(lacking)}; dump with task "tensor", or use --tensor')
-    weight = supplied.get("x2", Entry())
+    weight = supplied.get("x2", InputSpec())
     nz = weight.format in layouts.NZ_FORMATS
     if weight.format is None and listed["x2"].file is None and listed["x1"].file is not None:
-        nz, supplied = True, {**supplied, "x2": replace(weight, format=NZ)}
+        nz, supplied = True, {**supplied, "x2": weight.but(format=NZ)}
     tensors: dict[str, CaseTensor] = {}
     for name in PARAMETERS:
         if name not in listed and name not in supplied:

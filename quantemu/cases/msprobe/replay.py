@@ -6,19 +6,19 @@ from typing import Any
 import torch
 
 from quantemu import chips
-from quantemu.cases.arguments import nz_block
 from quantemu.cases.attributes import checked_options, checked_soc
 from quantemu.cases.case import Case
-from quantemu.cases.drafts import Changes
-from quantemu.cases.entries import Entry
+from quantemu.cases.case_spec import Overrides
 from quantemu.cases.msprobe.index import LOST, Call, Listed
 from quantemu.cases.msprobe.operands import PARAMETERS, V5, read_operands
+from quantemu.cases.specs import InputSpec
 from quantemu.cases.tensors import NZ, CaseTensor, last_matrix_axis
 from quantemu.errors import AclnnError
 from quantemu.formats import E1M2, E2M1, E8M0, FP32, HIF8, INT4, UINT8, DType
 from quantemu.io.arrays import Stored, to_torch
 from quantemu.io.dtypes import code_type, find_dtype
 from quantemu.io.errors import InputError, unknown
+from quantemu.layouts import nz_block_width
 from quantemu.tensor import Tensor
 from quantemu.torch import NpuError, quant_matmul_call
 from quantemu.torch.dtypes import ACL_BASE, acl_dtype
@@ -71,26 +71,26 @@ def _split(arguments: Mapping[str, Any]) -> tuple[dict[str, Listed], dict[str, A
     return listed, keywords
 
 
-def _supplied(changes: Changes) -> dict[str, Entry]:
+def _supplied(overrides: Overrides) -> dict[str, InputSpec]:
     """Return the caller's tensors, which may go by either of their names, by torch_npu's."""
     names = {name: name for name in PARAMETERS} | {c_name: name for name, c_name in PARAMETERS.items()}
     names["yOffset"] = "offset"
-    for name in changes.tensors.keys() - names.keys():
+    for name in overrides.tensors.keys() - names.keys():
         raise unknown("input", name, names)
-    return {names[name]: entry for name, entry in changes.tensors.items()}
+    return {names[name]: spec for name, spec in overrides.tensors.items()}
 
 
-def load_call(call: Call, changes: Changes) -> Case:
-    target = changes.target(V5, None, {})
+def load_call(call: Call, overrides: Overrides) -> Case:
+    target = dict(zip(("soc", "options"), overrides.target(None, {}, None), strict=True))
     soc = checked_soc(target["soc"])
-    supplied = _supplied(changes)
-    given_keywords = {name: find_dtype(v) if isinstance(v, str) else v for name, v in changes.attributes.items()}
+    supplied = _supplied(overrides)
+    given_keywords = {name: find_dtype(v) if isinstance(v, str) else v for name, v in overrides.attributes.items()}
     try:
         listed, keywords = _split(call.arguments() | given_keywords)
     except AclnnError as error:
         raise InputError(str(error)) from None
     given, nz = read_operands(listed, supplied, chips.SOCS[soc][0])
-    c0 = nz_block(given["x2"].dtype, given["x1"].dtype) if nz else 0
+    c0 = nz_block_width(given["x2"].dtype, given["x1"].dtype) if nz else 0
     tensors = {name: _torch_tensor(tensor, c0 if name == "x2" else 0) for name, tensor in given.items()}
     keywords |= {
         f"{n}_dtype": ACL_BASE + given[n].dtype for n in _RELABELLED if n in given and given[n].dtype in _AS_BYTES

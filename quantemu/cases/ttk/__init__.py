@@ -5,8 +5,7 @@ from pathlib import Path
 
 from quantemu.cases.attributes import chosen_soc
 from quantemu.cases.case import Case, folder_name
-from quantemu.cases.drafts import Changes, Found, selected
-from quantemu.cases.ttk.columns import allowed_socs
+from quantemu.cases.case_spec import LazyCase, Overrides, selected
 from quantemu.cases.ttk.data import folder_names, informed, is_data_folder, named_dtype
 from quantemu.cases.ttk.rows import load_row
 from quantemu.cases.ttk.table import Row, read_rows
@@ -15,23 +14,23 @@ from quantemu.io.errors import InputError, about
 __all__ = ["find_csv", "find_rows", "informed", "is_data_folder", "named_dtype"]
 
 
-def _load(path: Path, row: Row, changes: Changes, alone: bool) -> Case:
+def _load(path: Path, row: Row, overrides: Overrides, alone: bool) -> Case:
     with about(f"line {row.line} ({row.name})"):
-        return load_row(path, row, changes, alone)
+        return load_row(path, row, overrides, alone)
 
 
 def _skip_reason(row: Row, soc: str | None) -> str | None:
     if not row.is_enabled:
         return "is_enabled is false"
-    allowed = allowed_socs(row)
+    allowed = row.socs()
     if not allowed or (soc and soc not in allowed):
         return f"soc_series is {row.cells['soc_series']}"
     return None
 
 
-def find_rows(path: Path, select: str | None, changes: Changes) -> list[Found]:
+def find_rows(path: Path, select: str | None, overrides: Overrides) -> list[LazyCase]:
     """A row that is asked for by its exact name is never skipped."""
-    rows = read_rows(path, changes.encoding)
+    rows = read_rows(path, overrides.encoding)
     names = set(selected([row.name for row in rows], select, "case"))
     rows = [row for row in rows if row.name in names]
     seen: dict[str, Row] = {}
@@ -39,11 +38,11 @@ def find_rows(path: Path, select: str | None, changes: Changes) -> list[Found]:
         other = seen.setdefault(folder_name(row.name), row)
         if other.cells != row.cells:
             raise InputError(f"lines {other.line} and {row.line} are both named {row.name!r}; rename one")
-    soc = chosen_soc(changes.soc)
+    soc = chosen_soc(overrides.soc)
     return [
-        Found(
+        LazyCase(
             row.name,
-            partial(_load, path, row, changes, len(seen) == 1),
+            partial(_load, path, row, overrides, len(seen) == 1),
             None if row.name == select else _skip_reason(row, soc),
         )
         for row in seen.values()

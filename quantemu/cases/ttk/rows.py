@@ -1,157 +1,94 @@
 """A row of a TTK csv as a case."""
 
-import unicodedata
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
-from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from quantemu import _kernels, chips
-from quantemu.cases import random_data
-from quantemu.cases.arguments import carried_dtype, describe_argument
+from quantemu import chips
+from quantemu.cases.arguments import InputSlot, left_dtype
+from quantemu.cases.attributes import find_operator
 from quantemu.cases.case import Case
-from quantemu.cases.drafts import Changes, Draft
-from quantemu.cases.entries import Entry
-from quantemu.cases.operators import Kind, Operator, Parameter, find_operator
-from quantemu.cases.tensors import CaseTensor
+from quantemu.cases.case_spec import CaseSpec, Overrides, check_quietly
+from quantemu.cases.generate import seeded_tensor
+from quantemu.cases.specs import STORAGE, InputSpec, OutputSpec
 from quantemu.cases.ttk import columns, data
-from quantemu.cases.ttk.table import ATTRIBUTE_COLUMNS, Row
+from quantemu.cases.ttk.columns import Members
+from quantemu.cases.ttk.table import Row
 from quantemu.io.errors import InputError, about
+from quantemu.ops.operator import Kind, Operator
 from quantemu.ops.plan import warn
 
-_GROUP_LISTS = ("groupList", "groupIndexOptional")
+
+class RowCall(NamedTuple):
+    """The aclnn call that a row describes. `inputs` and `outputs` are in the row's own order."""
+
+    operator: Operator
+    inputs: Members
+    outputs: Members
+    specs: Mapping[str, InputSpec]
+    attributes: dict[str, Any]  # and the values of small tensors
 
 
-def _data_folder(path: Path, row: Row, changes: Changes, alone: bool) -> Path | None:
-    """`alone` says that no other row is wanted, so that a folder of any name can be this row's."""
-    names = data.folder_names(row.name)
-    roots = [path.parent, path.parent / "manual_data"] if changes.data is None else [changes.data]
-    for folder in (root / name for root in roots for name in names):
-        if data.is_data_folder(folder):
-            return folder
-    if changes.data is None or (data.is_data_folder(changes.data) and (alone or changes.data.resolve().name in names)):
-        return changes.data
-    raise InputError(f"{changes.data / names[0]} is not a folder of input_<i>_<dtype> files")
-
-
-def _input_files(
-    folder: Path, parameters: Sequence[Parameter], present: Mapping[str, Entry], outputs: int
-) -> dict[str, Path]:
-    files = data.files_of(folder, "input")
-    found, position = {}, 0
-    for parameter in parameters:
-        file = files.get(position)
-        if parameter.name not in present and parameter.kind is Kind.INPUT_LIST and file and position + 1 not in files:
-            continue  # an empty list may take no position
-        if file and parameter.name not in present:
-            raise InputError(f"the csv has no {parameter.name}, but {file} is in its position")
-        if file:
-            found[parameter.name] = file
-        position += 1
-    for file in (file for index, file in files.items() if file and index >= position + outputs):
-        raise InputError(f"the csv has only {position + outputs} tensors, but there is {file}")
-    return found
-
-
-def _golden_files(folder: Path, outputs: Sequence[Parameter], inputs: int) -> dict[str, Path]:
-    files = data.files_of(folder, "golden")
-    first = inputs if 0 not in files and max(files, default=0) >= len(outputs) else 0
-    return {p.name: file for position, p in enumerate(outputs, first) if (file := files.get(position))}
-
-
-def _seed(case: Case, names: Sequence[str], limits: Mapping[str, list[float]]) -> Case:
-    """Make up the data of some inputs, the same on every run."""
-    case.check()  # a row that the chip refuses may have huge shapes
-    made = {}
-    for name in names:
-        tensor = case.inputs[name]
-        random = np.random.default_rng(zlib.crc32(unicodedata.normalize("NFC", f"{case.name} {name}").encode()))
-        with about(name), _kernels.ieee_mode(), np.errstate(over="ignore"):
-            if name in _GROUP_LISTS:
-                counts = random_data.row_counts(random, prod(case.inputs["x"].shape[:-1]), prod(tensor.shape))
-                counts = counts if case.attributes.get("groupListType") else counts.cumsum()
-                made[name] = tensor.with_array(random_data.nearest(counts, tensor.dtype).reshape(tensor.shape))
-            else:
-                carried = carried_dtype(case.signature, name, tensor.dtype)
-                made[name] = replace(tensor, data=random_data.uniform_bytes(random, tensor, limits[name], carried))
-    return replace(case.with_inputs(**made), seeded=tuple(names))
-
-
-def _attributes(row: Row, operator: Operator) -> dict[str, Any]:
-    """Merge the columns of attributes, of which the later win. TTK ignores a key that is no parameter."""
-    attributes = {}
-    for column in ATTRIBUTE_COLUMNS:
-        table = row.literal(column) or {}
-        if not isinstance(table, dict):
-            raise InputError(f"{column} must be a dict, got {table!r:.60}")
-        attributes |= table
-    known = {name.lower(): name for name in (*operator.attributes, *operator.inputs)}
-    for key in [key for key in attributes if key not in known.values()]:
-        for near in get_close_matches(str(key).lower().replace("_", ""), known, n=1, cutoff=0.7):
-            raise InputError(f"unknown attribute {key!r}; did you mean {known[near]!r}?")
-        warn(f"{row.name}: the attribute {key!r} is ignored, since {operator.name} has no such parameter")
+def known_attributes(row: Row, known: Iterable[str], owner: str) -> dict[str, Any]:
+    """Return the attributes that are parameters. TTK ignores the others, so only a slip is an error."""
+    attributes, names = row.attributes(), {name.lower().replace("_", ""): name for name in known}
+    for key in attributes.keys() - names.values():
+        for near in get_close_matches(str(key).lower().replace("_", ""), names, n=1, cutoff=0.7):
+            raise InputError(f"unknown attribute {key!r}; did you mean {names[near]!r}?")
+        warn(f"{row.name}: the attribute {key!r} is ignored, since {owner} has no such parameter")
         del attributes[key]
     return attributes
 
 
-def _operator(row: Row) -> Operator:
+def _aclnn_call(row: Row) -> RowCall:
+    operator = find_operator(row.cells.get("api_name", ""))
+    members, specs = columns.tensor_specs(row, [*operator.inputs.values(), *operator.outputs.values()])
+    inputs, outputs = ({name: members[name] for name in side} for side in (operator.inputs, operator.outputs))
+    attributes = known_attributes(row, [*operator.attributes, *operator.inputs], operator.name)
+    return RowCall(operator, inputs, outputs, specs, attributes)
+
+
+def only_soc(row: Row) -> str | None:
+    return row.socs()[0] if len({chips.SOCS[soc][0] for soc in row.socs()}) == 1 else None
+
+
+def load_row(path: Path, row: Row, overrides: Overrides, alone: bool) -> Case:
     if row.overflow:
         raise InputError("the row has more cells than the header; put a cell that has commas in double quotes")
-    name = row.cells.get("api_name", "")
-    if name.startswith("torch"):
+    if (name := row.cells.get("api_name", "")).startswith("torch"):
         raise InputError(f"{name} makes this an end-to-end case; only aclnn cases can be run from a csv")
-    return find_operator(name)
-
-
-def _only_soc(row: Row) -> str | None:
-    allowed = columns.allowed_socs(row)
-    return allowed[0] if len({chips.SOCS[soc][0] for soc in allowed}) == 1 else None
-
-
-def load_row(path: Path, row: Row, changes: Changes, alone: bool) -> Case:
-    operator = _operator(row)
-    inputs, outputs = list(operator.inputs.values()), list(operator.outputs.values())
-    entries = columns.entries(row, inputs + outputs)
-    attributes = _attributes(row, operator)
-    files = {n: path.parent / f for n, f in columns.paths(row, "manual_tensor_binaries", inputs + outputs).items()}
-    files |= {n: path.parent / f for n, f in columns.paths(row, "manual_input_binaries", inputs).items()}
-    dumps = {n: path.parent / f for n, f in columns.paths(row, "manual_golden_binaries", outputs).items()}
-    others: list[Path] = []
-    if folder := _data_folder(path, row, changes, alone):
-        files |= _input_files(folder, inputs, entries, len(outputs))
-        dumps |= _golden_files(folder, outputs, len(inputs))
-        others = list(folder.iterdir())
-    lacking: dict[str, CaseTensor] = {}
-    left = entries["x1"].dtype if "x1" in entries else None
-    for name in [name for name in operator.inputs if name in entries]:
+    operator, inputs, outputs, specs, attributes = _aclnn_call(row)
+    tensors = {**inputs, **outputs}
+    files = columns.paths(row, "manual_tensor_binaries", tensors, path.parent)
+    files |= columns.paths(row, "manual_input_binaries", inputs, path.parent)
+    dumps = columns.paths(row, "manual_golden_binaries", outputs, path.parent)
+    if folder := data.row_folder(path, row.name, overrides.data, alone):
+        lists = [name for name, parameter in operator.inputs.items() if parameter.kind is Kind.INPUT_LIST]
+        files |= data.input_files(folder, tensors, lists)
+        dumps |= data.golden_files(folder, list(outputs), len(inputs))
+    given, lacking = {name: spec for name, spec in specs.items() if name not in outputs}, {}
+    for name, spec in given.items():
         with about(name):
-            tensor, values = describe_argument(operator, name, entries[name], left), attributes.pop(name, None)
-            if name in changes.tensors:
+            tensor = InputSlot.of(operator, name, left_dtype(operator, given), {}).describe(spec)
+            values = attributes.pop(name, None)
+            if name in overrides.tensors or not tensor.desc.size:
                 continue
-            if name in files and tensor.desc.size:
-                entries[name] = data.informed(replace(entries[name], file=files[name], layout="storage"), tensor)
+            if name in files:
+                given[name] = data.informed(spec.but(file=files[name], layout=STORAGE), tensor)
             elif values is not None:
-                entries[name] = replace(entries[name], values=values)
-            elif tensor.desc.size:
+                given[name] = spec.but(values=values)
+            else:
                 lacking[name] = tensor
     if lacking and (files or dumps or folder):
         first = next(iter(lacking))
         raise InputError(f"the case has data, but none for {', '.join(lacking)}; supply it with --tensor {first}=FILE")
-    draft = Draft(
-        path,
-        row.name,
-        operator,
-        {name: entry for name, entry in entries.items() if name in operator.inputs},
-        {name: replace(entry, dump=dumps.get(name)) for name, entry in entries.items() if name in operator.outputs},
-        attributes,
-        _only_soc(row),
-    )
-    case = draft.load(changes, lacking)
-    ours = [file for file in others if file.name.startswith(("input_", "golden_"))]
-    case = replace(case, tolerances=columns.tolerances(row, list(case.outputs)), files=(*case.files, *ours))
-    return _seed(case, list(lacking), columns.ranges(row, inputs + outputs)) if lacking else case
+    results = {name: OutputSpec(**specs[name].given(), dump=dumps.get(name)) for name in outputs if name in specs}
+    case = CaseSpec(path, row.name, operator, given, results, attributes, only_soc(row)).load(overrides, lacking)
+    if lacking:
+        check_quietly(case)  # a row that the chip refuses may have huge shapes
+        limits = columns.ranges(row, tensors)
+        case = case.with_inputs(**{name: seeded_tensor(case, name, limits[name]) for name in lacking})
+    own = [file for file in folder.iterdir() if file.name.startswith(("input_", "golden_"))] if folder else []
+    return replace(case, tolerances=columns.tolerances(row, outputs), files=(*case.files, *own), seeded=tuple(lacking))

@@ -1,31 +1,35 @@
-"""The rows of a TTK csv."""
+"""The rows of a TTK csv, and their cells."""
 
 import ast
 import csv
 import io
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from quantemu import chips
 from quantemu.io.errors import InputError, unknown
 from quantemu.io.text import read_text
 
 _LARGEST = 64 << 20
-_REQUIRED = ("testcase_name", "api_name", "tensor_view_shapes", "tensor_dtypes")
 ATTRIBUTE_COLUMNS = ("attributes", *(f"attributes{number}" for number in range(1, 10)))
-_READ = (
-    *ATTRIBUTE_COLUMNS,
-    *_REQUIRED,
-    *("tensor_formats", "tensor_storage_shapes", "tensor_view_strides", "tensor_view_offsets"),
+VIEW_COLUMNS = {
+    "shape": "tensor_view_shapes",
+    "dtype": "tensor_dtypes",
+    "format": "tensor_formats",
+    "storage_shape": "tensor_storage_shapes",
+    "strides": "tensor_view_strides",
+    "offset": "tensor_view_offsets",
+}
+_REQUIRED = ("api_name", "tensor_view_shapes", "tensor_dtypes")
+_READ = {
+    *("testcase_name", *_REQUIRED, *ATTRIBUTE_COLUMNS, *VIEW_COLUMNS.values()),
     *("input_data_ranges", "precision_tolerances", "absolute_precision", "is_enabled", "soc_series"),
     *("manual_tensor_binaries", "manual_input_binaries", "manual_golden_binaries"),
-)
-# The header is the first line with the column of names, and the separator is whatever stands next to that.
-_HEADER = re.compile(r"""^(?:.*([,;\t|]))?[ "]*testcase[_ -]?name[ "]*([,;\t|])?.*$""", re.IGNORECASE | re.MULTILINE)
-# An operator's name between separators and then a tuple, unlike a remark that mentions the operator.
-_WHOLE_ROW = re.compile(r"""(^|[,;\t|])[ "]*aclnn\w+[ "]*[,;\t|].*\([ (]*\d""", re.MULTILINE)
+}
 _SWITCH = {"": True, "true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
@@ -71,46 +75,78 @@ class Row:
                 return text
             raise InputError(f"{column} is not a Python literal: {text!r:.100}") from None
 
+    def attributes(self) -> dict[str, Any]:
+        """Merge the columns of attributes, of which the later win."""
+        merged = {}
+        for column in ATTRIBUTE_COLUMNS:
+            table = self.literal(column) or {}
+            if not isinstance(table, dict):
+                raise InputError(f"{column} must be a dict, got {table!r:.60}")
+            merged |= table
+        return merged
 
-def _columns(header: list[str]) -> list[str]:
-    columns = [re.sub(r"[\s-]+", "_", name.strip().lower()) for name in header]
+    def socs(self) -> list[str]:
+        """Return those of our chips that soc_series allows."""
+        named: dict[bool, set[str]] = {False: set(), True: set()}
+        for minus, name in re.findall(r"(-?)\s*(\w[\w-]*)", self.cells.get("soc_series", "").replace("None", "")):
+            try:
+                named[bool(minus)].add(chips.soc_name(name))
+            except ValueError:
+                named[bool(minus)].add(name)  # a chip that isn't emulated
+        return [soc for soc in chips.SOCS if soc not in named[True] and (soc in named[False] or not named[False])]
+
+
+def _column(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def _check_header(columns: list[str]) -> None:
     if "op_name" in columns and "api_name" not in columns:
         raise InputError("it has op_name in place of api_name, so it holds kernel cases; only aclnn cases can be run")
-    for column in _READ:
-        if columns.count(column) > 1:
+    for column in columns:
+        if column in _READ and columns.count(column) > 1:
             raise InputError(f"the column {column} appears twice")
-    for column in set(columns) - set(_READ):
         # TTK has many columns that don't matter here, so only one that is a slip away from ours is an error.
-        for near in get_close_matches(column, set(_READ) - set(columns), n=1, cutoff=0.9):
+        for near in () if column in _READ else get_close_matches(column, _READ - set(columns), n=1, cutoff=0.9):
             raise unknown("column", column, [near])
     for column in _REQUIRED:
         if column not in columns:
             raise InputError(f"the column {column} is missing")
-    return columns
+
+
+def _lines(text: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the header and the lines after it. The delimiter is the one that sets the column of names apart."""
+    lines = text.split("\n")
+    for above, line in enumerate(lines):
+        for delimiter in ",;\t" if "testcase" in line.lower() else "":
+            if "testcase_name" in (_column(cell.strip('" ')) for cell in line.split(delimiter)):
+                rest = io.StringIO("\n".join(lines[above:]))
+                reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+                try:
+                    yield from ((above + reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+                except csv.Error as error:
+                    raise InputError(f"line {above + reader.line_num}: {error}; check the double quotes") from None
+                return
+    raise InputError(
+        "no line has the column testcase_name between commas, semicolons or tabs, so this is not a TTK csv"
+    )
 
 
 def read_rows(path: Path, encoding: str | None) -> list[Row]:
-    text = read_text(path, _LARGEST, encoding)
-    header = _HEADER.search(text)
-    if header is None:
-        raise InputError("no line has the column testcase_name, so this is not a TTK csv")
-    above = text.count("\n", 0, header.start())
-    delimiter = header[2] or header[1] or ","
-    reader = csv.reader(io.StringIO(text[header.start() :]), delimiter=delimiter, skipinitialspace=True)
+    # A remark may be in any encoding. A cell that is read and isn't in the right one is an error.
+    (_, header), *lines = _lines(read_text(path, _LARGEST, encoding, errors="replace"))
+    columns = list(map(_column, header))
+    _check_header(columns)
     rows = []
-    try:
-        names = next(reader)
-        columns = _columns(names)
-        for cells in reader:
-            filled = {column: cell.strip() for column, cell in zip(columns, cells, strict=False) if cell.strip()}
-            if any(_WHOLE_ROW.search(cell.partition("\n")[2]) for cell in cells):
-                raise csv.Error("a double quote is never closed, and takes in the rows after it")
-            if cells == names or not filled or cells[0].lstrip().startswith("#"):
-                continue
-            if _WHOLE_ROW.search(cells[0]):
-                raise csv.Error(f"the whole row is in its first cell; separate its cells with {delimiter!r}")
-            if len(filled) > 1:  # a lone cell is a heading
-                rows.append(Row(above + reader.line_num, filled, any(map(str.strip, cells[len(columns) :]))))
-    except csv.Error as error:
-        raise InputError(f"line {above + reader.line_num}: {error}") from None
+    for line, cells in lines:
+        if cells == header or not any(cells) or cells[0].startswith("#"):
+            continue
+        if sum(map(bool, cells)) == 1 and "((" not in max(cells):  # a heading
+            continue
+        if "((" in cells[0] and columns[0] == "testcase_name" and re.search("[,;\t]", cells[0]):
+            raise InputError(f"line {line}: the whole row is in its first cell; separate its cells as the header's are")
+        filled = {column: cell for column, cell in zip(columns, cells, strict=False) if cell and column in _READ}
+        if any("\ufffd" in cell for cell in filled.values()):
+            read_text(path, _LARGEST, encoding)
+        rows.append(Row(line, filled, any(cells[len(columns) :])))
     return rows

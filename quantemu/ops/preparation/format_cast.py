@@ -21,8 +21,9 @@ from quantemu.layouts import (
     nz_to_nd,
     swapped,
 )
+from quantemu.ops import examples
 from quantemu.ops.checks import check_choice, check_contiguous, check_dtype, check_rank, check_shape, check_storage
-from quantemu.ops.operator import Call, Operator, TensorRole, tensor_in, tensor_out
+from quantemu.ops.operator import Call, Mode, Operator, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.preparation import store
 from quantemu.tensor import TensorDesc, describe, required
@@ -176,12 +177,28 @@ def _check(call: Call) -> Schedule:
     return Schedule(jobs, contiguous=False) if source.size else Schedule()
 
 
+def _example(request: examples.Request) -> dict[str, Any]:
+    dtype = request.dtype("srcTensor", (INT8, FP16, BF16, E4M3, HIF8))
+    weight = examples.weights(request, (request.size("k", 256), request.size("n", 64)))
+    codes = (
+        examples.nearest(weight, dtype)
+        if dtype in (FP16, BF16)
+        else examples.quantize(weight, dtype, (len(weight), 1))[0]
+    )
+    return {
+        "srcTensor": examples.Sample(codes, dtype),
+        "dstTensor": examples.Sample(codes, dtype, c0=nz_block_width(dtype)),
+    }
+
+
 FORMAT_CAST = Operator(
     "aclnnNpuFormatCast",
     "Copy from ND to FRACTAL_NZ, or back.",
     (tensor_in("srcTensor", TensorRole.VALUES, required=True), tensor_out("dstTensor", TensorRole.VALUES)),
     _check,
     lambda call: {"dstTensor": Result(call["srcTensor"].dtype, call["srcTensor"].shape)},
+    modes=(Mode("format-cast", "Convert a weight to FRACTAL_NZ", choices=("k", "n")),),
+    example=_example,
     precheck=_precheck,
 )
 OPERATORS = (FORMAT_CAST,)

@@ -12,6 +12,7 @@ from quantemu.ops.operands import MatrixLayout
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quant_matmul.dtypes import choose_mode
+from quantemu.ops.quant_matmul.examples import example
 from quantemu.ops.quant_matmul.matrices import Matrix, batch_shape, matrices, reads_nz, tensors
 from quantemu.ops.quant_matmul.modes import INNER_LIMIT, MODES, V3, V4, V5, WEIGHT_NZ, MatmulMode, Scaling
 from quantemu.ops.quant_matmul.prechecks import check_v5_format, has_work
@@ -125,7 +126,7 @@ QUANT_MATMUL = Operator(
     "Multiply x1 (..., m, k) by x2 (..., k, n) into out. The dtypes and the scales' ranks select the mode.",
     (
         tensor_in("x1", TensorRole.ACTIVATIONS, required=True),
-        tensor_in("x2", TensorRole.WEIGHT, required=True),
+        tensor_in("x2", TensorRole.WEIGHT, required=True, transposed_by="transposeX2"),
         tensor_in("x1Scale", TensorRole.TOKEN_SCALE),
         tensor_in("x2Scale", TensorRole.WEIGHT_SCALE, required=True),
         tensor_in("yScale", TensorRole.SCALE),
@@ -139,6 +140,7 @@ QUANT_MATMUL = Operator(
     _check,
     _results,
     modes=MODES,
+    example=example,
     precheck=check_v5_format,
 )
 QUANT_MATMUL_NZ = QUANT_MATMUL.version(WEIGHT_NZ, "Multiply as V5 does, by an x2 in FRACTAL_NZ.", takes_nz_only=True)

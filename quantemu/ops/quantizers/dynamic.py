@@ -1,7 +1,9 @@
 """aclnnDynamicQuant: a float32 scale, and perhaps an offset, for each row."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +12,9 @@ from quantemu.errors import AclnnError
 from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
 from quantemu.jobs import ConvertJob, Floats, Job, Op, Role, Step
 from quantemu.layouts import Shape
+from quantemu.ops import examples
 from quantemu.ops.checks import check_choice, check_dtype, check_rank, check_shape, check_unblocked
-from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
+from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import (
     DST_TYPE,
@@ -166,6 +169,21 @@ def _check(call: Call) -> Schedule:
     return Schedule(jobs) if x.size else Schedule()
 
 
+_SYMMETRIC = Mode(
+    "dynamic-quant", "Quantize with a scale for each row", choices=examples.ROW_CHOICES, version="aclnnDynamicQuantV2"
+)
+_ASYMMETRIC = replace(_SYMMETRIC, name="dynamic-quant-asymmetric", title="The same, with an offset")
+
+
+def _example(request: examples.Request) -> dict[str, Any]:
+    x, dtype = examples.activations(request), request.dtype("x", (BF16, FP16))
+    call = {"x": examples.sample(x, dtype), "yOut": request.any_dtype("yOut", INT8)}
+    if request.dtype(_SMOOTH, (None, dtype)) is not None:
+        length = x.shape[-2 if request.attributes.get("quantMode") == "perchannel" else -1]
+        call[_SMOOTH] = examples.sample(request.random.uniform(0.5, 2, length), dtype)
+    return call if request.mode is _SYMMETRIC else call | {"isSymmetrical": False, "offsetOut": FP32}
+
+
 DYNAMIC_QUANT = Operator(
     "aclnnDynamicQuantV4",
     "Quantize as V3 does. dstTypeMax, unless it is 0, is the value that HiFloat8's amax is scaled to.",
@@ -183,6 +201,8 @@ DYNAMIC_QUANT = Operator(
     ),
     _check,
     _results,
+    modes=(_SYMMETRIC, _ASYMMETRIC),
+    example=_example,
 )
 _SINCE_V3 = ["isSymmetrical", "quantMode", "dstTypeMax"]
 OPERATORS = (

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from math import prod
+from typing import Any
+
+import numpy as np
 
 from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.errors import AclnnError, Status
-from quantemu.formats import BF16, E4M3, E5M2, FP32, HIF8, INT4, INT8, INT32, UINT8, DType
+from quantemu.formats import BF16, E4M3, E5M2, FP16, FP32, HIF8, INT4, INT8, INT32, UINT8, DType
 from quantemu.jobs import ConvertJob, Floats, Job, Op, Quantize, Role, Rounding, Step
 from quantemu.layouts import Shape
+from quantemu.ops import examples
 from quantemu.ops.checks import Described, as_axis, check_choice, check_dtype, check_rank, check_unblocked
-from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
+from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import (
     DST_TYPE,
@@ -163,6 +167,38 @@ def _check_dividing(call: Call) -> Schedule:
 
 
 _AXIS = Parameter("axis", Kind.INT, -1)
+_CHOICES = (*examples.ROW_CHOICES, "per_tensor")
+
+
+def _example_parts(request: examples.Request, dtype: DType) -> tuple[examples.Sample, Floats, Floats]:
+    """Return x, the steps that bring it to the range of `dtype`, and small offsets."""
+    x = examples.activations(request)
+    sample = examples.sample(x, request.dtype("x", (BF16, FP16, FP32)))
+    axis = as_axis(request.attributes.get("axis", -1), x, "x")
+    others = tuple(other for other in range(x.ndim) if request.per_tensor or other != axis)
+    largest = np.maximum(x.max(axis=others), -x.min(axis=others)).reshape(-1)
+    offsets = request.random.integers(-2, 3, len(largest)) * (dtype not in FLOAT8_CODES) + 128 * (dtype is UINT8)
+    return sample, largest / examples.peak(INT8 if dtype in (INT32, UINT8) else dtype), offsets
+
+
+def _multiplying_example(request: examples.Request) -> dict[str, Any]:
+    dtype = request.any_dtype("y", INT8)
+    x, steps, offsets = _example_parts(request, element_dtype(dtype))
+    scale = examples.sample(1 / np.sqrt(steps) if request.attributes.get("sqrtMode") else 1 / steps, x.dtype)
+    call = {"x": x, "scale": scale, "y": dtype}
+    offset = request.dtype("offset", (x.dtype, None))
+    return call if offset is None else call | {"offset": examples.sample(offsets, offset)}
+
+
+def _dividing_example(request: examples.Request) -> dict[str, Any]:
+    dtype = request.any_dtype("out", INT8)
+    x, steps, offsets = _example_parts(request, dtype)
+    zero_point = request.dtype("zeroPoints", (INT32, INT8, UINT8, BF16, FP32, None))
+    scale = request.dtype("scales", (BF16 if zero_point is BF16 else FP32, *FLOAT_INPUTS))
+    call = {"x": x, "scales": examples.sample(steps, scale), "out": dtype}
+    return call if zero_point is None else call | {"zeroPoints": examples.sample(offsets, zero_point)}
+
+
 ASCEND_QUANT = Operator(
     "aclnnAscendQuantV3",
     "y = cast(x * scale + offset). sqrtMode applies the scale twice.",
@@ -178,6 +214,8 @@ ASCEND_QUANT = Operator(
     ),
     _check_multiplying,
     lambda call: {"y": codes_result(call["dstType"], call["x"].shape)},
+    modes=(Mode("ascend-quant", "Quantize by multiplying by a scale", choices=_CHOICES),),
+    example=_multiplying_example,
 )
 QUANTIZE = Operator(
     "aclnnQuantize",
@@ -192,5 +230,7 @@ QUANTIZE = Operator(
     ),
     _check_dividing,
     lambda call: {"out": Result(call["dtype"], call["x"].shape)},
+    modes=(Mode("quantize", "Quantize by dividing by a scale", choices=_CHOICES),),
+    example=_dividing_example,
 )
 OPERATORS = (ASCEND_QUANT, QUANTIZE)
