@@ -125,7 +125,7 @@ def new_case(
         for name in (dtypes or {}).keys() - keys:
             raise unknown("tensor", name, keys)
         wanted = {keys[name]: None if dtype is None else find_dtype(dtype) for name, dtype in (dtypes or {}).items()}
-        asked = checked_attributes(family, attributes or {})
+        asked = checked_attributes(max(family, *versions, key=lambda v: len(v.attributes)), attributes or {})
         for dry in (True, False):
             request = Request(
                 chosen,
