@@ -46,12 +46,14 @@ def _versions(mode: Mode, asked: str | None) -> list[Operator]:
 def _example(request: Request, soc: str, versions: list[Operator]) -> Case:
     family = versions[0].family
     assert family.example is not None
+    input_keys = {parameter.key for parameter in family.inputs.values()}
     with exact_arithmetic():
         call = {key: value for key, value in family.example(request).items() if value is not None}
-    needed = call.keys() - family.attributes.keys() | request.attributes.keys()
-    samples = {
-        key: value if isinstance(value, list) else [value] for key, value in call.items() if key in family.inputs
-    }
+    needed = (
+        call.keys() - {p.key for v in versions for p in (v.attributes | family.attributes).values()}
+        | request.attributes.keys()
+    )
+    samples = {key: value if isinstance(value, list) else [value] for key, value in call.items() if key in input_keys}
     nz = any(sample.c0 for members in samples.values() for sample in members)
     operator = min(versions, key=lambda v: (len(needed - {p.key for p in v.parameters}), v.takes_nz_only != nz))
     names = {p.key: p.name for p in operator.parameters}
@@ -81,9 +83,10 @@ def _check_dtypes(case: Case, wanted: Mapping[str, DType | None]) -> None:
     operator = case.signature
     tensors = {parameter_of(operator, name).key: tensor for name, tensor in case.inputs.items()}
     tensors |= {operator.outputs[name].key: tensor for name, tensor in case.outputs.items()}
+    roles = {parameter.key: parameter.role for parameter in (*operator.family.parameters, *operator.parameters)}
     for key, dtype in wanted.items():
         got = tensors[key].dtype if key in tensors else None
-        carried = got and InputSlot(key, operator.family.by_name[key].role).carried(got)
+        carried = got and InputSlot(key, roles[key]).carried(got)
         if dtype is not got and (dtype is None or dtype is not carried):
             raise InputError(f"the dtype of {key} must be {names_of([got])}, got {names_of([dtype])}")
 

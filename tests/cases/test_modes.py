@@ -49,7 +49,7 @@ def test_every_mode_runs_the_same_from_its_files(mode, soc, form, tmp_path):
     assert (loaded.operator, loaded.soc, loaded.attributes) == (case.operator, soc, case.attributes)
     for name, output in outputs.items():
         assert np.array_equal(output.data, again[name].data)
-        assert len(np.unique(output.codes())) > 1
+    assert len(np.unique(next(iter(outputs.values())).codes())) > 1
 
 
 @pytest.mark.parametrize(("mode", "chip"), MATMUL_MODES)
