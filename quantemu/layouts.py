@@ -96,30 +96,31 @@ def nz_to_nd(storage: NDArray[Any], rows: int, columns: int, unpack: bool = Fals
     return matrices
 
 
-def _copied(array: NDArray[Any], length: int, dtype: Any, **packing: bool) -> NDArray[Any]:
-    """Return a C-contiguous copy whose last axis has `length` elements."""
-    copy = np.empty((*array.shape[:-1], length), dtype)
+def copy_into(array: NDArray[Any], out: NDArray[Any], pack: bool = False, unpack: bool = False) -> NDArray[Any]:
+    """Copy an array's bits to a C-contiguous one of its shape, and return that. The options halve or double a row."""
+    if array.size << unpack != out.size << pack or not out.flags.c_contiguous:
+        raise ValueError(f"cannot copy shape {array.shape} into shape {out.shape} with strides {out.strides}")
     if array.flags.c_contiguous:  # short rows would be slow
-        copy_elements(array.reshape(1, 1, -1), copy.reshape(1, 1, -1), **packing)
+        copy_elements(array.reshape(1, 1, -1), out.reshape(1, 1, -1), unpack, pack)
     else:
-        copy_elements(_as_matrices(array), _as_matrices(copy), **packing)
-    return copy
+        copy_elements(_as_matrices(array), _as_matrices(out), unpack, pack)
+    return out
 
 
 def pack_nibbles(codes: NDArray[Any]) -> NDArray[np.uint8]:
-    """Pack the low four bits of integers or 4-bit codes two to a byte, low nibble first. The last axis must be even."""
-    if codes.shape[-1] % 2:
+    """Pack the low four bits of one-byte elements two to a byte, low nibble first. The last axis must be even."""
+    *leading, length = codes.shape
+    if length % 2:
         raise ValueError(f"4-bit codes are packed in pairs, so the last axis must be even, got shape {codes.shape}")
-    if codes.itemsize > 1:
-        codes = codes.astype(np.uint8)
-    return _copied(codes, codes.shape[-1] // 2, np.uint8, out_packed=True)
+    return copy_into(codes, np.empty((*leading, length // 2), np.uint8), pack=True)
 
 
 def unpack_nibbles(packed: NDArray[Any]) -> NDArray[np.uint8]:
     """Return the codes, 0 to 15, in the bytes of an array, as `pack_nibbles` put them there."""
     if packed.itemsize > 1 and not packed.flags.c_contiguous:
-        packed = _copied(packed, packed.shape[-1], packed.dtype)
-    return _copied(packed.view(np.uint8), 2 * packed.itemsize * packed.shape[-1], np.uint8, x_packed=True)
+        packed = copy_into(packed, np.empty(packed.shape, packed.dtype))
+    *leading, length = (data := packed.view(np.uint8)).shape
+    return copy_into(data, np.empty((*leading, 2 * length), np.uint8), unpack=True)
 
 
 def pack_group_size(group_m: int, group_n: int, group_k: int) -> int:

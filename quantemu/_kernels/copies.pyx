@@ -4,17 +4,19 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from quantemu._kernels.micro cimport (
-    PACK_NIBBLES, SAME_WIDTH, UNPACK_NIBBLES, Array, Kernels, Repacking, Source, ceil_div, element
+    PACK_NIBBLES, PANEL, SAME_WIDTH, UNPACK_NIBBLES, Array, Kernels, Repacking, Source, ceil_div, element, round_up
 )
-from quantemu._kernels.records cimport gathered, gathered_pitch
+from quantemu._kernels.records cimport gathered_pitch
 from quantemu._kernels.runtime cimport current_kernels, run_tasks, threads_for
 
 cnp.import_array()
 
+# A task is large, so that it touches long runs of memory on both sides.
 cdef enum:
-    TASK_BYTES = 1 << 16  # of x
-    STRIP_ROWS = 32
-    TRANSPOSED_BYTES = 256  # of each column
+    TASK_BYTES = 1 << 18  # of x
+    FEWEST_TASK_BYTES = 1 << 14
+    STRIP_ROWS = 128
+    TRANSPOSED_BYTES = 512  # of each column
 
 # Matrices whose rows may be cut into strips. Lengths count units: elements, or pairs of 4-bit codes.
 cdef struct Side:
@@ -26,8 +28,10 @@ cdef struct Work:
     const Kernels *kernels
     Side x, out
     Repacking how
-    int width, band_rows
+    int width, unit_size  # bytes of an element, and of a unit in x
+    int band_rows
     int64_t rows, length, span
+    int64_t pitch  # of x's rows in scratch memory; 0 if they are dense already
 
 
 cdef inline char *locate(const Side *side, int64_t problem, int64_t row, int64_t unit) noexcept nogil:
@@ -35,30 +39,39 @@ cdef inline char *locate(const Side *side, int64_t problem, int64_t row, int64_t
             + unit % side.strip_length * side.per_unit * side.array.stride[3])
 
 
-cdef inline int64_t end_of_strip(const Side *side, int64_t unit, int64_t end) noexcept nogil:
-    return min(end, unit - unit % side.strip_length + side.strip_length)
+cdef inline int left_in_strip(const Side *side, int64_t unit, int64_t end) noexcept nogil:
+    return <int>min(end - unit, side.strip_length - unit % side.strip_length)
+
+
+cdef void join_rows(const Work *work, int64_t problem, int64_t row, int rows, int64_t unit, int64_t end,
+                    char *to) noexcept nogil:
+    """Make dense rows of part of x."""
+    cdef Source x
+    cdef int count
+    x.row_stride, x.column_stride, x.width = work.x.array.stride[2], work.x.array.stride[3], work.width
+    while unit < end:
+        x.data, count = locate(&work.x, problem, row, unit), left_in_strip(&work.x, unit, end)
+        if x.column_stride == x.width:
+            work.kernels.copy_rows(SAME_WIDTH, x.data, x.row_stride, rows, count * work.unit_size, to, work.pitch)
+        else:
+            work.kernels.gather(&x, rows, count * work.x.per_unit, to, work.pitch)
+        unit, to = unit + count, to + count * work.unit_size
 
 
 cdef void copy_task(const void *context, int64_t index, char *scratch) noexcept nogil:
     cdef const Work *work = <const Work *>context
     cdef int64_t spans = ceil_div(work.length, work.span), bands = ceil_div(work.rows, work.band_rows)
     cdef int64_t problem = index // spans // bands, row = index // spans % bands * work.band_rows
-    cdef int64_t unit = index % spans * work.span, end = min(unit + work.span, work.length), strip_end, run_end
-    cdef int rows = <int>min(<int64_t>work.band_rows, work.rows - row), unit_size = work.x.per_unit * work.width
-    cdef Source x
-    x.width = work.width
+    cdef int64_t unit = index % spans * work.span, end = min(unit + work.span, work.length)
+    cdef int count, rows = <int>min(<int64_t>work.band_rows, work.rows - row)
+    cdef const char *x = scratch if work.pitch else locate(&work.x, problem, row, unit)
+    if work.pitch:
+        join_rows(work, problem, row, rows, unit, end, scratch)
     while unit < end:
-        strip_end = end_of_strip(&work.x, unit, end)
-        x.data = locate(&work.x, problem, row, unit)
-        x.row_stride, x.column_stride = work.x.array.stride[2], work.x.array.stride[3]
-        if x.column_stride != work.width:
-            x = gathered(work.kernels, x, rows, (strip_end - unit) * work.x.per_unit, scratch)
-        while unit < strip_end:
-            run_end = end_of_strip(&work.out, unit, strip_end)
-            work.kernels.copy_rows(work.how, x.data, x.row_stride, rows, <int>(run_end - unit) * work.width,
-                                   locate(&work.out, problem, row, unit), work.out.array.stride[2])
-            x.data += (run_end - unit) * unit_size
-            unit = run_end
+        count = left_in_strip(&work.out, unit, end)
+        work.kernels.copy_rows(work.how, x, work.pitch or work.x.array.stride[2], rows, count * work.width,
+                               locate(&work.out, problem, row, unit), work.out.array.stride[2])
+        unit, x = unit + count, x + count * work.unit_size
 
 
 cdef int read_side(cnp.ndarray given, int per_unit, Side *side) except -1:
@@ -89,15 +102,17 @@ def copy_elements(x, out, bint x_packed=False, bint out_packed=False):
     if not cnp.PyArray_ISWRITEABLE(out) or (out.shape[out.ndim - 1] > 1 and work.out.array.stride[3] != work.width):
         raise ValueError(f"a copy needs writable, dense rows, not shape {out.shape} with strides {out.strides}")
 
-    cdef int unit_size = work.x.per_unit * work.width
-    cdef bint gathers = work.x.array.stride[3] != work.width
-    cdef int64_t band_rows = TASK_BYTES // (work.length * unit_size)
-    if gathers:
+    work.unit_size = work.x.per_unit * work.width
+    cdef int64_t size = work.x.problems * work.rows * work.length * work.unit_size
+    cdef int64_t task_size = max(<int64_t>FEWEST_TASK_BYTES, min(<int64_t>TASK_BYTES, size // 8))
+    cdef int64_t band_rows = task_size // (work.length * work.unit_size)
+    cdef bint is_strided = work.x.array.stride[3] != work.width
+    if is_strided:
         band_rows = TRANSPOSED_BYTES // work.width
     elif x.ndim + out.ndim > 6:
         band_rows = STRIP_ROWS
     work.band_rows = <int>max(1, min(band_rows, work.rows))
-    work.span = min(work.length, TASK_BYTES // (work.band_rows * unit_size))
+    work.span = min(work.length, round_up(task_size // (work.band_rows * work.unit_size), PANEL))
+    work.pitch = gathered_pitch(work.span * work.unit_size) if is_strided or x.ndim == 4 else 0
     cdef int64_t tasks = work.x.problems * ceil_div(work.rows, work.band_rows) * ceil_div(work.length, work.span)
-    run_tasks(copy_task, &work, tasks, threads_for(0.03 * work.x.problems * work.rows * work.length * unit_size),
-              gathers * work.band_rows * gathered_pitch(work.span * unit_size))
+    run_tasks(copy_task, &work, tasks, threads_for(0.05 * size), work.band_rows * work.pitch)

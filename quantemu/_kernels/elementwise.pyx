@@ -9,7 +9,8 @@ from quantemu._kernels.epilogue cimport (
 )
 from quantemu._kernels.micro cimport DIVIDE, MULTIPLY, PANEL, Array, Kernels, Source, ceil_div, element, round_up
 from quantemu._kernels.records cimport (
-    Input, dense_bytes, gathered, gathered_pitch, is_transposed, moved, read_input, read_output, source_at
+    GATHERED_ROWS, TASK_VALUES, Input,
+    dense_bytes, gathered, gathered_pitch, is_transposed, moved, read_input, read_output, source_at
 )
 from quantemu._kernels.runtime cimport current_kernels, run_tasks, threads_for
 
@@ -22,8 +23,6 @@ cnp.import_array()
 cdef object ConvertJob = jobs.ConvertJob, RowQuantize = jobs.RowQuantize
 
 cdef enum:
-    TASK_VALUES = 1 << 16
-    GATHERED_ROWS = 64  # of a transposed x, which is read a few whole cache lines of each column at a time
     MAGNITUDE = 0x7FFFFFFF
     INFINITY_BITS = 0x7F800000
     NAN_BITS = 0x7FC00000
@@ -167,7 +166,10 @@ cdef void cut_into_tasks(Work *work, int64_t group) noexcept:
     work.tile_rows = <int>max(1, TILE_VALUES // pitch)
     # Small inputs get small tasks, so that every thread has some.
     cdef int64_t values = max(<int64_t>2 * TILE_VALUES, min(<int64_t>TASK_VALUES, work.shape[0] * m * pitch // 8))
-    cdef int64_t rows = max(1, min(m, GATHERED_ROWS if gathers else round_up(values // pitch, work.tile_rows)))
+    cdef int64_t rows = round_up(values // pitch, work.tile_rows)
+    if gathers:
+        rows = GATHERED_ROWS if GATHERED_ROWS * work.group <= TASK_VALUES else GATHERED_ROWS // 4
+    rows = max(1, min(m, rows))
     work.band_rows, work.span = <int>rows, min(n, round_up(ceil_div(values, rows), round_up(work.group, PANEL)))
     work.gathered_size = gathers * rows * gathered_pitch(work.span * work.x.first.width)
 

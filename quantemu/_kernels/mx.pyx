@@ -5,13 +5,12 @@ from libc.string cimport memset
 
 from quantemu._kernels.micro cimport BLOCK, MX_RUN, PANEL, Kernels, MxRule, Source, Store, ceil_div, round_up
 from quantemu._kernels.records cimport (
-    Input, dense_bytes, gathered, gathered_pitch, is_transposed, moved, read_input, read_mx_rule, read_store, source_at
+    GATHERED_ROWS, TASK_VALUES, Input,
+    dense_bytes, gathered, gathered_pitch, is_transposed, moved, read_input, read_mx_rule, read_store, source_at
 )
 from quantemu._kernels.runtime cimport current_kernels, run_tasks, threads_for
 
 cdef enum:
-    TASK_VALUES = 1 << 16
-    GATHERED_ROWS = 64
     VALUES_SIZE = 4 * (MX_RUN + PANEL)
 
 # The blocks lie along the rows of one matrix if `inner` is 1, and else down the columns of `outer` matrices.

@@ -2,6 +2,10 @@ from libc.stdint cimport int64_t
 
 from quantemu._kernels.micro cimport CACHE_LINE, Array, Kernels, MxRule, Source, Store, round_up
 
+cdef enum:
+    TASK_VALUES = 1 << 17  # of x
+    GATHERED_ROWS = 256  # of a task, if x is transposed, so that each column is a long run of memory
+
 # A job's x. `first` describes the rows of its first problem.
 cdef struct Input:
     Source first

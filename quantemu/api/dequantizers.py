@@ -46,7 +46,7 @@ def _codes(y: Any, dtype: Any, choices: Sequence[DType], lowest_rank: int, packe
     return codes
 
 
-def decode(codes: NDArray[Any], dtype: DType, grid: Shape = (1, 1, -1), *steps: Step) -> Floats:
+def _decode(codes: NDArray[Any], dtype: DType, grid: Shape = (1, 1, -1), *steps: Step) -> Floats:
     """Return a new array of the codes' values, after steps that see them with the shape `grid`."""
     values = np.empty(codes.shape, np.float32)
     if values.size:
@@ -81,7 +81,7 @@ def _undo_static(codes: Tensor, axis: int, offsets: Floats | None, op: Op, scale
     is_uniform = scales.size == 1 and (offsets is None or offsets.size == 1)
     grid, along = static.axis_grid(codes.shape, codes.ndim - 1 if is_uniform else as_axis(axis, codes, "y"))
     steps = [] if offsets is None else [_subtract(offsets.reshape(along))]
-    return decode(codes.array("y"), codes.dtype, grid, *steps, Step("scale", op, scales.reshape(along)))
+    return _decode(codes.array("y"), codes.dtype, grid, *steps, Step("scale", op, scales.reshape(along)))
 
 
 @exact_arithmetic()
@@ -101,7 +101,7 @@ def dynamic_dequant(
     along = {"pertoken": (grid[0], rows, 1), "perchannel": (grid[0], 1, columns)}.get(quant_mode, (1,))
     steps = [] if offset is None else [_subtract(_shaped(offset, "offset", shape).reshape(along))]
     steps.append(Step("scale", Op.MULTIPLY, _shaped(scale, "scale", shape).reshape(along)))
-    return decode(codes.array("y"), codes.dtype, grid, *steps)
+    return _decode(codes.array("y"), codes.dtype, grid, *steps)
 
 
 @exact_arithmetic()
@@ -120,7 +120,7 @@ def mx_dequant(
     length = codes.shape[axis]
     outer, blocks, inner = prod(codes.shape[:axis]), ceil_div(length, size), prod(codes.shape[axis + 1 :])
     factors, size = (
-        decode(unpair_mx_scales(scales.array("scale").view(np.uint8), axis, blocks), E8M0),
+        _decode(unpair_mx_scales(scales.array("scale").view(np.uint8), axis, blocks), E8M0),
         min(size, length),
     )
     if inner == 1:
@@ -130,7 +130,7 @@ def mx_dequant(
             (outer, length, inner),
             Step("scale", Op.MULTIPLY, factors.reshape(outer, blocks, inner), tile=(size, 1)),
         )
-    return decode(codes.array("y"), codes.dtype, grid, step)
+    return _decode(codes.array("y"), codes.dtype, grid, step)
 
 
 @exact_arithmetic()
@@ -140,7 +140,7 @@ def block_dequant(y: NDArray[Any], scale: ArrayLike, *, block: Sequence[int] = (
     scales = _shaped(scale, "scale", tiled.scale_shape(codes.shape, tile))
     *batch, rows, columns = codes.shape
     scales, tile = scales.reshape(prod(batch), *scales.shape[-2:]), (min(tile[0], rows), min(tile[1], columns))
-    return decode(codes.array("y"), codes.dtype, (-1, rows, columns), Step("scale", Op.MULTIPLY, scales, tile=tile))
+    return _decode(codes.array("y"), codes.dtype, (-1, rows, columns), Step("scale", Op.MULTIPLY, scales, tile=tile))
 
 
 @exact_arithmetic()

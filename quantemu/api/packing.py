@@ -5,16 +5,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu._kernels import convert
+from quantemu._kernels import run_job
 from quantemu.api.arrays import input_tensor
-from quantemu.api.dequantizers import decode
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, E2M1, E4M3, ELEMENTS, FP32, INT4, INT8, INT32, UINT8, DType
-from quantemu.jobs import ConvertJob, Quantize
+from quantemu.formats import BF16, E2M1, E4M3, ELEMENTS, FP16, FP32, INT4, INT8, INT32, UINT8, DType, code_values
+from quantemu.jobs import ConvertJob, Quantize, Rounding
 from quantemu.layouts import nz_block_width, pack_nibbles, unpack_nibbles
 from quantemu.ops.plan import exact_arithmetic
+from quantemu.ops.quantizers.codes import extremes_job
 from quantemu.tensor import NzWeight, as_bool, as_dtype, as_int
 from quantemu.tensor.descriptor import element_type
+
+_KERNEL_INPUTS = [element_type(dtype) for dtype in (FP32, FP16, BF16, INT32)]
 
 
 def _array(value: Any, name: str, dtype: Any = None) -> tuple[NDArray[Any], DType]:
@@ -48,20 +50,30 @@ def from_nz(weight: NzWeight) -> NDArray[Any]:
     return weight.to_array()
 
 
-@exact_arithmetic()
-def _exact_codes(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
-    """Return an array whose low nibbles are the codes of numbers, all of which the dtype must have."""
-    element = ELEMENTS[dtype]
-    if not values.size or (dtype is INT4 and values.dtype.kind in "iu" and values.min() >= -8 and values.max() <= 7):
-        return values
-    floats = values.astype(np.float32, copy=False).reshape(1, -1, values.shape[-1])
+def _pack_rounded(floats: NDArray[Any], store: Quantize) -> NDArray[np.uint8]:
     packed = np.empty((*floats.shape[:2], floats.shape[2] // 2), np.uint8)
-    convert(ConvertJob(floats, (), Quantize(dtype), packed))
-    codes = unpack_nibbles(packed).reshape(values.shape)
-    inexact = decode(codes, dtype) != (values if values.itemsize > 4 else floats.reshape(values.shape))
-    if inexact.any():
-        raise AclnnError(f"values must all be {element.name} values, got {values[inexact][0]}")
-    return codes
+    run_job(ConvertJob(floats, (), store, packed))
+    return packed
+
+
+@exact_arithmetic()
+def _pack_numbers(values: NDArray[Any], dtype: DType) -> NDArray[np.uint8]:
+    """Pack integers or floats, all of which must be values of the 4-bit dtype."""
+    known, is_whole = code_values(dtype), dtype is INT4 and values.dtype.kind in "iu"
+    if not values.size or (is_whole and values.itemsize == 1 and values.min() >= -8 and values.max() <= 7):
+        return pack_nibbles(values.astype(np.uint8) if values.itemsize > 1 else values)
+    x = values.reshape(1, -1, values.shape[-1])
+    floats = x if x.dtype in _KERNEL_INPUTS else x.astype(np.float32)
+    run_job(extremes := extremes_job(floats, (), (x.shape[1], x.shape[2])))
+    packed = _pack_rounded(floats, Quantize(dtype, Rounding.NEAREST_EVEN if is_whole else Rounding.DOWN))
+    if (
+        known.min() <= extremes.out.min() <= extremes.out.max() <= known.max()
+        and (is_whole or np.array_equal(packed, _pack_rounded(floats, Quantize(dtype, Rounding.UP))))
+        and (values.dtype != np.float64 or np.array_equal(floats, x))
+    ):
+        return packed.reshape(*values.shape[:-1], -1)
+    strays = values[~np.isin(values.astype(np.float64), known)]
+    raise AclnnError(f"values must all be {ELEMENTS[dtype].name} values, got {strays[0]}")
 
 
 def _pack(values: Any, dtype: DType, carrier: Any, carriers: tuple[DType, ...]) -> NDArray[Any]:
@@ -73,11 +85,9 @@ def _pack(values: Any, dtype: DType, carrier: Any, carriers: tuple[DType, ...]) 
     count = ELEMENTS[carrier_dtype].bits // 4
     if not array.ndim or array.shape[-1] % count:
         raise AclnnError(f"the last axis of values must be a multiple of {count}, got shape {array.shape}")
-    if kind is not dtype:
-        if values.dtype.kind not in "iuf" and kind is not BF16:
-            raise AclnnError(f"values must be {element.name}, integers or floats, got {values.dtype}")
-        array = _exact_codes(array, dtype)
-    return pack_nibbles(array).view(element_type(carrier_dtype))
+    if kind not in (dtype, BF16) and values.dtype.kind not in "iuf":
+        raise AclnnError(f"values must be {element.name}, integers or floats, got {values.dtype}")
+    return (pack_nibbles(array) if kind is dtype else _pack_numbers(array, dtype)).view(element_type(carrier_dtype))
 
 
 def _unpack(packed: Any, dtype: DType, carriers: tuple[DType, ...]) -> NDArray[Any]:

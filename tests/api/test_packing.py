@@ -28,6 +28,11 @@ def test_fp4_packs_every_code():
     [
         (pack_int4, np.full(8, 8), "int4 values, got 8"),
         (pack_int4, np.full(8, 255, np.uint8), "int4 values, got 255"),
+        (pack_int4, np.arange(-9, -1, dtype=np.int32), "got -9"),
+        (pack_int4, np.full(8, 1 + 1e-12), "got 1.000000000001"),
+        (pack_fp4, np.array([6, 8], F32), "got 8"),
+        (pack_fp4, np.array([0, -1e-40], F32), "got -"),
+        (pack_fp4, np.array([4, 5], np.int8), "got 5"),
         (pack_int4, np.full(8, 0.5), "int4 values"),
         (pack_int4, np.zeros(6, INT4), "multiple of 8"),
         (pack_int4, [0] * 8, "NumPy array"),

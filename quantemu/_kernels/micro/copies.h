@@ -86,13 +86,20 @@ INLINE void unpack_row(const char *from, int bytes, char *to)
 static void copy_rows(Repacking how, const char *from, ptrdiff_t from_stride, int rows, int bytes, char *to,
                       ptrdiff_t to_stride)
 {
-    for (int row = 0; row < rows; row++, from += from_stride, to += to_stride)
-        if (how == PACK_NIBBLES)
-            pack_row(from, bytes, to);
-        else if (how == UNPACK_NIBBLES)
-            unpack_row(from, bytes, to);
-        else if (bytes == 32)
-            memcpy(to, from, 32);
-        else
-            memcpy(to, from, (size_t)bytes);
+/* Short rows are those of one strip. On either side, what lies a little further on is needed soon. */
+#define EACH_ROW(statement)                                                       \
+    for (int row = 0; row < rows; row++, from += from_stride, to += to_stride) { \
+        __builtin_prefetch((const void *)((uintptr_t)from + 256), 0, 2);          \
+        __builtin_prefetch((const void *)((uintptr_t)to + 256), 0, 2);            \
+        statement;                                                                \
+    }
+    if (how == PACK_NIBBLES)
+        EACH_ROW(pack_row(from, bytes, to))
+    else if (how == UNPACK_NIBBLES)
+        EACH_ROW(unpack_row(from, bytes, to))
+    else if (bytes == 32)
+        EACH_ROW(memcpy(to, from, 32))
+    else
+        EACH_ROW(memcpy(to, from, (size_t)bytes))
+#undef EACH_ROW
 }

@@ -6,11 +6,10 @@ from numpy.typing import NDArray
 
 from quantemu.formats import ELEMENTS, DType
 from quantemu.jobs import Job
-from quantemu.layouts import pack_nibbles
+from quantemu.layouts import copy_into
 
 
 def store(values: NDArray[Any], dtype: DType, out: NDArray[Any]) -> list[Job]:
     """Write the bits of `values` to an output. 4-bit codes are given one to a byte."""
-    patterns = f"u{out.itemsize}"
-    out.view(patterns)[...] = (pack_nibbles(values) if ELEMENTS[dtype].bits == 4 else values).view(patterns)
+    copy_into(values, out, pack=ELEMENTS[dtype].bits == 4)
     return []

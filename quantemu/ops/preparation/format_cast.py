@@ -174,7 +174,7 @@ def _check(call: Call) -> Schedule:
             values = _scales_to_nz(values) if is_scale else nd_to_nz(values, c0)
         return store(values, source.dtype, run.outputs["dstTensor"])
 
-    return Schedule(jobs, contiguous=False) if source.size else Schedule()
+    return Schedule(jobs) if source.size else Schedule()
 
 
 def _example(request: examples.Request) -> dict[str, Any]:

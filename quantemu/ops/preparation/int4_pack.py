@@ -92,7 +92,7 @@ def _check(call: Call) -> Schedule:
             codes = nd_to_nz(codes, last * carried)
         return store(pack_nibbles(codes).view(np.uint32) if carried > 1 else codes, packed.dtype, run.outputs[_NAME])
 
-    return Schedule(jobs, contiguous=False)
+    return Schedule(jobs)
 
 
 def _example(request: examples.Request) -> dict[str, Any]:

@@ -54,7 +54,7 @@ def _check(call: Call) -> Schedule:
         offset = run.array("offset") if "offset" in run.inputs else None
         return store(build_scale_words(run.array("scale"), offset, call["roundMode"]), UINT64, run.outputs["out"])
 
-    return Schedule(jobs, contiguous=False)
+    return Schedule(jobs)
 
 
 def _example(request: examples.Request) -> dict[str, Any]:
