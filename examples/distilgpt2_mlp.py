@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 from transformers import GPT2LMHeadModel
 
 import quantemu
-from quantemu.study import StudyError, sources
+from quantemu.study import StudyError
+from quantemu.study.models import StoredModel, locate
+from quantemu.study.texts import cut_windows, load_text
 
 Floats = NDArray[np.float32]
 Result = TypeVar("Result")
@@ -34,12 +36,12 @@ stop it in any one place, and let it pass in any other."""
 
 def first_mlp(name: str, text: str) -> tuple[Floats, Floats, Floats]:
     """Return the up-projection's input (m, k), weight (k, n) and bias (n)."""
-    source = sources.locate(name)
-    model = sources.load_model(source)
-    if not isinstance(model, GPT2LMHeadModel):
-        raise StudyError(f"model must be a GPT-2, but {name} is a {type(model).__name__}")
-    length = model.config.n_positions
-    tokens = sources.cut_windows(source, text, window=length, max_tokens=length)[0]
+    stored = StoredModel(locate(name))
+    if stored.config.model_type != "gpt2":
+        raise StudyError(f"model must be a GPT-2, but {name} is a {stored.config.model_type}")
+    length = stored.config.n_positions
+    tokens = cut_windows(stored, text, window=length, max_tokens=length).tokens[0].tolist()
+    model = GPT2LMHeadModel.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
     layer: Any = model.get_submodule("transformer.h.0.mlp.c_fc")
     inputs = []
     layer.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0][0]))
@@ -92,7 +94,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="a text file; the default is a passage of Newton's Opticks")
     arguments = parser.parse_args()
     try:
-        x, weight, bias = first_mlp(arguments.model, sources.load_text(arguments.text) if arguments.text else TEXT)
+        x, weight, bias = first_mlp(arguments.model, load_text(arguments.text) if arguments.text else TEXT)
     except StudyError as refusal:
         parser.error(str(refusal))
 

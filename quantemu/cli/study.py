@@ -1,6 +1,5 @@
 """quantemu study."""
 
-import re
 import time
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 import typer
 
 from quantemu.cli import failures
-from quantemu.cli.shared import Json, Options, pairs
+from quantemu.cli.shared import Encoding, Json, Options, pairs
 
 _LAYERS, _RUNNING = "Layers and text", "Running"
 
@@ -20,14 +19,24 @@ def _items(values: list[str] | None) -> list[str]:
 
 def study(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A causal language model's hub name or folder.")],
-    text: Annotated[Path, typer.Option("--text", metavar="FILE", help="The plain text to predict.")],
+    text: Annotated[
+        Path, typer.Option("--text", metavar="FILE", help="The text to predict: plain, JSON Lines or Parquet.")
+    ],
     schemes: Annotated[
         list[str] | None,
         typer.Option(
             "--scheme",
             metavar="NAME,...",
-            help="w8a8, w8a8-block, w4a8, w4a4, fp8, fp8-block, hif8, mxfp8, mxfp8-ceil, mxfp8-fused, w4a8-mx or "
-            "mxfp4. The default is all that fit the chips and the model.",
+            help="By default those that can be deployed: w8a8, w4a4, fp8, mxfp8, w4a8-mx, mxfp4. Also w4a8, "
+            "w8a8-block, fp8-block, hif8, mxfp8-ceil, mxfp8-fused, and mixed recipes such as w8a8+experts=w4a8.",
+        ),
+    ] = None,
+    checkpoints: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--checkpoint",
+            metavar="FOLDER",
+            help="A quantized copy of MODEL, by msmodelslim or llm-compressor. Repeat it for more.",
         ),
     ] = None,
     socs: Annotated[
@@ -44,6 +53,17 @@ def study(
         typer.Option("--out", "-o", metavar="FOLDER", help="Where to write and resume. The default is study-MODEL/."),
     ] = None,
     as_json: Json = False,
+    sensitivity: Annotated[
+        bool, typer.Option("--sensitivity", help="Rank what to keep in float, and write an exclude list.")
+    ] = False,
+    keep: Annotated[
+        float, typer.Option(metavar="SHARE", help="The most of the weights that the exclude list keeps in float.")
+    ] = 0.1,
+    sqnr: Annotated[bool, typer.Option("--sqnr", help="Measure each layer's SQNR, at about twice the time.")] = False,
+    encoding: Encoding = None,
+    column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which of JSON Lines or Parquet to read. The default is text.")
+    ] = None,
     include: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN,...", help="Emulate only these layers, as in mlp.", rich_help_panel=_LAYERS),
@@ -54,9 +74,13 @@ def study(
     ] = None,
     head: Annotated[bool, typer.Option("--head", help="Emulate the output head too.", rich_help_panel=_LAYERS)] = False,
     dtype: Annotated[
-        str,
-        typer.Option(metavar="bfloat16|float16", help="What enters and leaves a layer.", rich_help_panel=_LAYERS),
-    ] = "bfloat16",
+        str | None,
+        typer.Option(
+            metavar="bfloat16|float16",
+            help="What enters and leaves a layer. The default is the model's, or bfloat16.",
+            rich_help_panel=_LAYERS,
+        ),
+    ] = None,
     max_tokens: Annotated[
         int | None, typer.Option(metavar="N", help="Use only the text's first N tokens.", rich_help_panel=_LAYERS)
     ] = None,
@@ -83,34 +107,47 @@ def study(
         from transformers.utils.logging import disable_progress_bar
 
         from quantemu.study import markdown, run_study
-        from quantemu.study.files import PAGE
+        from quantemu.study.files import PAGE, default_folder
     except ModuleNotFoundError as error:
         raise ValueError(f"a study needs {error.name}: in quantemu's clone, run pip install '.[study]'") from None
 
     if quiet:
         disable_progress_bar()
-    folder = out or Path("study-" + re.sub(r"[^\w.-]", "_", Path(model).resolve().name))
+    folder = out
+
+    def choose_folder(model_sha256: str) -> Path:
+        nonlocal folder
+        folder = out or default_folder(model, model_sha256)
+        return folder
+
     try:
         report = run_study(
             model,
             text,
             _items(schemes),
+            checkpoint=checkpoints,
             soc=_items(socs),
             options=chosen_options,
             dtype=dtype,
             include=_items(include),
             skip=_items(skip),
             head=head,
+            sqnr=sqnr,
+            sensitivity=sensitivity,
+            keep=keep,
+            encoding=encoding,
+            column=column,
             window=window,
             max_tokens=max_tokens,
-            out=folder,
+            out=choose_folder,
             threads=threads,
             scheduler=scheduler,
             progress=not quiet,
         )
     except KeyboardInterrupt:
-        failures.say("interrupted", f"the same command resumes from the jobs saved in {folder}")
+        if folder is not None:
+            failures.say("interrupted", f"the same command resumes from the jobs saved in {folder}")
         raise
     typer.echo(report.model_dump_json(indent=1) if as_json else markdown(report), nl=as_json)
-    if not quiet:
+    if folder is not None and not quiet:
         failures.say("done", f"{time.perf_counter() - started:.0f} s; plots and layers are in {folder / PAGE}")

@@ -1,5 +1,6 @@
 """What a model loses on a chip: swap its linear layers for emulated ones, and measure."""
 
+from quantemu.study.checkpoints import load_checkpoint
 from quantemu.study.errors import StudyError
 from quantemu.study.files import load_report, save_report
 from quantemu.study.records import Estimate, Layer, Report, Row
@@ -18,6 +19,7 @@ __all__ = [
     "StudyError",
     "Swap",
     "difference",
+    "load_checkpoint",
     "load_report",
     "markdown",
     "run_study",

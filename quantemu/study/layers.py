@@ -1,29 +1,47 @@
-"""What stands in for the `forward` of a linear layer or a GELU MLP."""
+"""What stands in for the `forward` of a linear layer, of a layer's experts, or of an MLP that the chip fuses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from quantemu.jobs import Floats
-from quantemu.study.errors import StudyError
-from quantemu.study.products import GeluProduct, Product
-from quantemu.study.quantized import Quantized, count_losses
+from quantemu.formats import INT8
+from quantemu.ops.grouped.gelu_quant import N_MULTIPLE as GELU_MULTIPLE
+from quantemu.study.discovery import WeightMatrix, swiglu_limit, weight_of
+from quantemu.study.errors import StudyError, reading
+from quantemu.study.experts import Expert, GroupedExperts, SeparateExperts, swiglu_to_int8, swiglu_to_mxfp8
+from quantemu.study.products import Activations, GeluProduct, Product
 from quantemu.study.records import Layer, Tally
-from quantemu.study.schemes import Limits
-from quantemu.study.settings import Settings
+from quantemu.study.schemes import Method
+from quantemu.study.settings import Settings, layer_dtype
 from quantemu.study.watch import ParameterWatch
+from quantemu.study.weights import Weight, joined, round_weight
+from quantemu.torch import NpuError
 from quantemu.torch.bridge import as_array, as_tensor
 from quantemu.torch.tracing import untraced
 
-GROUPED_N_MULTIPLE = 64
-Tallies = dict["EmulatedLinear", Tally]
+_Prepared = TypeVar("_Prepared")
+_EXPERT_PADDINGS = ()  # none, or else a multiple that every grouped operator takes
+
+
+class Assignment(NamedTuple):
+    """How one of a model's matrices is to run."""
+
+    matrix: WeightMatrix
+    method: Method
+    # A checkpoint's weight, or each expert's gate, up and down. Without it, the module's own are rounded.
+    stored: Callable[[], list[Weight]] | None = None
+
+
+class Tallies(NamedTuple):
+    by_layer: dict["EmulatedLayer[Any]", Tally]
+    sqnr: bool
+
+
 _open_tallies: ContextVar[tuple[Tallies, ...]] = ContextVar("quantemu_tallies", default=())
 
 
@@ -37,123 +55,219 @@ def tallying(tallies: Tallies) -> Iterator[None]:
         _open_tallies.reset(token)
 
 
-def weight_of(module: nn.Module) -> Tensor:
-    """Return a Linear's or a Conv1D's weight as (n, k)."""
-    return module.weight if isinstance(module, nn.Linear) else module.get_parameter("weight").T
+class EmulatedLayer(Generic[_Prepared]):
+    """A module on the chip. Its weights are prepared once, and again only if they change or were released."""
 
+    is_emulated = True
 
-class EmulatedLinear:
-    """A module's product on the chip. The weight is prepared once, and again only if it changes."""
+    def __init__(self, assignment: Assignment, settings: Settings) -> None:
+        (self.matrix, self.method, self.stored), self.settings = assignment, settings
+        self.module: Any = self.matrix.module
+        self.dtype = torch.bfloat16
+        self._prepared: _Prepared | None = None
+        self._watch: ParameterWatch | None = None
+        self._figures: dict[str, Any] = {}
 
-    def __init__(
-        self, name: str, module: nn.Module, settings: Settings, limits: Limits, kind: type[Product] = Product
-    ) -> None:
-        self.name, self.module, self.settings = name, module, settings
-        self._limits, self._kind = limits, kind
-        self._prepare()
+    def _prepare(self) -> _Prepared:
+        raise NotImplementedError
 
-    def _prepare(self) -> None:
-        weight, bias = weight_of(self.module), self.module.bias
-        if weight.device.type != "cpu" or not weight.is_floating_point():
-            raise StudyError(f"{self.name} must hold floats on the CPU, got {weight.dtype} on {weight.device}")
-        values = _floats(weight)
-        if not np.isfinite(values).all():
-            raise StudyError(f"{self.name} has a weight that is NaN or infinite")
-        dtype = self.settings.dtype or ("float16" if weight.dtype is torch.float16 else "bfloat16")
-        self.dtype: torch.dtype = getattr(torch, dtype)
-        self.n, self.k = values.shape
-        with self.settings.on_chip():
-            self.product = self._kind(
-                values, _floats(bias) if isinstance(bias, Tensor) else None, self.settings.scheme, self._limits, dtype
-            )
-        self._watch = ParameterWatch(self.module)
+    def prepared(self) -> _Prepared:
+        prepared = self._prepared
+        if prepared is None or (self._watch is not None and self._watch.changed()):
+            first = next(self.module.parameters(), None)
+            if self.stored is None and (first.device.type != "cpu" or not first.is_floating_point()):
+                raise StudyError(f"{self.matrix.name} must hold floats on the CPU, got {first.dtype} on {first.device}")
+            self.dtype = getattr(torch, self.settings.dtype or layer_dtype(first.dtype))
+            with reading(self.matrix.name), torch.no_grad(), torch.autocast("cpu", enabled=False):
+                prepared = self.settings.on_chip(self._prepare)
+            self._watch = None if self.stored else ParameterWatch(self.module)
+            self._prepared = prepared
+        return prepared
 
-    def refresh(self, force: bool = False) -> None:
-        if force or self._watch.changed():
-            self._prepare()
-
-    @untraced
-    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        (x,) = (*args, *kwargs.values())
-        self.refresh()
-        rows = self.rows_of(x)
-        if not len(rows):
-            return x.new_empty((*x.shape[:-1], self.n))
-        with self.settings.on_chip():
-            narrow = rows.to(self.dtype)
-            quantized = self.product.quantize(as_array(narrow))
-            y = as_tensor(self.product.multiply(quantized))
-        if _open_tallies.get():
-            self.measure(rows, narrow, quantized, y)
-        return _like_input(y, x)
-
-    def rows_of(self, x: Tensor) -> Tensor:
-        if x.shape[-1:] != (self.k,) or not x.is_floating_point():
-            raise StudyError(f"{self.name} takes floats of shape (..., {self.k}), got {x.dtype} {tuple(x.shape)}")
-        return x.detach().reshape(-1, self.k)
-
-    def measure(self, rows: Tensor, narrow: Tensor, quantized: Quantized, y: Tensor) -> None:
-        """Tally one call: `rows` were rounded to `narrow` and then `quantized`, and gave `y`."""
-        bias = self.module.bias
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
-            exact = nn.functional.linear(
-                rows.float(), weight_of(self.module).float(), bias.float() if isinstance(bias, Tensor) else None
-            )
-            signal, noise = _energy(exact), _energy(exact - y)
-        saturated, underflowed = count_losses(_floats(narrow), quantized)
-        tally = Tally(
-            signal=signal,
-            noise=noise,
-            inputs=rows.numel(),
-            saturated=saturated,
-            underflowed=underflowed,
-            nonfinite_outputs=0 if np.isfinite(noise) else int(y.numel() - y.isfinite().sum()),
-        )
-        for tallies in _open_tallies.get():
-            tallies[self] = tallies.get(self, Tally()) + tally
+    def release(self) -> None:
+        """Let go of the prepared weights, and of the module's."""
+        if self._watch is not None:
+            self._watch.close()
+        self._prepared = self._watch = None
 
     def describe(self, fused: bool) -> Layer:
-        return Layer(
-            name=self.name,
-            k=self.k,
-            n=self.n,
-            status="fused" if fused else "emulated",
-            padded_k=self.product.k,
-            padded_n=self.product.n,
-            weight_saturation=self.product.saturated / (self.k * self.n),
-            weight_underflow=self.product.underflowed / (self.k * self.n),
-        )
+        matrix, status = self.matrix, "fused" if fused else "emulated"
+        return Layer(name=matrix.name, k=matrix.k, n=matrix.n, status=status, **self._figures)  # type: ignore[arg-type]
+
+    def _record(self, weights: list[Weight], deployed: bool, notes: list[str], **figures: int) -> None:
+        self._figures = {"method": self.method.name if deployed else "", "note": "; ".join(notes), **figures}
+        if losses := [weight.losses for weight in weights if weight.losses is not None]:
+            saturated, underflowed = np.sum(losses, axis=0) / (self.matrix.k * self.matrix.n)
+            self._figures |= {"weight_saturation": saturated, "weight_underflow": underflowed}
+
+    def rows_of(self, x: Tensor) -> Tensor:
+        k = self.matrix.k
+        if x.shape[-1:] != (k,) or not x.is_floating_point():
+            raise StudyError(f"{self.matrix.name} takes floats of shape (..., {k}), got {x.dtype} {tuple(x.shape)}")
+        return x.reshape(-1, k)
+
+    def _tally(self, y: Tensor, exact: Callable[[], Tensor], **counts: int) -> None:
+        """Add one call to the open tallies. A checkpoint has no float layer to compare with."""
+        tally = Tally(nonfinite_outputs=int(y.numel() - y.isfinite().count_nonzero()), **counts)
+        with_sqnr = tally
+        if self.stored is None and any(tallies.sqnr for tallies in _open_tallies.get()):
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                expected = exact().float()
+                with_sqnr += Tally(signal=_energy(expected), noise=_energy(expected - y), compared=y.numel())
+        for by_layer, sqnr in _open_tallies.get():
+            by_layer[self] = by_layer.get(self, Tally()) + (with_sqnr if sqnr else tally)
 
 
-class EmulatedMlp:
-    """The grouped operator with one expert, whose MX output goes straight into the down-projection."""
+class EmulatedLinear(EmulatedLayer[Product]):
+    multiple = 1  # of k and n, beyond what the mode needs
 
-    def __init__(self, up: tuple[str, nn.Module], down: tuple[str, nn.Module], settings: Settings) -> None:
-        self.up = EmulatedLinear(*up, settings, replace(settings.limits, n_multiple=GROUPED_N_MULTIPLE), GeluProduct)
-        self.down = EmulatedLinear(*down, settings, replace(settings.limits, k_multiple=GROUPED_N_MULTIPLE))
+    def _prepare(self) -> Product:
+        module, method = self.module, self.method
+        (weight,) = self.stored() if self.stored else [round_weight(weight_of(module), module.bias, method, self.dtype)]
+        return self._recorded(weight, Product(weight, method, self.settings.chip, self.dtype, self.multiple))
+
+    def _recorded(self, weight: Weight, product: Product) -> Product:
+        self._record([weight], self.method.linear, product.notes, padded_k=product.k, padded_n=product.n)
+        return product
 
     @untraced
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())
-        up, down = self.up, self.down
-        up.refresh()
-        down.refresh()
-        rows = up.rows_of(x)
+        return _by_rows(self.run, x, self, self.matrix.n)
+
+    def run(self, rows: Tensor) -> Tensor:
+        product = self.prepared()
+        quantized, y = self.settings.on_chip(_quantize_and_multiply, product, as_array(rows.to(self.dtype)))
+        if _open_tallies.get():
+            self.measure(rows, quantized, y)
+        return y
+
+    def measure(self, rows: Tensor, quantized: Activations, y: Tensor) -> None:
+        """Tally one call: `rows` became `quantized`, and gave `y`."""
+
+        def exact() -> Tensor:
+            bias = self.module.bias
+            return nn.functional.linear(
+                rows.float(), weight_of(self.module).float(), bias if bias is None else bias.float()
+            )
+
+        saturated, underflowed = self.prepared().count_losses(as_array(rows.to(self.dtype).float()), quantized)
+        self._tally(y, exact, inputs=rows.numel(), saturated=saturated, underflowed=underflowed)
+
+
+def _quantize_and_multiply(product: Product, x: Any) -> tuple[Activations, Tensor]:
+    quantized = product.quantize(x)
+    return quantized, product.multiply(quantized)
+
+
+class EmulatedExperts(EmulatedLayer[Callable[[Tensor, Tensor, Tensor], Tensor]]):
+    """All of a layer's routed experts. The model's own router chooses among them."""
+
+    def _prepare(self) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        module, method, chip = self.module, self.method, self.settings.chip
+        experts: list[Expert]
+        if self.stored:
+            parts = self.stored()
+            experts = [(joined(parts[at : at + 2]), parts[at + 2]) for at in range(0, len(parts), 3)]
+        else:
+            experts = [
+                (round_weight(gate_up, None, method, self.dtype), round_weight(down, None, method, self.dtype))
+                for gate_up, down in zip(module.gate_up_proj, module.down_proj, strict=True)
+            ]
+        weights = [weight for expert in experts for weight in expert]
+        limit = swiglu_limit(module._apply_gate, getattr(module, "config", None))
+        reason = "their activation is not SwiGLU" if method.expert_chips else "vllm-ascend has no such experts"
+        for multiple in _EXPERT_PADDINGS if method.expert_chips and limit is not None else ():
+            try:  # the operators know their own limits, so one token finds out whether they take these shapes
+                grouped = GroupedExperts(experts, method, chip, self.dtype, limit or 0.0, multiple)
+                grouped(torch.ones(1, self.matrix.k, dtype=self.dtype), torch.zeros(1, 1), torch.ones(1, 1))
+            except NpuError as refusal:
+                reason = refusal.message
+                continue
+            deployed = chip in method.expert_chips
+            notes = [] if deployed else [f"vllm-ascend cannot run {method.name} experts on {chip}"]
+            self._record(weights, deployed, notes + grouped.notes)
+            return grouped
+        separate = SeparateExperts(experts, method, chip, self.dtype, module._apply_gate)
+        self._record(weights, False, [f"each expert runs as linear layers, as {reason}", *separate.notes])
+        return separate
+
+    @untraced
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        x, experts = hidden_states, self.prepared()
+        rows = self.rows_of(x).detach()
         if not len(rows):
-            return x.new_empty((*x.shape[:-1], down.n))
-        assert isinstance(up.product, GeluProduct)
-        with up.settings.on_chip():
-            narrow = rows.to(up.dtype)
-            quantized = up.product.quantize(as_array(narrow))
-            hidden = up.product.activate(quantized)
-            y = as_tensor(down.product.multiply(hidden))
-            if _open_tallies.get():
-                # The fused operator never shows its sums, so they are computed again to measure the halves apart.
-                sums = as_tensor(up.product.multiply(quantized))
-                activated = nn.functional.gelu(sums, approximate="tanh")
-                up.measure(rows, narrow, quantized, sums)
-                down.measure(activated, activated.bfloat16(), hidden, y)
+            return torch.empty_like(x)
+        y = self.settings.on_chip(experts, rows.to(self.dtype), top_k_index, top_k_weights.detach())
+        if _open_tallies.get():
+            self._tally(y, lambda: type(self.module).forward(self.module, rows, top_k_index, top_k_weights))
         return _like_input(y, x)
+
+
+class _GeluLinear(EmulatedLinear):
+    def _prepare(self) -> Product:
+        product = GeluProduct(weight_of(self.module), self.module.bias, self.method, self.settings.chip, self.dtype)
+        return self._recorded(product.weight, product)
+
+
+class EmulatedGeluMlp:
+    """The grouped GELU operator with one expert, whose MX output goes straight into the down-projection."""
+
+    def __init__(self, up: Assignment, down: Assignment, settings: Settings) -> None:
+        self.layers = _GeluLinear(up, settings), EmulatedLinear(down, settings)
+        self.layers[1].multiple = GELU_MULTIPLE
+
+    @untraced
+    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = (*args, *kwargs.values())
+        return _by_rows(self._run, x, self.layers[0], self.layers[1].matrix.n)
+
+    def _run(self, rows: Tensor) -> Tensor:
+        up, down = self.layers
+        product, on_chip = up.prepared(), up.settings.on_chip
+        assert isinstance(product, GeluProduct)
+        quantized = on_chip(product.quantize, as_array(rows.to(up.dtype)))
+        hidden = on_chip(product.activate, quantized)
+        y = on_chip(down.prepared().multiply, hidden)
+        if _open_tallies.get():
+            # The fused operator never shows its sums, so they are computed again to measure the halves apart.
+            sums = on_chip(product.multiply, quantized)
+            up.measure(rows, quantized, sums)
+            down.measure(nn.functional.gelu(sums, approximate="tanh"), hidden, y)
+        return y
+
+
+class EmulatedSharedExpert:
+    """A SwiGLU MLP beside quantized experts, in which vllm-ascend fuses the activation with the next quantizer."""
+
+    def __init__(self, gate: Assignment, up: Assignment, down: Assignment, settings: Settings, limit: float) -> None:
+        self.layers = tuple(EmulatedLinear(assignment, settings) for assignment in (gate, up, down))
+        self._limit = limit
+
+    @untraced
+    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = (*args, *kwargs.values())
+        return _by_rows(self._run, x, self.layers[0], self.layers[2].matrix.n)
+
+    def _run(self, rows: Tensor) -> Tensor:
+        gate, up, down = self.layers
+        products = [layer.prepared() for layer in self.layers]
+        hidden, y = gate.settings.on_chip(self._calls, as_array(rows.to(gate.dtype)), *products)
+        if _open_tallies.get():
+            down.measure(nn.functional.silu(gate.run(rows).float()) * up.run(rows), hidden, y)
+        return y
+
+    def _calls(self, x: Any, gate: Product, up: Product, down: Product) -> tuple[Activations, Tensor]:
+        quantized = gate.quantize(x)
+        if gate.method.weights is INT8:
+            sums, scales = zip(gate.integer_sums(quantized), up.integer_sums(quantized), strict=True)
+            token_scale = as_tensor(np.asarray(quantized[1]))
+            codes, scale = swiglu_to_int8(torch.cat(sums, 1), torch.cat(scales), token_scale, self._limit)
+        else:
+            halves = [nn.functional.pad(half.multiply(quantized), (0, -down.k % 64)) for half in (gate, up)]
+            codes, scale = swiglu_to_mxfp8(torch.cat(halves, 1), self._limit)
+        hidden = as_array(codes)[:, : down.k], as_array(scale)
+        return hidden, down.multiply(hidden)
 
 
 class _NoGradient(torch.autograd.Function):
@@ -168,16 +282,19 @@ class _NoGradient(torch.autograd.Function):
         raise StudyError("an emulated layer has no gradient; undo the swap to train")
 
 
+def _by_rows(run: Callable[[Tensor], Tensor], x: Tensor, first: EmulatedLinear, outputs: int) -> Tensor:
+    """Apply a function of a matrix, whose first layer is `first`, to the last axis of x."""
+    rows, most = first.rows_of(x), first.settings.rows_per_call
+    if not rows.shape[0]:
+        return x.new_empty((*x.shape[:-1], outputs))
+    return _like_input(torch.cat([run(some) for some in rows.split(most)]) if most else run(rows), x)
+
+
 def _like_input(y: Tensor, x: Tensor) -> Tensor:
     y = y.to(x.dtype).contiguous().view(*x.shape[:-1], y.shape[1])
     if torch.is_grad_enabled():
         y = _NoGradient.apply(y.requires_grad_(), x)  # type: ignore[no-untyped-call]
     return y
-
-
-def _floats(tensor: Tensor) -> Floats:
-    array: NDArray[Any] = as_array(tensor.detach().float().contiguous())
-    return array
 
 
 def _energy(rows: Tensor) -> float:

@@ -8,7 +8,7 @@ import jinja2
 
 from quantemu.study import plots, tables
 from quantemu.study.records import Report
-from quantemu.study.summary import difference, worst_first
+from quantemu.study.summary import by_sqnr, difference
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("quantemu.study", "."),
@@ -26,9 +26,10 @@ def html_page(report: Report) -> bytes:
         rows=rows,
         steps=[(row, better, difference(row, better)) for better, row in pairwise(rows)],
         tables=tables,
-        worst_first=worst_first,
+        by_sqnr=by_sqnr,
         accuracy_plot=lambda narrow: _address(plots.accuracy_plot(rows, narrow)),
-        sqnr_plot=lambda narrow: _address(plots.sqnr_plot(rows, narrow)),
+        sqnr_plot=lambda narrow: _address(plots.sqnr_plot([row for row in rows if by_sqnr(row.layers)], narrow)),
+        keeping_plot=lambda found: lambda narrow: _address(plots.keeping_plot(found, narrow)),
     )
     return page.encode()
 

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
-from quantemu.study.records import Estimate, Row
+from quantemu.study.records import Estimate, Row, Sensitivity
+from quantemu.study.summary import kind_of
 
 _INK, _MUTED, _GRID, _ACCENT = "#1c2430", "#5d6878", "#e3e7ec", "#1f5fa8"
 _MARKERS = "os^Dv<>PX*"
@@ -31,7 +32,7 @@ def accuracy_plot(rows: Sequence[Row], narrow: bool) -> bytes:
     _draw_intervals(kl, "KL divergence (nats)", [row.kl for row in rows], 1)
     _draw_intervals(top1, "Top-1 agreement (%)", [row.top1_agreement for row in rows], 100)
     _label_decades(kl)
-    change.set_yticks(range(len(rows)), [row.label for row in rows], color=_INK)
+    change.set_yticks(range(len(rows)), [_short(row.label, narrow) for row in rows], color=_INK, parse_math=False)
     change.set_ylim(len(rows) - 0.4, -0.6)
     return _svg(figure)
 
@@ -43,7 +44,9 @@ def sqnr_plot(rows: Sequence[Row], narrow: bool) -> bytes:
     size = (_NARROW, 1.4 + 1.4 * lines) if narrow else (_WIDE, 1.0 + 1.9 * lines)
     figure = Figure(figsize=size, layout="constrained")
     panels = figure.subplots(lines, columns, sharex=True, sharey=True, squeeze=False).ravel()
-    kinds = list(dict.fromkeys(_kind(layer.name) for row in rows for layer in row.layers if layer.sqnr_db is not None))
+    kinds = list(
+        dict.fromkeys(kind_of(layer.name) for row in rows for layer in row.layers if layer.sqnr_db is not None)
+    )
     keys = [
         Line2D([], [], color=colormaps["tab10"](i % 10), marker=_MARKERS[i % 10], markersize=3.5, linestyle="none")
         for i in range(len(kinds))
@@ -51,11 +54,11 @@ def sqnr_plot(rows: Sequence[Row], narrow: bool) -> bytes:
     for panel, row in zip(panels, rows, strict=False):
         for kind, key in zip(kinds, keys, strict=True):
             places = [
-                i for i, layer in enumerate(row.layers) if layer.sqnr_db is not None and _kind(layer.name) == kind
+                i for i, layer in enumerate(row.layers) if layer.sqnr_db is not None and kind_of(layer.name) == kind
             ]
             (points,) = panel.plot(places, [row.layers[i].sqnr_db for i in places])
             points.set(color=key.get_color(), marker=key.get_marker(), markersize=3.5, linestyle="none")
-        _style(panel, row.label)
+        _style(panel, _short(row.label, False))
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         panel.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     for panel in panels[len(rows) :]:
@@ -73,11 +76,29 @@ def sqnr_plot(rows: Sequence[Row], narrow: bool) -> bytes:
     return _svg(figure)
 
 
-def _kind(name: str) -> str:
-    """What follows the last block number: "mlp.c_fc" for "transformer.h.3.mlp.c_fc"."""
-    parts = name.split(".")
-    numbered = [i for i, part in enumerate(parts[:-1]) if part.isdigit()]
-    return ".".join(parts[numbered[-1] + 1 :] if numbered else parts)
+def keeping_plot(found: Sensitivity, narrow: bool) -> bytes:
+    """KL against the share of the weights that is kept in float, with a ring round the exclude list's point."""
+    figure = Figure(figsize=(_NARROW if narrow else _WIDE, 3.2), layout="constrained")
+    axes = figure.subplots()
+    shares = [100 * point.share for point in found.curve]
+    axes.plot(shares, [point.kl.value for point in found.curve], "o-", color=_ACCENT, markersize=4.5, clip_on=False)
+    for share, point in zip(shares, found.curve, strict=True):
+        if point.kl.low is not None and point.kl.high is not None:
+            axes.plot([share, share], [point.kl.low, point.kl.high], color=_ACCENT, alpha=0.55, lw=2)
+        if point.groups == found.chosen:
+            axes.plot(share, point.kl.value, "o", color=_INK, markersize=12, fillstyle="none", label="exclude.yaml")
+    axes.set_ylim(bottom=0)
+    axes.set_xlabel("Weights kept in float (%)", color=_MUTED, fontsize=10)
+    axes.legend(frameon=False, fontsize=9)
+    _style(axes, "KL divergence (nats)")
+    return _svg(figure)
+
+
+def _short(label: str, narrow: bool) -> str:
+    """Keep the end of a checkpoint's path, which would otherwise leave no room for the plot."""
+    most = 28 if narrow else 40
+    printable = "".join(character if character.isprintable() else "?" for character in label)
+    return printable if len(printable) <= most else f"…{printable[1 - most :]}"
 
 
 def _draw_changes(axes: Axes, changes: Sequence[Estimate]) -> None:
@@ -115,7 +136,7 @@ def _label_decades(axes: Axes) -> None:
 
 
 def _style(axes: Axes, title: str) -> None:
-    axes.set_title(title, loc="left", fontsize=10, color=_INK, fontweight="bold")
+    axes.set_title(title, loc="left", fontsize=10, color=_INK, fontweight="bold", parse_math=False)
     axes.grid(color=_GRID)
     axes.set_axisbelow(True)
     axes.tick_params(which="both", length=0, labelsize=9, labelcolor=_MUTED)

@@ -1,141 +1,221 @@
-"""One layer's weight as the chip holds it, and the operator calls that use it."""
+"""One linear layer's weight as the chip holds it, and the operator calls that use it.
+
+The calls are vllm-ascend's, made through the NumPy API so that the weight is converted once.
+"""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor
 
 import quantemu
 from quantemu import _kernels
-from quantemu.formats import E2M1, E4M3, INT4
-from quantemu.jobs import MX_BLOCK, Floats
-from quantemu.study.quantized import Quantized, count_losses, pad, quantize_activations, quantize_weights, round_up
-from quantemu.study.schemes import Bias, Limits, Scaling, Scheme
+from quantemu.chips import ASCEND_910B, Chip
+from quantemu.formats import BF16, E2M1, FP16, FP32, INT4, DType
+from quantemu.jobs import MX_BLOCK, OFFSET_GROUP, SCALE_BLOCK, Floats
+from quantemu.layouts import CARRIED, nz_block_width, pair_mx_scales
+from quantemu.ops.grouped.gelu_quant import N_MULTIPLE as GELU_MULTIPLE
+from quantemu.ops.quant_matmul.modes import INNER_LIMIT, Scaling
+from quantemu.study.schemes import Bias, Method
+from quantemu.study.weights import Array, Weight, count_losses, pad, round_up, round_weight, tile_counts
+from quantemu.torch.bridge import as_array, as_tensor
 
 _FLOAT16_BUDGET = 32768.0  # half of float16's range, which leaves room for the roundings of a running sum
 _BIAS_DIGITS = 6  # in base 8; the last one's place, 8 ** -5, is the smallest that E4M3 holds beside a 1
+_OUTPUT_DTYPES = {torch.bfloat16: BF16, torch.float16: FP16, torch.float32: FP32}
+Activations = tuple[Array, Array | None]  # codes, and their scales unless those are static
 
 
-class Part(NamedTuple):
+class _Part(NamedTuple):
     """One operator call's share of k. There is more than one only past the chip's longest k."""
 
     columns: slice
     weight: Any
-    scales: NDArray[Any]
+    scales: Array
 
 
 class Product:
-    """x @ weight.T + bias, for a float32 weight of shape (n, k). Make it and use it with its chip chosen."""
+    """x @ weight.T + bias in `dtype`. Make it and use it with its chip chosen.
 
-    def __init__(self, weight: Floats, bias: Floats | None, scheme: Scheme, limits: Limits, dtype: str) -> None:
-        self.scheme = scheme
-        self._outputs, self.dtype = len(weight), np.dtype(dtype)
-        least = 2 if limits.nz else 1
-        self.n = round_up(max(weight.shape[0], least), limits.n_multiple)
-        self.k = round_up(max(weight.shape[1], least), limits.k_multiple)
-        quantized = quantize_weights(pad(weight, self.n, self.k), self.scheme)
-        self.saturated, self.underflowed = count_losses(weight, quantized)
+    Where the chip would refuse the method's own call, it takes the nearest legal form, and `notes` says how.
+    """
 
-        self._token_factor = np.float32(1)
-        if self.scheme.scaling is Scaling.GROUP:
-            quantized, self._token_factor = _fit_float16(quantized)
-        step = limits.longest_k or self.k
-        self.parts = [self._part(quantized, slice(at, at + step), limits.nz) for at in range(0, self.k, step)]
+    def __init__(self, weight: Weight, method: Method, chip: Chip, dtype: torch.dtype, multiple: int = 1) -> None:
+        self.method, self.dtype = method, dtype
+        self.notes: list[str] = []
+        self._output_dtype: DType = FP16 if method.float16_output else _OUTPUT_DTYPES[dtype]
+        self._outputs, inputs = weight.codes.shape
+        self.n, self.k, longest_k = _legal_shape(method, chip, self._outputs, inputs, multiple)
+        if (self.n, self.k) != weight.codes.shape:
+            self.notes.append("padded with zeros")
+        if self.k > longest_k:
+            self.notes.append("k is split over several calls")
 
-        if bias is None and limits.needs_bias:
+        codes = pad(weight.codes, self.n, self.k)
+        scales = pad(weight.scales, *tile_counts(method, self.n, self.k))
+        self._token_factor = None
+        if method.scaling is Scaling.GROUP:
+            scales, self._token_factor = _fit_float16(codes, scales)
+        if method.half_scale:
+            scales = as_array(as_tensor(scales).to(dtype))
+        if method.static:
+            inverse = 1 / torch.tensor(weight.input_scale, dtype=dtype).repeat(self.k)
+            self._static = as_array(inverse), as_array(torch.full_like(inverse, weight.input_offset))
+        # A static layer's float bias is compressed-tensors', whose scale is in the layer's dtype too.
+        if dtype is torch.float16 and (method.half_scale or (method.static and not _has_integer_bias(weight))):
+            scales = scales.astype(np.float32)
+            self.notes.append("the scale is float32, as the chip takes no float16 one")
+        if dtype is torch.float16 and method.static and _has_integer_bias(weight):
+            scales = scales.view(np.uint32).astype(np.int64)  # scale words of bare bits, as msmodelslim saves them
+        self.parts = [self._part(codes, scales, slice(at, at + longest_k)) for at in range(0, self.k, longest_k)]
+        self._place_bias(weight.bias, chip)
+
+    def _part(self, codes: Array, scales: Array, columns: slice) -> _Part:
+        method, codes = self.method, codes[:, columns]
+        if method.scaling is Scaling.GROUP:
+            groups = slice(columns.start // OFFSET_GROUP, columns.stop // OFFSET_GROUP)
+            return _Part(columns, quantemu.pack_int4(codes.T), np.ascontiguousarray(scales[:, groups].T))
+        if method.scaling is Scaling.MX:
+            scales = pair_mx_scales(scales, 1)
+        scales = scales[:, 0] if method.scaling is Scaling.CHANNEL else scales.swapaxes(0, 1)
+        if not method.nz:
+            return _Part(columns, np.ascontiguousarray(codes).T, scales)
+        c0 = nz_block_width(method.weights, method.activations)
+        return _Part(columns, quantemu.to_nz(codes.T, transposed=True, dtype=method.weights, c0=c0), scales)
+
+    def _place_bias(self, bias: Array | None, chip: Chip) -> None:
+        method = self.method
+        self._bias: Array | None = None
+        self._late_bias: Tensor | None = None
+        if bias is None and method.scaling is Scaling.BLOCK and chip is ASCEND_910B:  # its kernel always reads one
             bias = np.zeros(self._outputs, np.float32)
-        self.bias: NDArray[Any] | None = None
-        self._late_bias = None
-        if bias is not None and (self.scheme.bias is Bias.AFTER or len(self.parts) > 1):
-            self._late_bias = bias.copy()
-        elif bias is not None:
-            self.bias = np.pad(bias, (0, self.n - len(bias)))
-            if self.scheme.bias is Bias.NARROW:
-                with _kernels.ieee_mode():
-                    self.bias = self.bias.astype(dtype)[None]
+        if bias is None:
+            return
+        refused = method.static and self.dtype is torch.float16 and bias.dtype != np.int32
+        if refused:
+            self.notes.append("the bias is added afterwards, as the chip takes only an integer one")
+        if method.bias is Bias.AFTER or len(self.parts) > 1 or refused:
+            self._late_bias = as_tensor(bias).to(self.dtype if method.name else torch.float32)
+            return
+        self._bias = np.pad(bias, (0, self.n - len(bias)))
+        if method.bias is Bias.HALF and bias.dtype != np.int32:
+            self._bias = as_array(as_tensor(self._bias).to(self.dtype))
+            if method.scaling is Scaling.MX:
+                self._bias = self._bias[None]
+                self.notes.append("the bias is [1, N], as the chip refuses [N]")
 
-    def _part(self, quantized: Quantized, columns: slice, nz: bool) -> Part:
-        codes, scales = quantized.codes[:, columns], quantized.scales
-        if self.scheme.scaling is Scaling.GROUP:
-            groups = slice(columns.start // quantized.tile[1], columns.stop // quantized.tile[1])
-            return Part(columns, quantemu.pack_int4(codes.T), np.ascontiguousarray(scales[:, groups].T))
-        scales = scales[:, 0] if self.scheme.scaling is Scaling.CHANNEL else scales.swapaxes(0, 1)
-        if not nz:
-            return Part(columns, np.ascontiguousarray(codes).T, scales)
-        c0 = 32 if (self.scheme.activations, quantized.dtype) == (E4M3, E2M1) else None
-        return Part(columns, quantemu.to_nz(codes.T, transposed=True, dtype=quantized.dtype, c0=c0), scales)
+    def quantize(self, x: Array) -> Activations:
+        """Run the chip's quantizer on 16-bit rows."""
+        method, x = self.method, pad(x, len(x), self.k)
+        if method.static:
+            return quantemu.ascend_quant(x, *self._static), None
+        if method.scaling is Scaling.MX:
+            return quantemu.dynamic_mx_quant(
+                x, method.activations, scale_alg=method.scale_alg, round_mode=method.round_mode
+            )
+        if method.scaling is Scaling.BLOCK:
+            return quantemu.dynamic_block_quant(x, method.activations, block=(1, SCALE_BLOCK))
+        return quantemu.dynamic_quant(x, method.activations, dst_type_max=method.amax_target)
 
-    def quantize(self, x: NDArray[Any]) -> Quantized:
-        return quantize_activations(pad(x, len(x), self.k), self.scheme)
+    def count_losses(self, x: Floats, quantized: Activations) -> tuple[int, int]:
+        """Count the inputs that saturated and those that underflowed."""
+        codes, scales = quantized
+        if scales is None:
+            inverse, offset = (np.float32(vector[0]) for vector in self._static)
+            saturated = np.count_nonzero(np.abs(x * inverse + (offset + 0.5)) > 128)
+            return int(saturated), int(np.count_nonzero((codes[:, : x.shape[1]] == offset) & (x != 0)))
+        return count_losses(x, codes, scales, self.method.activations, self.method.scaling)
 
-    def multiply(self, x: Quantized) -> NDArray[Any]:
-        x_scales = x.scales
-        if self.scheme.scaling is Scaling.GROUP:
+    def multiply(self, x: Activations) -> Tensor:
+        codes, scales = x
+        if self._token_factor is not None and scales is not None:
             with _kernels.ieee_mode():
-                x_scales = x_scales[:, None] * self._token_factor
+                scales = scales[:, None] * self._token_factor
         terms = [
-            quantemu.quant_matmul(
-                x.codes[:, part.columns],
-                part.weight,
-                part.scales,
-                x1_scale=x_scales,
-                bias=self.bias,
-                out_dtype=self.dtype,
-                x1_dtype=x.dtype,
-            )[:, : self._outputs]
+            as_tensor(
+                quantemu.quant_matmul(
+                    codes[:, part.columns],
+                    part.weight,
+                    part.scales,
+                    x1_scale=scales,
+                    bias=self._bias,
+                    out_dtype=self._output_dtype,
+                    x1_dtype=self.method.activations,
+                )[:, : self._outputs]
+            )
             for part in self.parts
         ]
+        y = terms[0] if len(terms) == 1 else sum(terms[1:], terms[0].float())
+        if self.method.float16_output:
+            y = y.to(self.dtype)
         if self._late_bias is not None:
-            terms.append(self._late_bias)
-        if len(terms) == 1:
-            return terms[0]
-        with _kernels.ieee_mode(), np.errstate(all="ignore"):
-            return sum(terms[1:], terms[0].astype(np.float32)).astype(self.dtype)
+            y = y + self._late_bias
+        return y if y.dtype is self.dtype else y.to(self.dtype)
+
+    def integer_sums(self, x: Activations) -> tuple[Tensor, Tensor]:
+        """Return an INT8 product unscaled, and the weight's scales as float32."""
+        (part,) = self.parts
+        sums = quantemu.quant_matmul(x[0], part.weight, part.scales, out_dtype="int32")
+        return as_tensor(sums[:, : self._outputs]), as_tensor(part.scales[: self._outputs]).float()
 
 
-def _fit_float16(weight: Quantized) -> tuple[Quantized, np.float32]:
+def _has_integer_bias(weight: Weight) -> bool:
+    return weight.bias is not None and weight.bias.dtype == np.int32
+
+
+def _legal_shape(method: Method, chip: Chip, n: int, k: int, multiple: int) -> tuple[int, int, int]:
+    """Return the least n and k that the method's mode takes, and the longest k of one call."""
+    mode, packs = method.mode_on(chip), method.weights is INT4  # eight values to an int32, along k or else n
+    packs_n = packs and method.activations is not INT4
+    k_multiple = max(mode.k_multiple, multiple, CARRIED if packs else 4 if method.weights is E2M1 else 1)
+    n_multiple = max(mode.n_multiple, multiple, mode.nz_n_multiple if method.nz else 1, CARRIED if packs_n else 1)
+    least = 2 if method.nz else 1
+    n, k = round_up(max(n, least), n_multiple), round_up(max(k, least), k_multiple)
+    longest = mode.most_k or (INNER_LIMIT if packs and mode.limits_inner_axis else k)
+    return n, k, longest // k_multiple * k_multiple
+
+
+def _fit_float16(codes: Array, scales: Floats) -> tuple[Floats, np.float32]:
     """Scale INT4 weights' scales by a power of two, and return its inverse for the activations' scales.
 
     The chip sums each half of an activation, at most 8 in size, times the scaled weights in float16. This puts the
     largest sum that any input can give at the top of that range, which also keeps small sums clear of the bottom.
     """
-    assert weight.dtype is INT4
-    magnitudes = np.abs(weight.codes.astype(np.int8)).reshape(*weight.scales.shape, -1).sum(axis=2)
+    magnitudes = np.abs(codes.astype(np.int8)).reshape(*scales.shape, -1).sum(axis=2)
     with _kernels.ieee_mode():
-        largest_sum = 8 * float((magnitudes * weight.scales.astype(np.float64)).sum(axis=1).max())
+        largest_sum = 8 * float((magnitudes * scales.astype(np.float64)).sum(axis=1).max())
         exponent = min(int(np.frexp(_FLOAT16_BUDGET / largest_sum)[1]) - 1, 100) if largest_sum else 0
-        return weight._replace(scales=np.ldexp(weight.scales, exponent)), np.float32(2.0**-exponent)
+        return np.ldexp(scales, exponent), np.float32(2.0**-exponent)
 
 
 class GeluProduct(Product):
-    """An MX up-projection for the grouped operator, which has no bias: one more block of k carries it instead."""
+    """An MX up-projection for the grouped GELU operator, which has no bias: one more block of k carries it instead."""
 
-    def __init__(self, weight: Floats, bias: Floats | None, scheme: Scheme, limits: Limits, dtype: str) -> None:
-        self._places = None if bias is None else (0.125 ** np.arange(_BIAS_DIGITS)).astype(dtype)
+    def __init__(self, values: Tensor, bias: Tensor | None, method: Method, chip: Chip, dtype: torch.dtype) -> None:
+        n, k = values.shape
+        matrix = pad(as_array(values.float()), round_up(n, GELU_MULTIPLE), k)
+        self._places = None if bias is None else as_array((0.125 ** torch.arange(_BIAS_DIGITS)).to(dtype))
         if bias is not None:
-            n, k = weight.shape
-            weight = np.hstack([pad(weight, n, round_up(k, MX_BLOCK)), pad(_octal_digits(bias), n, MX_BLOCK)])
-        super().__init__(weight, None, scheme, limits, "float32")
+            digits = pad(_octal_digits(as_array(bias.float())), len(matrix), MX_BLOCK)
+            matrix = np.hstack([pad(matrix, len(matrix), round_up(k, MX_BLOCK)), digits])
+        self.weight = round_weight(as_tensor(matrix), None, method, dtype)
+        super().__init__(self.weight, method, chip, torch.float32)
+        self._outputs = n
         self._expert = replace(self.parts[0].weight, shape=(1, self.k, self.n))
 
-    def quantize(self, x: NDArray[Any]) -> Quantized:
+    def quantize(self, x: Array) -> Activations:
         extended = pad(x, len(x), self.k)
         if self._places is not None:
             extended[:, -MX_BLOCK : _BIAS_DIGITS - MX_BLOCK] = self._places
-        return quantize_activations(extended, self.scheme)
+        return super().quantize(extended)
 
-    def activate(self, x: Quantized) -> Quantized:
+    def activate(self, x: Activations) -> Activations:
         """Return GELU of the product, quantized, with its padding."""
-        codes, scales = quantemu.grouped_matmul_activation_quant(
-            x.codes,
-            self._expert,
-            x.scales,
-            self.parts[0].scales[None],
-            np.array([len(x.codes)], np.int64),
-            scale_alg=self.scheme.scale_alg,
-        )
-        return Quantized(codes, scales, x.dtype, x.tile)
+        codes, scales = x
+        rows = np.array([len(codes)], np.int64)
+        return quantemu.grouped_matmul_activation_quant(codes, self._expert, scales, self.parts[0].scales[None], rows)
 
 
 def _octal_digits(values: Floats) -> Floats:

@@ -1,13 +1,15 @@
 """What a study measures, in the form in which it is stored."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict, Field, model_validator
+
+from quantemu.io.schema import Schema
 
 
-class Record(BaseModel):
+class Record(Schema):
     # JSON has no NaN or infinity, so they are written as strings.
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+    model_config = ConfigDict(ser_json_inf_nan="strings")
 
 
 class Estimate(Record):
@@ -33,6 +35,7 @@ class Tally(Record):
 
     signal: float = 0.0
     noise: float = 0.0
+    compared: int = 0  # the outputs that those two cover
     inputs: int = 0
     saturated: int = 0
     underflowed: int = 0
@@ -43,12 +46,14 @@ class Tally(Record):
 
 
 class Layer(Record):
-    """One weight matrix and what became of it. The figures are None for one that stayed in float."""
+    """One weight matrix, or all of a layer's experts, and what became of it. A figure is None if not measured."""
 
     name: str
     k: int
     n: int
-    status: Literal["emulated", "fused", "skipped", "unsupported", "not called"]
+    status: Literal["emulated", "fused", "skipped", "unsupported", "not called", "router"]
+    method: str = ""  # vllm-ascend's, if it would run the layer like this
+    note: str = ""  # how the emulated calls depart from the deployed ones
     padded_k: int | None = None
     padded_n: int | None = None
     sqnr_db: float | None = None
@@ -73,10 +78,41 @@ class JobResult(Record):
     seconds: float
 
 
-class Row(Record):
-    """One scheme on one chip."""
+class LayerGroup(Record):
+    """Layers that must share a type, and the KL when only they are quantized."""
 
-    scheme: str
+    name: str
+    layers: list[str]
+    share: float
+    kl: Estimate
+
+
+class KeptPoint(Record):
+    """The KL with the first few groups of a ranking kept in float."""
+
+    groups: int
+    share: float
+    kl: Estimate
+
+
+class Sensitivity(Record):
+    """What to keep in float."""
+
+    groups: list[LayerGroup]  # by falling KL
+    curve: list[KeptPoint]
+    chosen: int  # how many groups the exclude list keeps
+    exclude: list[str]  # for msmodelslim: those groups, and whatever else the row left in float
+
+
+class Row(Record):
+    """One scheme or checkpoint on one chip."""
+
+    scheme: str  # or the checkpoint's folder
+    method: str = ""  # vllm-ascend's names for its layers' methods
+    deployable: bool = False
+    notes: list[str] = Field(default_factory=list)
+    checkpoint_sha256: str | None = None
+    dtype: str
     soc: str
     options: dict[str, str | int]
     recipe: str
@@ -89,6 +125,7 @@ class Row(Record):
     seconds: float
     windows: list[WindowScore]
     layers: list[Layer]
+    sensitivity: Sensitivity | None = None
 
     @property
     def label(self) -> str:
@@ -98,14 +135,17 @@ class Row(Record):
 class Report(Record):
     """A finished study."""
 
+    VERSION: ClassVar[int] = 2
+
     format: Literal["quantemu-study"] = "quantemu-study"
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     model: str
     model_sha256: str
     text: str
     text_sha256: str
     tokens: int
     window: int
+    begin_tokens: int | None = None  # put before the text in each window
     dtype: str
     include: list[str]
     skip: list[str]
@@ -113,3 +153,12 @@ class Report(Record):
     threads: int
     packages: dict[str, str]
     rows: list[Row]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, table: Any) -> Any:
+        """Version 1 had one dtype for all rows, and its schemes did not make the deployed calls."""
+        if not isinstance(table, dict) or table.get("version") != 1 or not isinstance(table.get("rows"), list):
+            return table
+        added = {"dtype": table.get("dtype"), "notes": ["Measured by quantemu 0.1, not with the deployed calls."]}
+        return table | {"version": 2, "rows": [added | row if isinstance(row, dict) else row for row in table["rows"]]}

@@ -1,110 +1,158 @@
-"""Planning a study, running the jobs that are not done yet, and putting the report together."""
+"""Planning a study, and putting its report together."""
 
 import hashlib
 import os
-import tempfile
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, as_completed
-from contextlib import ExitStack, closing, contextmanager
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple
 
-from torch import nn
-from tqdm.auto import tqdm
+import numpy as np
+import torch
 
 import quantemu
 from quantemu import _kernels
-from quantemu.study import sources, work
-from quantemu.study.discovery import find_gelu_mlps, find_matrices
+from quantemu.io import StrPath, with_home
+from quantemu.study import work
+from quantemu.study.checkpoints import Checkpoint, open_checkpoint
 from quantemu.study.errors import StudyError
+from quantemu.study.execution import JobQueue, dask_executor
 from quantemu.study.files import check_destination, save_report
-from quantemu.study.records import JobResult, Report, Row
-from quantemu.study.schemes import SCHEMES, Scheme, as_names, find_scheme
-from quantemu.study.settings import Names, Settings, choose_settings, chosen_socs, runs_on, socs_for
-from quantemu.study.store import Store
-from quantemu.study.summary import summarize
-from quantemu.study.swap import choose_layers, no_mlp_error
+from quantemu.study.models import StoredModel, locate
+from quantemu.study.records import Report
+from quantemu.study.schemes import SCHEMES, read_recipe
+from quantemu.study.sensitivity import measure_sensitivity
+from quantemu.study.settings import Names, Settings, as_names, chosen_dtype, chosen_options, chosen_socs, socs_for
+from quantemu.study.streaming import StreamedModel
+from quantemu.study.summary import check_coverage, summarize
+from quantemu.study.swap import check_fusion, plan_recipe
+from quantemu.study.texts import Windows, cut_windows, load_text
 from quantemu.study.work import Job
 
-_TOKENS_PER_JOB = 1024
+_TOKENS_PER_JOB = 2048  # each job reads and rounds every weight, so fewer would waste time
+
+
+class _PlannedRow(NamedTuple):
+    name: str
+    recipe: str
+    settings: Settings
+    checkpoint: Checkpoint | None = None
 
 
 def run_study(
-    model: str | os.PathLike[str],
-    text: str | os.PathLike[str],
+    model: StrPath,
+    text: StrPath,
     schemes: Names = None,
     *,
+    checkpoint: StrPath | Sequence[StrPath] | None = None,
     soc: Names = None,
     options: Mapping[str, str | int] | None = None,
-    dtype: str = "bfloat16",
+    dtype: str | torch.dtype | None = None,
     include: Names = None,
     skip: Names = None,
     head: bool = False,
+    sqnr: bool = False,
+    sensitivity: bool = False,
+    keep: float = 0.1,
+    encoding: str | None = None,
+    column: str | None = None,
     window: int | None = None,
     max_tokens: int | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: StrPath | Callable[[str], StrPath] | None = None,
     threads: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
     progress: bool = True,
 ) -> Report:
-    """Measure what `model`, a Hugging Face name or a folder, loses on the file `text` under each scheme.
+    """Measure what `model`, a Hugging Face name or a folder, loses on the file `text` when it is quantized.
 
-    There is a row for each scheme on each `soc` that runs it; with no schemes given, for all that fit. With `out`,
-    that folder gets each job as it finishes and the report's files at the end, and jobs already there are not run
-    again. Jobs run here unless an `executor`, or the address of a Dask `scheduler`, is given.
+    There is a row for each scheme and each `checkpoint` folder, on each `soc` that runs it; with neither given, for
+    every scheme that can be deployed. `out` is a folder, or a function that gives one for the model's SHA-256. It gets
+    each job as it finishes and the report's files at the end, and jobs already there are not run again. Jobs run here
+    unless an `executor`, or the address of a Dask `scheduler`, is given.
     """
     _check_count("window", window, 2)
     _check_count("max_tokens", max_tokens, 2)
     _check_count("threads", threads, 1, _kernels.MAX_THREADS)
+    if not isinstance(keep, int | float) or not 0 <= keep <= 1:
+        raise StudyError(f"keep must be a share from 0 to 1, got {keep!r}")
     if executor is not None and scheduler is not None:
         raise StudyError("give an executor or a scheduler, not both")
     named, socs = as_names(schemes), chosen_socs(soc)
-    plan = [
-        choose_settings(scheme, chip, options, dtype, include, skip, head)
-        for scheme in _choose_schemes(named, socs)
-        for chip in socs_for(scheme, socs)
-    ]
-    if out is not None:
-        check_destination(Path(out), Path(text))
-    content = sources.load_text(Path(text))
-    source = sources.locate(model)
+    folders = [checkpoint] if isinstance(checkpoint, str | os.PathLike) else list(checkpoint or ())
+    common = Settings("", "", chosen_options(options), chosen_dtype(dtype), as_names(include), as_names(skip), head)
+    if folders and not named and (common.include or common.skip or head or sqnr or sensitivity):
+        raise StudyError(
+            "include, skip, head, sqnr and sensitivity apply to schemes, not checkpoints; name a scheme too"
+        )
+    planned = list(_scheme_rows(named, socs, common)) if named or not folders else []
+    text_path = with_home(text)
+    content = load_text(text_path, encoding, column)
 
     with ExitStack() as stack:
         if scheduler is not None:
-            executor = stack.enter_context(_dask_executor(scheduler))
+            executor = stack.enter_context(dask_executor(scheduler))
         stack.callback(work.set_threads, *work.get_threads())
-        stack.callback(work.MODELS.clear)
-        loaded = sources.load_model(source)
-        window = sources.choose_window(loaded, window)
-        windows = sources.cut_windows(source, content, window, max_tokens)
-        sources.check_model(loaded, source, windows)
-        plan = _fit_to_model(plan, loaded, strict=bool(named))
-        digest = sources.model_digest(loaded)
-        work.MODELS.keep(digest, loaded)
+        stack.callback(work.MEMORY.clear)
+        original = StoredModel(locate(model))
+        if original.is_quantized:
+            raise StudyError(
+                f"{model} is already quantized; give its float original, and it as checkpoint (--checkpoint)"
+            )
+        original.check_complete()
+        windows = cut_windows(original, content, window, max_tokens)
+        common, skeleton = replace(common, rows_per_call=windows.length), original.skeleton()
+        half = common.dtype or original.dtype
+        planned = [
+            row._replace(settings=replace(row.settings, dtype=half, rows_per_call=windows.length))
+            for row in _fit_to_model(planned, skeleton, by_default=not named)
+        ]
+        planned += [row for folder in folders for row in _checkpoint_rows(folder, skeleton, socs, common)]
+        identity = work.MEMORY.keep(original)
+        folder = None if out is None else with_home(out(identity.sha256) if callable(out) else out)
+        if folder is not None:
+            check_destination(folder, identity.sha256, sensitivity, text_path)
+        _check_predictions(original, windows)
 
         threads = threads or quantemu.get_num_threads()
-        step = max(_TOKENS_PER_JOB // window, 1)
-        pieces = [tuple(windows[at : at + step]) for at in range(0, len(windows), step)]
-        jobs = [[Job(source, digest, row, piece, threads, work.packages()) for piece in pieces] for row in plan]
-        store = Store(Path(stack.enter_context(tempfile.TemporaryDirectory()) if out is None else out) / "jobs")
-        _run([job for row in jobs for job in row], store, executor, progress)
+        measures, batches = "sqnr" if sqnr else "losses", list(_batches(windows))
+        jobs = [
+            [
+                Job(identity, stored, row.settings, batch, windows.begin, measures, threads, work.packages())
+                for batch in batches
+            ]
+            for row in planned
+            for stored in [row.checkpoint and work.MEMORY.keep(row.checkpoint)]
+        ]
+        queue, rows = JobQueue(folder and folder / "jobs", executor, progress), []
+        for plan, its_jobs, results in zip(planned, jobs, queue.run(jobs, "Study"), strict=True):
+            row = summarize(plan.name, plan.recipe, plan.settings, plan.checkpoint and plan.checkpoint.sha256, results)
+            check_coverage(row.layers)
+            if sensitivity and plan.checkpoint is None:
+                float_head = None if head else _head_name(skeleton)
+                found = measure_sensitivity(row, its_jobs, queue, keep, original.stored_name, float_head)
+                row = row.model_copy(update={"sensitivity": found})
+            rows.append(row)
         report = Report(
-            model=str(model),
-            model_sha256=digest,
-            text=Path(text).name,
+            model=_printable(model),
+            model_sha256=identity.sha256,
+            text=_printable(text_path.name),
             text_sha256=hashlib.sha256(content.encode()).hexdigest(),
-            tokens=sum(map(len, windows)),
-            window=window,
-            dtype=plan[0].dtype or dtype,
-            include=list(plan[0].include),
-            skip=list(plan[0].skip),
+            tokens=sum(map(len, windows.tokens)),
+            window=windows.length,
+            begin_tokens=windows.begin,
+            dtype=rows[0].dtype,
+            include=list(common.include),
+            skip=list(common.skip),
             head=head,
             threads=threads,
             packages=work.packages(),
-            rows=[_row(row, store) for row in jobs],
+            rows=rows,
         )
-    if out is not None:
-        save_report(report, out)
+    if folder is not None:
+        save_report(report, folder)
     return report
 
 
@@ -114,75 +162,74 @@ def _check_count(name: str, value: int | None, least: int, most: int | None = No
         raise StudyError(f"{name} must be an integer {bounds}, got {value!r}")
 
 
-def _choose_schemes(names: Sequence[str], socs: Sequence[str]) -> list[Scheme]:
-    if names:
-        return [find_scheme(name) for name in as_names(name.lower() for name in names)]
-    return [scheme for scheme in SCHEMES.values() if not socs or any(runs_on(scheme, soc) for soc in socs)]
+def _printable(path: StrPath) -> str:
+    """Return a file's name as text, with any bytes that are not UTF-8 spelt out."""
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
-def _fit_to_model(plan: list[Settings], model: nn.Module, strict: bool) -> list[Settings]:
-    """Check the patterns before any work. Without a GELU MLP, fused schemes are dropped, or refused if `strict`."""
-    layers = choose_layers(find_matrices(model, plan[0].head), plan[0])
-    fused = [settings for settings in plan if settings.scheme.fuse_gelu]
-    if not fused or any(find_gelu_mlps(model, set(layers))):
-        return plan
-    if strict:
-        raise no_mlp_error(fused[0])
-    return [settings for settings in plan if settings not in fused]
+def _scheme_rows(names: Sequence[str], socs: Sequence[str], common: Settings) -> Iterator[_PlannedRow]:
+    chips = {replace(common, soc=soc).chip for soc in socs}
+    usual = [
+        name for name, scheme in SCHEMES.items() if scheme.method.name and (not chips or chips & set(scheme.chips))
+    ]
+    for recipe in dict.fromkeys(map(read_recipe, names or usual)):
+        for soc in socs_for(recipe.name, recipe.chips, socs):
+            yield _PlannedRow(recipe.name, recipe.description, replace(common, scheme=recipe.name, soc=soc))
 
 
-@contextmanager
-def _dask_executor(address: str) -> Iterator[Executor]:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise StudyError("a scheduler needs Dask: in quantemu's clone, run pip install '.[dask]'") from None
-    try:
-        client = Client(address, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise StudyError(f"cannot reach the scheduler {address}: {error}") from error
-    with client:
-        yield client.get_executor(pure=False)
+def _fit_to_model(planned: list[_PlannedRow], model: Any, by_default: bool) -> Iterator[_PlannedRow]:
+    """Check the patterns before any work. Of the default schemes, drop those whose experts cannot be deployed."""
+    for row in planned:
+        plan = plan_recipe(model, row.settings)
+        check_fusion(model, plan)
+        check_coverage(plan.layers)
+        experts = [each.method for each in plan.assignments.values() if each.matrix.is_experts]
+        if not by_default or all(row.settings.chip in method.expert_chips for method in experts):
+            yield row
 
 
-def _run(jobs: list[Job], store: Store, executor: Executor | None, progress: bool) -> None:
-    unique = {job.key: job for job in jobs}
-    waiting = [job for key, job in unique.items() if store.load(key) is None]
-    done = len(unique) - len(waiting)
-    with (
-        tqdm(desc="Study", total=len(unique), initial=done, unit="job", smoothing=0.1, disable=not progress) as bar,
-        closing(_results(waiting, executor)) as results,
-    ):
-        for result in results:
-            store.save(result)
-            bar.set_postfix_str(unique[result.key].settings.scheme_name, refresh=False)
-            bar.update()
+def _checkpoint_rows(folder: StrPath, original: Any, socs: Sequence[str], common: Settings) -> Iterator[_PlannedRow]:
+    checkpoint = open_checkpoint(folder)
+    shapes, expected = (
+        {n: t.shape for n, t in model.state_dict().items()} for model in (checkpoint.skeleton(), original)
+    )
+    if unlike := sorted(name for name in shapes | expected if shapes.get(name) != expected.get(name)):
+        raise StudyError(f"{folder} was not made from this model: they differ in {unlike[0]}")
+    half = common.dtype or checkpoint.dtype
+    usable = socs_for(str(folder), checkpoint.chips, socs)
+    checkpoint.check_tensors(half)
+    for soc in usable:
+        settings = Settings("", soc, common.options, half, rows_per_call=common.rows_per_call)
+        yield _PlannedRow(
+            _printable(os.path.normpath(folder)), "A checkpoint, with its own codes and scales.", settings, checkpoint
+        )
 
 
-def _results(jobs: list[Job], executor: Executor | None) -> Generator[JobResult, None, None]:
-    """Yield results as they come. If one fails, or the caller stops, jobs that have not started are cancelled."""
-    if executor is None:
-        yield from map(work.run_job, jobs)
-        return
-    pending = set()
-    try:
-        for job in jobs:
-            pending.add(executor.submit(work.run_job, job))
-        for future in as_completed(pending):
-            pending.remove(future)
-            yield future.result()
-    finally:
-        for future in pending:
-            future.cancel()
+def _head_name(model: Any) -> str | None:
+    head = model.get_output_embeddings()
+    return next((name for name, module in model.named_modules() if module is head), None)
 
 
-def _row(jobs: list[Job], store: Store) -> Row:
-    def results() -> Iterator[JobResult]:
-        for job in jobs:
-            result = store.load(job.key)
-            if result is None:
-                raise StudyError(f"a result vanished from {store.folder} while the study ran; run it again")
-            yield result
+def _check_predictions(stored: StoredModel, windows: Windows) -> None:
+    """Refuse a model whose perplexity on these tokens would mean nothing."""
+    model = stored.skeleton()
+    vocabulary = len(model.get_input_embeddings().weight)
+    if (highest := max(tokens.max() for tokens in windows.tokens)) >= vocabulary:
+        raise StudyError(f"the tokenizer of {stored.source} gives token {highest}, but the model has only {vocabulary}")
+    first, second = windows.tokens[0][:2].tolist()
+    streamed = StreamedModel(stored, model)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        decoded = streamed.decode(torch.tensor([[first, second], [first, (second + 1) % vocabulary]]))
+        one, other = streamed.logits(decoded, decoded.last_hidden_state[:, 0])
+    if not one.isfinite().any():
+        raise StudyError(f"{stored.source} gives NaN in float32")
+    if not torch.allclose(one, other, rtol=1e-4, atol=1e-4):
+        raise StudyError(f"{stored.source} is not a causal language model: its predictions look at later tokens")
 
-    settings = jobs[0].settings
-    return summarize(settings.scheme_name, settings.soc, settings.options._asdict(), settings.scheme.recipe, results())
+
+def _batches(windows: Windows) -> Iterator[Any]:
+    """Yield each job's windows as a matrix. A shorter last window has a job of its own."""
+    step = max(_TOKENS_PER_JOB // windows.length, 1)
+    for _, group in groupby(windows.tokens, len):
+        equal = list(group)
+        yield from (np.stack(equal[at : at + step]) for at in range(0, len(equal), step))

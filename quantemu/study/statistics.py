@@ -9,6 +9,8 @@ from scipy.special import stdtrit
 from quantemu.study.records import Estimate
 
 CONFIDENCE = 0.95
+_FEWEST_WINDOWS = 2.5  # a short one counts as part of one. The spread of two says next to nothing
+_TIE = 1e-9  # a smaller error, relative to the mean, is rounding
 
 
 def mean_per_token(
@@ -19,16 +21,20 @@ def mean_per_token(
 ) -> Estimate:
     """Return the mean over all tokens, from each window's sum and token count.
 
-    The interval is Student's, with the cluster-robust standard error of a ratio. One window gives none.
+    The interval is Student's, with the cluster-robust standard error of a ratio. Two windows give none, and nor do
+    windows that all tie.
     """
     totals, counts = np.array(sums, np.float64), np.array(tokens, np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
         mean = float(totals.sum() / counts.sum())
-        if len(counts) < 2 or not math.isfinite(mean):
+        windows = counts.sum() ** 2 / (counts**2).sum()
+        if windows < _FEWEST_WINDOWS or not math.isfinite(mean):
             return Estimate(value=mean)
         residuals = totals - mean * counts
         error = math.sqrt((residuals**2).sum() * len(counts) / (len(counts) - 1)) / counts.sum()
-    margin = float(stdtrit(len(counts) - 1, (1 + CONFIDENCE) / 2) * max(error, least_error))
+    if max(error, least_error) <= _TIE * abs(mean):
+        return Estimate(value=mean)
+    margin = float(stdtrit(windows - 1, (1 + CONFIDENCE) / 2) * max(error, least_error))
     return Estimate(value=mean, low=max(mean - margin, bounds[0]), high=min(mean + margin, bounds[1]))
 
 

@@ -1,103 +1,105 @@
 """One independent piece of a study, and how a worker carries it out."""
 
-import copy
 import hashlib
 import json
 import threading
 import time
-from dataclasses import asdict, dataclass
+from contextlib import nullcontext
+from dataclasses import astuple, dataclass
 from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import nn
+from numpy.typing import NDArray
+from torch import Tensor
 
 import quantemu
+from quantemu.study.checkpoints import Checkpoint
 from quantemu.study.errors import StudyError
+from quantemu.study.models import StoredModel
 from quantemu.study.records import JobResult, WindowScore
 from quantemu.study.settings import Settings
-from quantemu.study.sources import Window, load_model, logits_of, model_digest
-from quantemu.study.swap import Swap
+from quantemu.study.streaming import StreamedModel
+from quantemu.study.swap import Swap, plan_recipe
 
+_LOGIT_ROWS = 512  # for which the output head is read once
 _ROWS_AT_A_TIME = 16  # of float64 log-probabilities over the whole vocabulary
-_KEPT_LOGIT_BYTES = 1 << 30
 
 
-@dataclass(frozen=True)
-class Job:
-    """A few windows under one scheme. It takes nothing from the process that runs it."""
-
+class ModelId(NamedTuple):
     source: str
-    model_sha256: str
+    sha256: str
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """A few windows under one scheme or checkpoint. It takes nothing from the process that runs it."""
+
+    model: ModelId
+    checkpoint: ModelId | None
     settings: Settings
-    windows: tuple[Window, ...]  # as tokens, which stand for both the text and the tokenizer
+    windows: NDArray[np.int32]  # as tokens, which stand for both the text and the tokenizer
+    begin: int  # how many of each are not the text's
+    measures: str | None  # of each layer: "losses", or those and "sqnr"
     threads: int  # PyTorch's float sums may depend on it
     packages: dict[str, str]
 
     @cached_property
+    def float_key(self) -> str:
+        """Covers all that the float model's output depends on."""
+        return _digest(self.model.sha256, self.windows.tolist(), self.threads, self.packages)
+
+    @cached_property
     def key(self) -> str:
-        content = asdict(self) | {"source": None}
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+        checkpoint = self.checkpoint and self.checkpoint.sha256
+        return _digest(self.float_key, checkpoint, astuple(self.settings), self.begin, self.measures)
+
+
+def _digest(*content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def code_digest(root: Path) -> str:
+    """Hash the package's Python and its kernels, both as written and as compiled."""
+    paths = {*root.rglob("*.py"), *(path for path in (root / "_kernels").rglob("*.*") if path.suffix != ".pyc")}
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()[:10]
 
 
 @cache
 def packages() -> dict[str, str]:
     """Return the versions that a result depends on. Ours has a hash too, as a checkout changes under one number."""
-    root = Path(quantemu.__file__).parent
-    digest = hashlib.sha256(b"".join(path.read_text("utf-8").encode() for path in sorted(root.rglob("*.py"))))
     others = {name: metadata.version(name) for name in ("numpy", "ml_dtypes", "torch", "transformers")}
-    return {"quantemu": f"{quantemu.__version__}+{digest.hexdigest()[:10]}", **others}
+    return {"quantemu": f"{quantemu.__version__}+{code_digest(Path(quantemu.__file__).parent)}", **others}
 
 
-class Models:
-    """The model that this process last worked on, so that it is loaded, quantized and run in float only once."""
-
-    _SWAPS_KEPT = 2  # threads may be finishing one scheme and starting the next
+class _Memory:
+    """What this process keeps between jobs: the files that it has hashed, and the float model's latest output."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._float: dict[str, nn.Module] = {}
-        self._swapped: dict[Settings, tuple[nn.Module, Swap]] = {}
-        self._logits: dict[tuple[str, int, Window], torch.Tensor] = {}
+        self._lock = threading.Lock()
+        self._opened: dict[ModelId, StoredModel] = {}
+        self.decoded: dict[str, Any] = {}
 
-    def keep(self, digest: str, model: nn.Module) -> None:
+    def keep(self, stored: StoredModel) -> ModelId:
+        identity = ModelId(stored.source, stored.sha256)
+        self._opened[identity] = stored
+        return identity
+
+    def open(self, identity: ModelId, kind: type[StoredModel]) -> Any:
         with self._lock:
-            self._float, self._swapped, self._logits = {digest: model}, {}, {}
+            stored = self._opened.get(identity)
+            if (stored is None or stored.has_changed()) and self.keep(stored := kind(identity.source)) != identity:
+                raise StudyError(f"{identity.source} on this worker is not the model that the study began with")
+            return stored
 
     def clear(self) -> None:
-        with self._lock:
-            self._float, self._swapped, self._logits = {}, {}, {}
-
-    def get(self, job: Job) -> tuple[nn.Module, nn.Module, Swap]:
-        """Return the float model, and a swapped one that shares its parameters."""
-        with self._lock:
-            if job.model_sha256 not in self._float:
-                self.clear()
-                loaded = load_model(job.source)
-                if model_digest(loaded) != job.model_sha256:
-                    raise StudyError(f"{job.source} on this worker is not the model that the study began with")
-                self.keep(job.model_sha256, loaded)
-            model = self._float[job.model_sha256]
-            if job.settings not in self._swapped:
-                if len(self._swapped) == self._SWAPS_KEPT:
-                    del self._swapped[next(iter(self._swapped))]
-                twin = copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
-                self._swapped[job.settings] = twin, Swap(twin, job.settings)
-            return model, *self._swapped[job.settings]
-
-    def float_logits(self, job: Job, model: nn.Module, window: Window) -> torch.Tensor:
-        """Every scheme is compared with these, so the first windows' are kept, as many as fit."""
-        key = job.model_sha256, job.threads, window
-        if (logits := self._logits.get(key)) is None:
-            logits = logits_of(model, window)
-            with self._lock:
-                if logits.nbytes + sum(kept.nbytes for kept in self._logits.values()) <= _KEPT_LOGIT_BYTES:
-                    self._logits[key] = logits
-        return logits
+        self._opened, self.decoded = {}, {}
 
 
-MODELS = Models()
+MEMORY = _Memory()
 
 
 def get_threads() -> tuple[int, int]:
@@ -115,26 +117,51 @@ def run_job(job: Job) -> JobResult:
         raise StudyError(f"this worker has {packages()}, but the study began with {job.packages}")
     started = time.perf_counter()
     set_threads(job.threads, job.threads)
-    model, swapped, swap = MODELS.get(job)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), swap.measure() as meter:
-        scores = [
-            score(MODELS.float_logits(job, model, window), logits_of(swapped, window), window) for window in job.windows
+    original = stored = MEMORY.open(job.model, StoredModel)
+    if job.checkpoint is None:
+        model = stored.skeleton()
+        plan = plan_recipe(model, job.settings)
+    else:
+        stored = MEMORY.open(job.checkpoint, Checkpoint)
+        model, plan = stored.planned(job.settings.dtype)
+    tokens = torch.from_numpy(job.windows.astype(np.int64))
+    with (
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        Swap(model, plan, job.settings, lazy=True) as swap,
+        swap.measure(job.measures == "sqnr") if job.measures else nullcontext() as meter,
+    ):
+        exact, emulated = StreamedModel(original, original.skeleton()), StreamedModel(stored, model, swap.release)
+        if (expected := MEMORY.decoded.get(job.float_key)) is None:
+            expected = exact.decode(tokens)
+            MEMORY.decoded = {job.float_key: expected}
+        decoded, first = emulated.decode(tokens), max(job.begin, 1)
+        hidden = (output.last_hidden_state[:, first - 1 : -1].flatten(0, 1) for output in (expected, decoded))
+        pieces = (tensor.split(_LOGIT_ROWS) for tensor in (*hidden, tokens[:, first:].flatten()))
+        figures = [
+            score(exact.logits(expected, float_rows), emulated.logits(decoded, rows), targets)
+            for float_rows, rows, targets in zip(*pieces, strict=True)
         ]
-    seconds = time.perf_counter() - started
-    return JobResult(key=job.key, windows=scores, layers=swap.layers, tallies=meter.tallies(), seconds=seconds)
+    count = tokens.shape[1] - first
+    windows = [
+        WindowScore(tokens=count, float_loss=float_loss, loss=loss, kl=kl, agreed=round(agreed))
+        for float_loss, loss, kl, agreed in torch.cat(figures).view(len(tokens), count, -1).sum(1).tolist()
+    ]
+    layers, tallies = (swap.layers, meter.tallies()) if meter else ([], {})
+    return JobResult(
+        key=job.key, windows=windows, layers=layers, tallies=tallies, seconds=time.perf_counter() - started
+    )
 
 
-def score(float_logits: torch.Tensor, logits: torch.Tensor, window: Window) -> WindowScore:
-    """Compare two models' predictions of each token of a window from those before it."""
-    float_loss = loss = kl = 0.0
-    agreed = 0
-    pieces = (tensor.split(_ROWS_AT_A_TIME) for tensor in (float_logits[:-1], logits[:-1], torch.tensor(window[1:])))
-    for float_rows, rows, targets in zip(*pieces, strict=True):
+def score(float_logits: Tensor, logits: Tensor, targets: Tensor) -> Tensor:
+    """Compare two models' predictions. Return each token's two losses, its KL, and whether both choose alike."""
+    figures = []
+    pieces = (tensor.split(_ROWS_AT_A_TIME) for tensor in (float_logits, logits, targets[:, None]))
+    for float_rows, rows, wanted in zip(*pieces, strict=True):
         log_p, log_q = float_rows.log_softmax(1, torch.float64), rows.log_softmax(1, torch.float64)
-        float_loss -= float(log_p.gather(1, targets[:, None]).sum())
-        loss -= float(log_q.gather(1, targets[:, None]).sum())
-        p = log_p.exp()
-        kl += float((p * (log_p - log_q)).masked_fill_(p == 0, 0).sum())
-        best = rows.max(1)
-        agreed += int(((best.indices == float_rows.argmax(1)) & best.values.isfinite()).sum())
-    return WindowScore(tokens=len(window) - 1, float_loss=float_loss, loss=loss, kl=kl, agreed=agreed)
+        float_loss, loss = -log_p.gather(1, wanted)[:, 0], -log_q.gather(1, wanted)[:, 0]
+        p, best = log_p.exp(), rows.max(1)
+        kl = log_p.sub_(log_q).mul_(p).masked_fill_(p == 0, 0).sum(1)
+        agreed = (best.indices == float_rows.argmax(1)) & best.values.isfinite()
+        figures.append(torch.stack([float_loss, loss, kl, agreed.double()], 1))
+    return torch.cat(figures)

@@ -36,4 +36,6 @@ def text_file(tmp_path_factory):
 def report(gpt2_folder, text_file):
     from quantemu.study import run_study
 
-    return run_study(gpt2_folder, text_file, ["w8a8", "mxfp4"], soc="Ascend950", window=32, threads=1, progress=False)
+    return run_study(
+        gpt2_folder, text_file, ["w8a8", "mxfp4"], soc="Ascend950", window=32, sqnr=True, threads=1, progress=False
+    )

@@ -1,7 +1,10 @@
 import json
+import os
 import sys
+from pathlib import Path
 
 import pytest
+from support.study import TEXT, save_model, tiny_gpt2
 from typer.testing import CliRunner
 
 from quantemu.cli import app
@@ -24,9 +27,9 @@ def command(gpt2_folder, text_file, tmp_path, monkeypatch):
 
 
 def test_it_prints_the_table_alone_and_writes_the_report(command, report, gpt2_folder, tmp_path):
-    result = command("--scheme w8a8,MXFP4 --soc 950 --window 32")
+    result = command("--scheme w8a8,MXFP4 --soc 950 --window 32 --sqnr")
     assert (result.exit_code, result.stdout) == (0, markdown(report))
-    assert "2/2" in result.stderr
+    assert "4/4" in result.stderr
     folder = tmp_path / f"study-{gpt2_folder.name}"
     assert {path.name for path in folder.iterdir()} == {"jobs", "study.json", "study.csv", "layers.csv", "study.html"}
 
@@ -42,6 +45,20 @@ def test_every_option_reaches_the_study(command, tmp_path):
     assert (saved.dtype, saved.tokens, saved.window, saved.threads) == ("float16", 20, 8, 1)
     assert [(row.soc, row.options["mx_output_group"]) for row in saved.rows] == [("Ascend910B", 64), ("Ascend950", 64)]
     assert [layer.name for layer in saved.rows[0].layers if layer.emulated] == ["transformer.h.0.mlp.c_fc", "lm_head"]
+
+
+@pytest.mark.slow
+def test_models_of_one_name_keep_their_own_reports_whatever_the_text_is_called(command, tmp_path):
+    text = tmp_path / os.fsdecode("\u4e66.jsonl".encode("gbk"))
+    text.write_text(json.dumps({"body": TEXT}, ensure_ascii=False), "cp1252")
+    for seed, run in [(0, "a"), (1, "b"), (1, "b")]:
+        model = save_model(tiny_gpt2(seed), tmp_path / run / "step-500")
+        assert command("--scheme fp8 --encoding cp1252 --column body --max-tokens 8", model, text).exit_code == 0
+    reports = [load_report(folder) for folder in sorted(tmp_path.glob("study-step-500*"))]
+    assert [(Path(report.model).parent.name, report.text) for report in reports] == [
+        (run, r"\xca\xe9.jsonl") for run in "ab"
+    ]
+    assert "holds a report on another model" in command("--scheme fp8 --out study-step-500", model).stderr
 
 
 def test_the_help_lists_every_scheme(command):

@@ -11,7 +11,7 @@ import pytest
 
 from quantemu.study import Estimate, StudyError, load_report, markdown, save_report
 from quantemu.study.page import html_page
-from quantemu.study.tables import change, figure, layers_csv, share, summary_csv
+from quantemu.study.tables import change, figure, layers_csv, percent, share, summary_csv, with_interval
 
 
 class Page(HTMLParser):
@@ -30,7 +30,9 @@ class Page(HTMLParser):
 
 def renamed(report, name):
     rows = [
-        row.model_copy(update={"layers": [layer.model_copy(update={"name": name}) for layer in row.layers]})
+        row.model_copy(
+            update={"scheme": name, "layers": [layer.model_copy(update={"name": name}) for layer in row.layers]}
+        )
         for row in report.rows
     ]
     return report.model_copy(update={"model": name, "text": name, "skip": [name], "rows": rows})
@@ -49,15 +51,26 @@ def test_the_files_hold_the_report(report, tmp_path):
     assert [float(row["sqnr_db"]) for row in layers] == [layer.sqnr_db for row in report.rows for layer in row.layers]
 
 
-def test_a_version_1_file_opens():
+def contains(whole, part):
+    if isinstance(part, dict):
+        return all(contains(whole[key], value) for key, value in part.items())
+    return len(whole) == len(part) and all(map(contains, whole, part)) if isinstance(part, list) else whole == part
+
+
+def test_a_version_1_file_opens_whole(tmp_path):
     report = load_report(Path(__file__).with_name("version_1.json"))
     assert [row.label for row in report.rows] == ["w8a8 on Ascend910B"]
-    assert "w8a8" in Page(report).text
+    stored = json.loads(Path(__file__).with_name("version_1.json").read_text())
+    assert contains(report.model_dump(), stored | {"version": 2})
+    assert "not with the deployed calls" in Page(report).text
+    assert "96.8% to 96.8%" not in markdown(report)
+    save_report(report, tmp_path)
+    assert load_report(tmp_path) == report
 
 
 def test_a_later_version_is_refused(report, tmp_path):
-    (tmp_path / "study.json").write_text(json.dumps(report.model_dump() | {"version": 2}))
-    with pytest.raises(StudyError, match=r"not a study that this release can read \(version"):
+    (tmp_path / "study.json").write_text(json.dumps(report.model_dump() | {"version": 3}))
+    with pytest.raises(StudyError, match="it has version 3, but this release reads up to 2"):
         load_report(tmp_path)
 
 
@@ -65,6 +78,8 @@ def test_only_an_earlier_report_is_replaced(report, tmp_path):
     save_report(report, tmp_path / "ours")
     save_report(renamed(report, "second"), tmp_path / "ours")
     assert load_report(tmp_path / "ours").model == "second"
+    with pytest.raises(StudyError, match="holds a report on another model"):
+        save_report(report.model_copy(update={"model_sha256": "0"}), tmp_path / "ours")
     (tmp_path / "layers.csv").write_text("mine")
     with pytest.raises(StudyError, match=r"layers\.csv exists and is not part of a study"):
         save_report(report, tmp_path)
@@ -103,7 +118,13 @@ def test_markdown(report):
     table, method, recipes = markdown(report).split("\n\n")
     lines = table.splitlines()
     assert len({(line.count("|"), len(line)) for line in lines}) == 1
-    assert lines[3].replace("|", "").split()[:4] == ["w8a8", "Ascend950", "100%", f"{report.rows[0].perplexity:.2f}"]
+    assert lines[3].replace("|", "").split()[:5] == [
+        "w8a8",
+        "W8A8_DYNAMIC",
+        "Ascend950",
+        "100%",
+        f"{report.rows[0].perplexity:.2f}",
+    ]
     assert "5 windows of up to 32" in method
     assert "rough with so few" in method
     assert recipes.splitlines() == [f"- {row.scheme}: {row.recipe}" for row in report.rows]
@@ -113,3 +134,4 @@ def test_figures_are_not_rounded_into_something_else():
     assert [share(value) for value in (0, 1e-9, 0.5, 1 - 1e-9, 1)] == ["0%", "<0.01%", "50.00%", ">99.99%", "100%"]
     assert [figure(value) for value in (0, 0.00012345, 12345.6, math.inf)] == ["0", "0.000123", "12,346", "inf"]
     assert [change(value) for value in (-0.0123, 45.678)] == ["-1.23%", "+4,568%"]
+    assert with_interval(Estimate(value=1, low=0.9998, high=1), percent) == ("100.00%", "(99.98% to 100.00%)")

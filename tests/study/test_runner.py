@@ -5,14 +5,16 @@ import pickle
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-from support.study import ALPHABET, TEXT, VOCABULARY, save_model, save_tokenizer, tiny_gpt2, tiny_llama
+from support.study import ALPHABET, TEXT, VOCABULARY, save_model, save_tokenizer, tiny, tiny_gpt2, tiny_llama
 from transformers import AutoTokenizer, BertConfig, BertLMHeadModel
 
 import quantemu
-from quantemu.study import SCHEMES, StudyError, files, load_report, run_study, runner, sources, swap_layers, work
+from quantemu.study import SCHEMES, StudyError, files, load_report, run_study, runner, swap_layers, work
+from quantemu.study.streaming import StreamedModel
 
 
 def numbers(report):
@@ -51,13 +53,15 @@ def test_figures_match_the_models_own_loss(report, gpt2_folder):
     assert 0 < 10 * report.rows[0].kl.value < report.rows[1].kl.value
 
 
-def test_by_default_every_scheme_that_fits_runs(study, tmp_path):
+def test_by_default_the_schemes_that_can_be_deployed_run_and_others_are_marked(study, tmp_path):
     rows = study(schemes=None, soc=["A2", "950"], max_tokens=8).rows
-    assert [(row.scheme, row.soc) for row in rows] == [(name, soc) for name in SCHEMES for soc in SCHEMES[name].chips]
-    assert all(row.emulated_share == 1 and row.recipe for row in rows)
+    usual = ["w8a8", "w4a4", "fp8", "mxfp8", "w4a8-mx", "mxfp4"]
+    assert [(row.scheme, row.soc) for row in rows] == [(name, soc) for name in usual for soc in SCHEMES[name].chips]
+    assert all(row.emulated_share == 1 and row.deployable and row.layers[0].sqnr_db is None for row in rows)
+    (row,) = study(schemes="w4a8", max_tokens=8).rows
+    assert (row.method, row.deployable) == ("", False)
+    assert row.notes == ["Not deployable: vllm-ascend has no such method.", "In 4 of 4 layers: padded with zeros."]
     llama = save_model(tiny_llama(), tmp_path)
-    ran = {row.scheme for row in study(model=llama, schemes=None, soc="950", max_tokens=4).rows}
-    assert set(SCHEMES) - ran == {"w4a8", "mxfp8-fused"}
     with pytest.raises(StudyError, match="GELU"):
         study(model=llama, schemes="mxfp8-fused", soc=None)
 
@@ -79,26 +83,44 @@ def test_an_interrupted_study_resumes(study, tmp_path, monkeypatch):
     assert len(done) == 2 + 1 + 3
 
 
-def test_keeping_the_float_logits_saves_work_and_changes_no_number(study, monkeypatch):
-    passes = []
-    monkeypatch.setattr(work, "logits_of", lambda *arguments: passes.append(1) or sources.logits_of(*arguments))
-    expected = study(schemes=["w8a8", "w4a4"])
-    assert len(passes) == 3 * 5
-    monkeypatch.setattr(work, "_KEPT_LOGIT_BYTES", 0)
-    assert numbers(study(schemes=["w8a8", "w4a4"])) == numbers(expected)
-    assert len(passes) == 3 * 5 + 4 * 5
+def test_schemes_share_the_float_models_passes(study, monkeypatch):
+    passes, decode = [], StreamedModel.decode
+    monkeypatch.setattr(StreamedModel, "decode", lambda *arguments: passes.append(1) or decode(*arguments))
+    study(schemes=["w8a8", "w4a4"])
+    assert len(passes) == 1 + 3 * 5
 
 
-def test_only_the_start_of_a_long_text_is_tokenized():
-    seen = []
+def test_each_window_is_a_call_of_its_own(study, monkeypatch):
+    """Ascend910B multiplies its scales in another order above 256 rows."""
+    rows, multiply = [], quantemu.quant_matmul
+    monkeypatch.setattr(
+        quantemu, "quant_matmul", lambda x, *rest, **named: rows.append(len(x)) or multiply(x, *rest, **named)
+    )
+    monkeypatch.setattr(runner, "_TOKENS_PER_JOB", 2048)
+    study(max_tokens=96)
+    assert rows == [32] * 4 * 3
 
-    def words(text, **_):
-        seen.append(len(text))
-        return {"input_ids": text.split()}
 
-    text = " ".join(f"{number:020}" for number in range(20_000))
-    assert sources._first_tokens(words, text, 100) == text.split()[:100]
-    assert sum(seen) < len(text) / 5
+@pytest.mark.parametrize(
+    ("stored", "given", "used"), [(torch.float16, None, "float16"), (torch.float16, "bfloat16", "bfloat16")]
+)
+def test_layers_follow_the_models_dtype(study, tmp_path, stored, given, used):
+    assert study(model=save_model(tiny_gpt2().to(stored), tmp_path), dtype=given, max_tokens=4).dtype == used
+
+
+def test_a_model_of_which_much_cannot_be_emulated_stops_the_study(study, tmp_path):
+    folder = save_model(tiny("gpt_oss", num_local_experts=4, num_experts_per_tok=2), tmp_path)
+    with pytest.raises(StudyError, match=r"7\d% of .* cannot be emulated: mlp\.experts\.gate_up_proj"):
+        study(model=folder)
+    assert study(model=folder, skip="experts", max_tokens=4).rows[0].emulated_share < 0.3
+
+
+@pytest.mark.parametrize("name", ["jobs.py", "_kernels/gemm.so", "_kernels/micro/dot.h"])
+def test_a_change_of_kernels_or_source_changes_the_jobs_keys(tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    digests = {(tmp_path / name).write_bytes(content) and work.code_digest(tmp_path) for content in (b"a", b"b")}
+    assert len(digests) == 2
+    assert work.packages()["quantemu"].endswith(work.code_digest(Path(quantemu.__file__).parent))
 
 
 def test_a_damaged_result_is_computed_again(study, tmp_path, jobs_run):
@@ -110,12 +132,15 @@ def test_a_damaged_result_is_computed_again(study, tmp_path, jobs_run):
     assert len(jobs_run) == 5 + 2
 
 
+@pytest.mark.slow
 def test_nothing_stale_is_served(study, gpt2_folder, tmp_path, jobs_run, monkeypatch):
     folder, text = shutil.copytree(gpt2_folder, tmp_path / "model"), tmp_path / "text.txt"
     text.write_text("the fox")
 
     def computes(**changes):
         jobs_run.clear()
+        for file in (tmp_path / "out").glob("*.*"):  # the jobs stay
+            file.unlink()
         study(**{"model": folder, "text": text, "out": tmp_path / "out", "threads": 1} | changes)
         return bool(jobs_run)
 
@@ -130,6 +155,7 @@ def test_nothing_stale_is_served(study, gpt2_folder, tmp_path, jobs_run, monkeyp
         {"include": "mlp"},
         {"skip": "mlp"},
         {"head": True},
+        {"sqnr": True},
         {"window": 4},
         {"max_tokens": 5},
         {"threads": 2},
@@ -186,7 +212,7 @@ def test_a_job_carries_all_it_needs_and_refuses_a_worker_that_differs(study, job
         assert work.run_job(job).windows == row.windows
     assert study(schemes="mxfp8-fused", soc=None, max_tokens=32).rows[0].windows != row.windows
     with pytest.raises(StudyError, match="not the model that the study began with"):
-        work.run_job(replace(job, model_sha256="0"))
+        work.run_job(replace(job, model=job.model._replace(sha256="0")))
     with pytest.raises(StudyError, match="this worker has"):
         work.run_job(replace(job, packages={}))
 
@@ -205,17 +231,7 @@ def test_a_failure_cancels_the_jobs_that_wait(study, monkeypatch):
     assert [future.cancelled() for future in futures] == [False, True, True, True, True]
 
 
-@pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-8", "\r"), ("utf-16", "\r\n")]
-)
-def test_text_files_as_people_save_them(study, report, tmp_path, encoding, newline):
-    path = tmp_path / "saved.txt"
-    path.write_text(TEXT, encoding, newline=newline)
-    saved = study(text=path, soc="950")
-    assert (saved.text_sha256, saved.rows[0].windows) == (report.text_sha256, report.rows[0].windows)
-
-
-def test_every_window_starts_with_the_begin_token_if_the_tokenizer_adds_one(study, tmp_path, jobs_run):
+def test_every_token_after_a_begin_token_is_predicted(study, tmp_path, jobs_run):
     row = study(model=save_model(tiny_llama(), tmp_path, begin=True)).rows[0]
     assert [job.windows[0][0] for job in jobs_run] == [1] * 5
     assert sum(window.tokens for window in row.windows) == len(TEXT)
@@ -226,6 +242,7 @@ def test_every_window_starts_with_the_begin_token_if_the_tokenizer_adds_one(stud
     [
         ({"window": 1}, "window must be an integer of at least 2, got 1"),
         ({"window": 2000}, "at most the model's 1024 positions, got 2000"),
+        ({"keep": 10}, "keep must be a share from 0 to 1, got 10"),
         ({"threads": 0}, "threads must be"),
         ({"soc": None}, "choose with soc"),
         ({"skip": "nothing"}, "matches no layer"),

@@ -1,19 +1,21 @@
-"""Each scheme's layer against its recipe, worked out here in float64 with other casts."""
+"""Each scheme's layer against its recipe, worked out here in float64 with other casts, whatever its shape."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from support.deployed import min_max
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+import quantemu
 from quantemu.formats import HIF8, code_values
 from quantemu.study import SCHEMES, swap_layers
 from quantemu.study.products import _octal_digits
 
 pytestmark = pytest.mark.filterwarnings("error::quantemu.QuantemuWarning")
 
-PAIRS = [(name, str(soc)) for name, scheme in SCHEMES.items() for soc in scheme.chips if not scheme.fuse_gelu]
+PAIRS = [(name, str(soc)) for name, scheme in SCHEMES.items() for soc in scheme.chips if not scheme.method.fuses_gelu]
 
 
 def integers(largest):
@@ -53,22 +55,24 @@ def word_to_7(amax):
     return np.ldexp(np.floor(fraction * 2048) / 2048, exponent)
 
 
-E4M3, E2M1, ROW = floats(ml_dtypes.float8_e4m3fn), floats(ml_dtypes.float4_e2m1fn), 10**9
+# MXFP4 activations round ties away from zero.
+E4M3, E2M1, ROW = floats(ml_dtypes.float8_e4m3fn), lambda v: floats(ml_dtypes.float4_e2m1fn)(v * (1 + 1e-6)), 10**9
 INT8_ROWS, INT4_ROWS = fake(integers(127), to(127), 1, ROW), fake(integers(7), to(7), 1, ROW)
 MXFP8 = fake(E4M3, lambda amax: 2 ** (np.floor(np.log2(amax)) - 8), 1, 32)
 MXFP4 = fake(E2M1, lambda amax: 2 ** (np.floor(np.log2(amax)) - 2), 1, 32)
+# For activations and weights. A deployed scheme takes its weights from `min_max`.
 RECIPES = {
-    "w8a8": (INT8_ROWS, INT8_ROWS),
+    "w8a8": (INT8_ROWS, None),
     "w8a8-block": (fake(integers(127), to(127), 1, 128), fake(integers(127), to(127), 128, 128)),
     "w4a8": (INT8_ROWS, fake(integers(7), word_to_7, 1, 256)),
-    "w4a4": (INT4_ROWS, INT4_ROWS),
-    "fp8": (fake(E4M3, to(448), 1, ROW),) * 2,
+    "w4a4": (INT4_ROWS, None),
+    "fp8": (fake(E4M3, to(448), 1, ROW), None),
     "fp8-block": (fake(E4M3, to(448), 1, 128), fake(E4M3, to(448), 128, 128)),
     "hif8": (fake(hifloat8, to(15), 1, ROW),) * 2,
     "mxfp8": (MXFP8, MXFP8),
     "mxfp8-ceil": (fake(E4M3, lambda amax: 2 ** np.ceil(np.log2(amax / 448)), 1, 32),) * 2,
-    "w4a8-mx": (MXFP8, MXFP4),
-    "mxfp4": (MXFP4, MXFP4),
+    "w4a8-mx": (MXFP8, None),
+    "mxfp4": (MXFP4, None),
 }
 
 
@@ -76,9 +80,20 @@ def doubles(tensor):
     return tensor.detach().double().numpy()
 
 
-def by_recipe(scheme, layer, x, dtype=torch.float16):
+def min_max_values(kind, weight):
+    k = weight.shape[1]
+    codes, scales = min_max(kind, nn.functional.pad(weight, (0, -k % 32))).values()
+    if codes.dtype is torch.uint8:
+        codes = torch.tensor(quantemu.unpack_fp4(codes.numpy()).astype(np.float64))
+    scales = 2 ** (doubles(scales) - 127).repeat(32, 1) if "MX" in kind else doubles(scales)
+    return (doubles(codes) * scales)[:, :k]
+
+
+def by_recipe(scheme, layer, x, dtype=torch.float16, deployed=True):
     activations, weights = RECIPES[scheme]
-    product = activations(doubles(x.to(dtype))) @ weights(doubles(layer.weight)).T
+    kind = deployed and SCHEMES[scheme].method.name.replace("W8A8FP8", "WFP8AFP8")
+    weight = min_max_values(kind, layer.weight.detach().to(dtype)) if kind else weights(doubles(layer.weight))
+    product = activations(doubles(x.to(dtype))) @ weight.T
     return product if layer.bias is None else product + doubles(layer.bias)
 
 
@@ -167,9 +182,9 @@ def test_the_fused_mlp_follows_its_recipe(k, hidden, bias):
     if bias:
         nn.init.normal_(up.bias, std=3)
     mlp = nn.Sequential(up, nn.GELU("tanh"), down)
-    activated = nn.functional.gelu(torch.tensor(by_recipe("mxfp8", up, x)), approximate="tanh")
+    activated = nn.functional.gelu(torch.tensor(by_recipe("mxfp8", up, x, deployed=False)), approximate="tanh")
     with swap_layers(mlp, "mxfp8-fused", dtype="float16") as swap:
-        assert error(mlp(x), by_recipe("mxfp8", down, activated, torch.bfloat16)) < 1e-3
+        assert error(mlp(x), by_recipe("mxfp8", down, activated, torch.bfloat16, deployed=False)) < 1e-3
         assert [layer.status for layer in swap.layers] == ["fused", "fused"]
 
 

@@ -36,13 +36,24 @@ def test_windows_that_tie_by_chance_still_give_a_proportion_an_interval(count):
 
 def test_pairing_removes_what_the_windows_share():
     baseline = [100.0, 900.0, 400.0]
-    estimate = perplexity_change([loss + 1 for loss in baseline], baseline, [100] * 3)
-    assert [value for _, value in estimate] == pytest.approx([math.expm1(0.01)] * 3)
+    estimate = perplexity_change([101.0, 901.1, 400.9], baseline, [100] * 3)
+    assert [value for _, value in estimate] == pytest.approx([0.01005, 0.00754, 0.01256], abs=1e-5)
 
 
-@pytest.mark.parametrize("sums", [[3.0], [math.inf, 1.0], [math.nan, 1.0]])
-def test_no_interval_from_one_window_or_a_broken_model(sums):
-    estimate = perplexity_change(sums, [0.0] * len(sums), [5] * len(sums))
+@pytest.mark.parametrize(
+    ("sums", "tokens"),
+    [
+        ([3.0], [5]),
+        ([3.0, 4.0], [5, 5]),
+        ([30.0, 40.0, 1.0], [500, 500, 9]),
+        ([0.0, 0.0, 0.0], [5, 5, 5]),
+        ([0.7, 0.7, 0.7, 0.6], [7, 7, 7, 6]),
+        ([math.inf, 1.0, 2.0], [5, 5, 5]),
+        ([math.nan, 1.0, 2.0], [5, 5, 5]),
+    ],
+)
+def test_no_interval_from_two_windows_from_ties_or_from_a_broken_model(sums, tokens):
+    estimate = perplexity_change(sums, [0.0] * len(sums), tokens)
     assert (estimate.low, estimate.high) == (None, None)
 
 
@@ -50,19 +61,17 @@ def test_scores_match_pytorchs_losses():
     torch.manual_seed(0)
     exact = torch.randn(40, 11, dtype=torch.float64)
     rough, tokens = exact + torch.randn(40, 11), torch.randint(11, (40,))
-    result = score(exact, rough, tuple(tokens.tolist()))
+    _, loss, kl, agreed = score(exact, rough, tokens).sum(0).tolist()
     functional = torch.nn.functional
-    kl = functional.kl_div(rough[:-1].log_softmax(1), exact[:-1].softmax(1), reduction="sum")
-    assert result.tokens == 39
-    assert result.loss == pytest.approx(functional.cross_entropy(rough[:-1], tokens[1:], reduction="sum").item())
-    assert result.kl == pytest.approx(kl.item())
-    assert result.agreed == (exact[:-1].argmax(1) == rough[:-1].argmax(1)).sum()
+    assert loss == pytest.approx(functional.cross_entropy(rough, tokens, reduction="sum").item())
+    assert kl == pytest.approx(functional.kl_div(rough.log_softmax(1), exact.softmax(1), reduction="sum").item())
+    assert agreed == (exact.argmax(1) == rough.argmax(1)).sum()
 
 
 def test_masked_logits_add_nothing_and_nan_agrees_with_nothing():
-    logits = torch.tensor([[1, 0, -math.inf]] * 2)
-    assert score(logits, logits, (0, 1)).kl == 0
-    assert score(logits, logits * math.nan, (0, 1)).agreed == 0
+    logits, targets = torch.tensor([[1, 0, -math.inf]]), torch.tensor([1])
+    assert score(logits, logits, targets)[0, 2:].tolist() == [0, 1]
+    assert score(logits, logits * math.nan, targets)[0, 3] == 0
 
 
 def test_rows_are_compared_in_pairs(report):

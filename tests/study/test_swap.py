@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import quantemu
-from quantemu.study import StudyError, products, swap_layers
+from quantemu.study import StudyError, layers, swap_layers
 
 TOKENS = torch.arange(2, 14)[None]
 
@@ -37,6 +37,7 @@ def test_undo_restores_the_model_and_its_state_is_never_touched(scheme):
         torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
         assert swap.emulated_share == 1
     assert torch.equal(model(TOKENS).logits, before)
+    assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
     with swap_layers(model, "mxfp4"):
         swap.undo()  # a second time, which must leave the new swap alone
         assert not torch.equal(model(TOKENS).logits, before)
@@ -75,6 +76,9 @@ def test_schemes_mix_but_a_layer_takes_only_one(mlp):
     [
         ({"scheme": "w8a8"}, "different bits on Ascend910B and Ascend950"),
         ({"scheme": "w3a3"}, "unknown scheme 'w3a3'"),
+        ({"scheme": "fp8+mxfp4"}, "each scheme after the first needs a pattern"),
+        ({"scheme": "fp8+0=w4a8"}, "no one chip runs all of"),
+        ({"scheme": "fp8+mlp=mxfp4"}, "pattern 'mlp' matches no layer"),
         ({"scheme": "fp8", "soc": "A2"}, "fp8 runs only on Ascend950, but soc is Ascend910B"),
         ({"scheme": "fp8", "soc": "H100"}, "unknown SoC"),
         ({"scheme": "fp8", "dtype": "float32"}, "dtype must be bfloat16 or float16"),
@@ -89,9 +93,35 @@ def test_bad_choices(mlp, arguments, message):
 def test_a_failed_swap_changes_nothing(mlp):
     with torch.no_grad():
         mlp[2].weight[0, 0] = math.nan
-    with pytest.raises(StudyError, match="2 has a weight that is NaN"):
+    with pytest.raises(StudyError, match="2: a weight is NaN"):
         swap_layers(mlp, "fp8")
     assert not any("forward" in vars(module) for module in mlp.modules())
+
+
+def test_a_mixed_recipe_is_its_schemes_swapped_apart():
+    model = tiny_llama()
+    with swap_layers(model, "FP8 + mlp=mxfp4 + down_proj=mxfp8", skip="o_proj") as swap:
+        mixed = model(TOKENS).logits
+        assert [layer.method for layer in swap.layers[2:7]] == [
+            "W8A8FP8_DYNAMIC",
+            "",
+            *["W4A4_MXFP4"] * 2,
+            "W8A8_MXFP8",
+        ]
+    for scheme, include in [("fp8", "[qkv]_proj"), ("mxfp4", ["gate_proj", "up_proj"]), ("mxfp8", "down_proj")]:
+        swap_layers(model, scheme, include=include)
+    assert torch.equal(model(TOKENS).logits, mixed)
+
+
+@torch.no_grad()
+def test_a_copy_stays_emulated_and_follows_its_own_weights(mlp):
+    x = torch.randn(4, 32)
+    with swap_layers(mlp, "fp8"):
+        twin, expected = copy.deepcopy(mlp), mlp(x)
+    assert torch.equal(twin(x), expected)
+    for parameter in twin[2].parameters():
+        parameter.data.mul_(2)
+    assert torch.equal(twin(x), 2 * expected)
 
 
 def test_the_chip_is_fixed_at_the_swap(mlp):
@@ -118,8 +148,8 @@ def test_shapes_and_dtypes_are_the_float_layers(mlp, scheme, shape, dtype):
 
 def test_weights_are_quantized_once_and_again_when_they_change(mlp, monkeypatch):
     calls = []
-    original = products.quantize_weights
-    monkeypatch.setattr(products, "quantize_weights", lambda *arguments: calls.append(1) or original(*arguments))
+    original = layers.round_weight
+    monkeypatch.setattr(layers, "round_weight", lambda *arguments: calls.append(1) or original(*arguments))
     x = torch.randn(4, 32)
     with swap_layers(mlp, "fp8") as swap, swap.measure():
         before = mlp(x)
@@ -139,7 +169,7 @@ def test_a_write_through_data_is_seen():
         assert torch.equal(layer(x), 2 * before)
 
 
-def test_threads_do_not_share_a_decoding_steps_buffers(mlp):
+def test_threads_can_share_a_layer(mlp):
     steps = torch.randn(300, 1, 32)
     with swap_layers(mlp, "w8a8", soc="A2"), ThreadPoolExecutor(3) as pool:
         step = torch.no_grad()(mlp)
@@ -157,7 +187,10 @@ def test_inference_mode():
         layer, x = nn.Linear(8, 8), torch.randn(2, 8)
         expected = layer(x)
         swap_layers(layer, "fp8")
-        torch.testing.assert_close(layer(x), expected, rtol=0, atol=0.2)
+        torch.testing.assert_close(before := layer(x), expected, rtol=0, atol=0.2)
+        for parameter in layer.parameters():
+            parameter.mul_(2)
+        assert torch.equal(layer(x), 2 * before)
 
 
 def test_what_cannot_be_emulated_counts_against_the_share():
@@ -238,6 +271,7 @@ def test_saturation_and_underflow_count_real_values_not_padding(scheme, values, 
         layer(row)
     (figures,) = meter.layers()
     assert (figures.input_saturation, figures.input_underflow) == (saturated / 5, underflowed / 5)
+    saturated *= scheme != "mxfp4"  # its weights' scale is rounded up before they would saturate
     assert (figures.weight_saturation, figures.weight_underflow) == (saturated / 5, underflowed / 5)
 
 
@@ -258,12 +292,16 @@ def test_a_meter_sees_only_its_own_thread(mlp):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("change", ["last rows", "one bias", "pruning", "one value"])
+@pytest.mark.parametrize(
+    "change", ["last rows", "one bias", "pruning", "one value", "numpy", "new data", "held alias", "old alias"]
+)
 def test_a_change_to_part_of_a_layer_is_followed(change):
     layer, twin, x = nn.Linear(32, 256), nn.Linear(32, 256), torch.randn(4, 32)
     if change == "pruning":
         prune.identity(layer, "weight")
+    old_alias = layer.weight.data
     swap = swap_layers(layer, "fp8")
+    held_alias = layer.weight.data
     before = layer(x)
     if change == "last rows":
         layer.weight.data[200:] = 0
@@ -271,8 +309,16 @@ def test_a_change_to_part_of_a_layer_is_followed(change):
         layer.bias.data[5] = 9
     elif change == "pruning":
         prune.l1_unstructured(layer, "weight", 0.5)
-    else:
+    elif change == "one value":
         layer.weight.data[1, 20] = 9
+    elif change == "numpy":
+        layer.weight.data.numpy()[1, 20] = 9
+    elif change == "new data":
+        layer.weight.data = 2 * old_alias
+    elif change == "held alias":
+        held_alias[1, 20] = 9
+    else:
+        old_alias[1, 20] = 9
         swap.refresh()
     after = layer(x)
     twin.load_state_dict({"weight": layer.weight, "bias": layer.bias})

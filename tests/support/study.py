@@ -2,7 +2,15 @@
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
 
 ALPHABET = "abcdefghijklmnopqrstuvwxyz .,\né"
 TEXT = "the quick brown fox jumps over the lazy dog,\nand the café shuts at nine. " * 2
@@ -43,3 +51,24 @@ def save_model(model, folder, **tokenizer):
     model.save_pretrained(folder)
     save_tokenizer(folder, **tokenizer)
     return folder
+
+
+def tiny(model_type, dtype=torch.bfloat16, **sizes):
+    """Any architecture, with sizes that every operator takes and weights large enough to matter."""
+    torch.manual_seed(0)
+    usual = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+    usual |= {
+        "num_key_value_heads": 2,
+        "vocab_size": VOCABULARY,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 1,
+    }
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **usual | sizes)).eval()
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    return model.to(dtype)
+
+
+def tiny_moe(model_type="qwen3_moe", dtype=torch.bfloat16, **sizes):
+    return tiny(model_type, dtype, **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64} | sizes)
