@@ -56,4 +56,4 @@ build_copy() {
     echo "$inputs" >build/inputs
 }
 
-pytest_in_copy=(-m pytest -q -p support.variant_plugin -m "not slow")
+pytest_in_copy=(-m pytest -q -p support.variant_plugin)
