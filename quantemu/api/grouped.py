@@ -91,11 +91,8 @@ def grouped_matmul(
         AclnnError: The chip would refuse the call.
         SocNotChosenError: No chip has been chosen.
     """
-    rows, groups, result = (
-        input_tensor(x, "x", x_dtype),
-        group_tensor(group_list, "group_list"),
-        as_dtype(out_dtype, "out_dtype"),
-    )
+    rows, groups = input_tensor(x, "x", x_dtype), group_tensor(group_list, "group_list")
+    result = as_dtype(out_dtype, "out_dtype")
     given = weight if isinstance(weight, list | tuple) and weight else [weight]
     weights = [input_tensor(each, "weight", weight_dtype) for each in given]
     is_list, pair = weights[0].ndim == 2, (rows.dtype, code_dtype(weights[0].desc))
@@ -120,6 +117,11 @@ def grouped_matmul(
         raise AclnnError(f"correction must be None unless x is int8 and weight int4, got one beside {weights[0].desc}")
     else:
         whole = rows.dtype is INT8 and not _holds_arrays(bias) and is_python_integers(bias, "bias")
+        if whole and scales and scales[0].dtype not in WORD and result not in (INT8, INT32) and np.any(bias):
+            raise AclnnError(
+                "bias must be an int32 array, to be added to the sum before it is scaled, or floats, to be added to "
+                f"the result; got the Python integers {bias!r:.60}"
+            )
         biases = _like_weights(bias, "bias", is_list, INT32 if whole else result if pair == (E4M3, E2M1) else FP32)
 
     arguments = {

@@ -74,8 +74,12 @@ def test_the_hint_the_offset_and_relu_reach_the_chip(rng):
     wanted = through_mirror(A2, call | {"perTokenScale": call["perTokenScale"][:, None]})
     assert_same_bits(through_api(A2, call, weight_offset=call["offset"]), wanted)
     call = example("int8-fp16", rng)
-    found = through_api(A2, call, relu=True, bias=call["bias"].tolist())
-    assert_same_bits(found, through_mirror(A2, call | {"actType": 1}))
+    assert_same_bits(through_api(A2, call, relu=True), through_mirror(A2, call | {"actType": 1}))
+
+
+def test_python_integers_are_a_bias_where_it_can_only_join_the_sum(rng):
+    call = example("int8-int32", rng)
+    assert_same_bits(through_api(A2, call, bias=call["bias"].tolist()), through_mirror(A2, call))
 
 
 def test_an_array_stands_for_the_layout_that_a_mode_needs(rng):
@@ -99,6 +103,7 @@ def test_an_array_stands_for_the_layout_that_a_mode_needs(rng):
         ("int8-fp16", {"weight": []}, "weight must be"),
         ("int8-fp16", {"weight": [None]}, "weight is required"),
         ("int8-fp16", {"group_list": [0.5] * 9}, "group_list must hold"),
+        ("int8-bf16", {"bias": [[1] * 64] * 9}, "Python integers"),
         ("int8-fp16", {"relu": 5}, "relu must be"),
     ],
 )

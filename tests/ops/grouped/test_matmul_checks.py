@@ -152,6 +152,12 @@ def test_ragged_lists(key, last, words):
     refuses(A2, call | {key: call[key][:-1] + last}, INVALID, words)
 
 
+def test_an_array_is_never_read_as_nz():
+    call = as_lists(call_of("int8-fp16"))
+    call["weight"][0] = blank(np.int8, K, N)
+    refuses(A2, call, INVALID, "bare array", version="WeightNz")
+
+
 @pytest.mark.parametrize(("mode", "chip"), [("a4w4", A2), ("int8-float", A5), ("mxfp8", A5)])
 def test_lists_that_a_mode_does_not_take(mode, chip):
     refuses(chip, as_lists(call_of(mode)), INVALID, f"in mode gmm-{mode}")

@@ -83,7 +83,8 @@ def _count_experts(call: Call, mode: GroupedMode) -> int:
 def _reads_nz(call: Call, mode: GroupedMode) -> bool:
     weight = call["weight"][0]
     if call.operator.takes_nz_only:
-        _require(not weight.is_array, "weight must be FRACTAL_NZ, as quantemu.to_nz makes it", "a bare array")
+        arrays = any(each.is_array for each in call["weight"])
+        _require(not arrays, "weight must be FRACTAL_NZ, as quantemu.to_nz makes it", "a bare array")
         if call.chip is ASCEND_950:
             check_format(
                 weight, "weight", *(sorted(NZ_FORMATS) if mode.widens_weight else [Format.ACL_FORMAT_FRACTAL_NZ])
