@@ -68,7 +68,12 @@ def file_of(dump: Dump) -> Path | None:
 def _ttk_reference(like: CaseTensor, name: str, dump: Dump) -> NDArray[Any] | None:
     """Return the numbers in a TTK golden file of another float dtype than its output's, which TTK allows."""
     file = file_of(dump)
-    if file is None or not file.name.startswith("golden_") or not named_dtype(file) or like.dtype not in _FLOAT_OUTPUTS:
+    if (
+        file is None
+        or not file.name.startswith("golden_")
+        or named_dtype(file) is None
+        or like.dtype not in _FLOAT_OUTPUTS
+    ):
         return None
     assert isinstance(dump, str | os.PathLike)
     dtype = file_dtype(dump, name)

@@ -62,9 +62,10 @@ class Pipeline:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", QuantemuWarning)  # the user's own call gives them
             plan = case.plan()[0]
-            arrays = plan.allocate()
-            if first_output is not None:
-                arrays[0] = first_output
+            arrays = [
+                result.allocate(zeros=True) if at or first_output is None else first_output
+                for at, result in enumerate(plan.results.values())
+            ]
             jobs = list(plan.jobs(arrays, **what_if))
         extremes = tuple(job for job in jobs if isinstance(job, ExtremesJob))
         return cls(case, plan, arrays, tuple(job for job in jobs if not isinstance(job, ExtremesJob)), extremes)

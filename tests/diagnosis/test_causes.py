@@ -291,7 +291,65 @@ def test_one_ulp_in_the_reciprocal_of_ascend910b(rng):
     x = array(case, "x").astype(F32)
     amax = np.abs(x).max(axis=1)
     multiplier = plain.moved(F32(127) / amax, rng.integers(-1, 2, 64))
-    only_cause(case, {"yOut": np.rint(x * multiplier[:, None]).astype(np.int8)}, LAST_BIT)
+    only_cause(case, [np.rint(x * multiplier[:, None]).astype(np.int8), amax * (1 / F32(127))], LAST_BIT)
+
+
+WRONG_ROUNDINGS = {
+    "away from zero": lambda t: np.copysign(np.floor(np.abs(t) + 0.5), t),
+    "ties toward zero": lambda t: np.copysign(np.ceil(np.abs(t) - 0.5), t),
+    "ties up": lambda t: np.floor(t + 0.5),
+    "ties down": lambda t: np.ceil(t - 0.5),
+    "rounded toward zero": np.trunc,
+}
+
+
+def halves_case(scale=1):
+    """A call of aclnnQuantize whose quotients are all exact ties."""
+    ties = np.arange(-32, 32, dtype=F32)[None].repeat(2, axis=0) + 0.5
+    inputs = {"x": CaseTensor.from_array(ties * F32(scale)), "scales": CaseTensor.from_array(F32([scale]))}
+    return replace(new_case("quantize", soc=A2, m=2, k=64, dtypes={"zeroPoints": None}), inputs=inputs), ties
+
+
+@pytest.mark.parametrize("scale", [1, 0.75])
+@pytest.mark.parametrize("rounding", WRONG_ROUNDINGS)
+def test_wrong_rounding_of_exact_ties_is_a_fault(rounding, scale):
+    case, ties = halves_case(scale)
+    causes = compare(case, WRONG_ROUNDINGS[rounding](ties).astype(np.int8)).causes
+    assert {(cause.name, cause.complete, cause.possible_on_chip) for cause in causes} == {
+        ("rounding mode", True, False)
+    }
+    assert any(rounding in cause.detail for cause in causes)
+
+
+def test_wrong_ties_in_a_part_of_the_dump_are_not_put_down_to_the_divide():
+    case, ties = halves_case()
+    dump = np.stack([np.rint(ties[0]), np.floor(ties[1] + 0.5)])
+    assert LAST_BIT not in [cause.name for cause in unexplained(case, dump.astype(np.int8)).causes]
+
+
+@pytest.mark.parametrize("soc", [A2, A5])
+@pytest.mark.parametrize("rounding", WRONG_ROUNDINGS)
+def test_wrong_rounding_in_a_dynamic_quantizer_is_named(rounding, soc):
+    case = new_case("dynamic-quant", soc=soc, m=64, k=1024)
+    x = array(case, "x").astype(F32)
+    x[0, :4] = 127, 0.5, 1.5, -2.5
+    case = case.with_inputs(x=case.inputs["x"].with_array(x.astype(array(case, "x").dtype)))
+    amax = np.abs(x).max(axis=1, keepdims=True)
+    scale = amax * (1 / F32(127))
+    scaled = x * (F32(127) / amax) if soc == A2 else x / scale
+    dump = [WRONG_ROUNDINGS[rounding](scaled.astype(np.float64)).astype(np.int8), scale[:, 0]]
+    assert any(rounding in cause.detail and cause.complete for cause in compare(case, dump).causes)
+
+
+def test_wrong_rounding_in_an_mx_quantizer_is_named():
+    case = new_case("dynamic-mx-quant", dtypes={"yOut": "float4_e2m1fn"})
+    only_cause(case, case.with_attributes(roundModeOptional="round").run(), "rounding mode", "away from zero")
+
+
+def test_a_narrower_accumulator_is_possible_on_a_chip():
+    case, _, _ = mx_case()
+    dump = case.with_options(accumulator_bits=20).run()
+    assert only_cause(case, dump, "accumulator", "accumulator_bits=20").possible_on_chip
 
 
 def test_split_k_is_reproduced_where_the_parts_are_even():

@@ -43,9 +43,9 @@ def report(*arguments, code):
 
 
 @pytest.mark.parametrize(
-    ("page", "codes"), [("debugging.md", [0, 1, 0, 1, 0]), ("compare.md", [0, 0, 1, 0]), ("probes.md", [0, 1])]
+    ("page", "codes"), [("debugging.md", [0, 1, 0, 1, 0]), ("compare.md", [0, 0, 0, 0]), ("probes.md", [0, 1])]
 )
-def test_the_pages(page, codes):
+def test_the_docs_commands_print_what_they_show(page, codes):
     assert run_page(page) == codes
 
 

@@ -42,6 +42,20 @@ def test_histogram_and_worst_elements():
     assert found.spans == (Span(0, 1, 2), Span(0, 2, 2), Span(0, 3, 4))
 
 
+def test_pieces_add_up_to_the_whole(rng):
+    golden = rng.uniform(1, 2, (50, 3000)).astype(np.float32)
+    steps = rng.integers(0, 1000, golden.shape).astype(np.uint32)
+    dump = golden.view(np.uint32) + steps
+    found = measure(CodedArray("out", FP32, golden.view(np.uint32)), CodedArray("out", FP32, dump), worst=200)
+    assert np.array_equal(found.different, steps > 0)
+    assert found.histogram[">256"] == np.count_nonzero(steps > 256)
+    furthest = np.argsort(-steps.astype(int), axis=None, kind="stable")[:200]
+    assert [each.at for each in found.worst] == [divmod(at, 3000) for at in furthest]
+    relative = (dump.view(np.float32) - golden) / golden.astype(np.float64)
+    assert f"MERE {relative.mean():.3g} " in found.verdicts["stat_rel_err"].detail
+    assert f"MARE {relative.max():.3g} " in found.verdicts["stat_rel_err"].detail
+
+
 def test_mx_distance_takes_element_and_scale_together():
     golden = CodedArray("y", E4M3, np.uint8([0x40, 0x7E, 0x40, 0, 0x40]), np.uint8([127, 127, 127, 255, 127]))
     dump = CodedArray("y", E4M3, np.uint8([0x38, 0x77, 0x40, 0, 0]), np.uint8([128, 128, 128, 255, 255]))

@@ -31,7 +31,7 @@ def steps(case, *at):
 
 
 @pytest.mark.parametrize(("mode", "soc", "choices"), TRACED)
-def test_the_way_ends_in_the_kernels_bits(mode, soc, choices, rng):
+def test_a_trace_ends_in_the_bits_that_the_kernel_stores(mode, soc, choices, rng):
     case = new_case(mode, soc=soc, **choices)
     golden = Pipeline.of(case).read(case.run())[0]
     for at in (tuple(rng.integers(golden.codes.shape)), tuple(length - 1 for length in golden.codes.shape)):

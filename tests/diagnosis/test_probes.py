@@ -1,9 +1,12 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support.child_python import run_child
+from support.command_line import quantemu
+from support.plain_kernels import moved
 
 from quantemu.cases import CaseError, load_case
 from quantemu.diagnosis import check_probes, play_probes, write_probes
@@ -48,7 +51,11 @@ def test_the_first_answers_are_what_the_operators_compute(played, soc):
     assert computed == results(played[soc])
 
 
-@pytest.mark.parametrize("key", QUESTIONS)
+def _is_long(key):
+    return key.startswith("hif8.") or key in ("mx.width", "fp8.width")
+
+
+@pytest.mark.parametrize("key", [pytest.param(key, marks=[pytest.mark.slow] * _is_long(key)) for key in QUESTIONS])
 def test_each_candidate_is_recognised_and_blames_no_other_question(key, tmp_path):
     question = QUESTIONS[key]
     write_probes(tmp_path, question.chips[0].value, only=[f"{key.partition('.')[0]}.*"])
@@ -60,8 +67,9 @@ def test_each_candidate_is_recognised_and_blames_no_other_question(key, tmp_path
 
 
 @pytest.mark.parametrize("kind", ["mx", "fp8"])
-def test_a_chip_that_differs_in_many_ways(kind, tmp_path):
-    answers = {"width": "27 bits", "carries": "rounded", "signs": "toward minus infinity", "alignment": "by operands"}
+@pytest.mark.parametrize("width", ["27 bits", "19-bit products", "16 bits"])
+def test_a_chip_that_differs_in_many_ways(kind, width, tmp_path):
+    answers = {"width": width, "carries": "rounded", "signs": "toward minus infinity", "alignment": "by operands"}
     answers |= {"bias": "last", "subnormals": "kept", "spare_slot": "ignored"} if kind == "mx" else {"block": "8"}
     answers = {f"{kind}.{name}": answer for name, answer in answers.items()}
     write_probes(tmp_path, A5, only=[f"{kind}.*"])
@@ -69,13 +77,59 @@ def test_a_chip_that_differs_in_many_ways(kind, tmp_path):
     assert {key: f.fits[0] for key, f in findings(tmp_path).items() if f.status != "as emulated"} == answers
 
 
-@pytest.mark.parametrize("accumulator", ["fp32", "rounded"])
-def test_the_kernels_other_accumulators_are_recognised(accumulator, tmp_path):
-    (tmp_path / "results").mkdir()
-    for key in write_probes(tmp_path, A5, only=["mx.width", "hif8.width", "hif8.block"]):
-        out = load_case(tmp_path / key, options={"accumulator": accumulator}).run()["out"]
-        out.data.tofile(tmp_path / "results" / f"{key}.out.bin")
-    assert [finding.fits for finding in findings(tmp_path).values()] == [(accumulator,), ("32",), (accumulator,)]
+def run_on_kernels(folder, soc, only, options):
+    """Write probes, and let the kernels be the device. `options` gives each question's."""
+    (folder / "results").mkdir()
+    for key in write_probes(folder, soc, only=only):
+        for name, tensor in load_case(folder / key, options=options(key)).run().items():
+            tensor.data.tofile(folder / "results" / f"{key}.{name}.bin")
+    return check_probes(folder)
+
+
+@pytest.mark.parametrize(
+    ("soc", "only", "options"),
+    [
+        (A5, ["mx.width", "hif8.width", "hif8.block"], {"accumulator": "fp32"}),
+        (A5, ["mx.width", "hif8.width", "hif8.block"], {"accumulator": "rounded"}),
+        (A5, ["mx.*", "mxfp4.*"], {"accumulator_bits": 20}),
+        *((A5, ["mx.width", "hif8.width"], {"accumulator_bits": bits}) for bits in (16, 19, 23)),
+        (A2, ["deqf16.*", "scale_order.*"], {"fixpipe_overflow": "inf", "scale_order": "sequential"}),
+        (A2, ["deqf16.*", "scale_order.*"], {}),
+    ],
+)
+def test_the_check_finds_the_options_that_made_the_results(soc, only, options, tmp_path):
+    found = run_on_kernels(tmp_path, soc, only, lambda key: options)
+    assert found.options == found.to_dict()["options"] == options
+    assert [each for each in found.findings if each.status not in AGREES and not each.options] == []
+
+
+def test_an_option_that_another_result_rules_out_is_given_for_its_question_only(tmp_path):
+    narrow = {"hif8.width": {"accumulator_bits": 20}}
+    found = run_on_kernels(tmp_path, A5, ["mx.width", "hif8.width"], lambda key: narrow.get(key, {}))
+    assert (found.options, found.findings[1].options) == ({}, narrow["hif8.width"])
+    text = quantemu("probe", "--check", tmp_path, code=1).stdout
+    assert "Only for calls like that of hif8.width, use: --option accumulator_bits=20" in text
+
+
+@pytest.mark.parametrize(("ulps", "fits"), [(1, ("within 1 ULP, varying with the input",)), (3, ())])
+def test_a_divide_that_is_sometimes_off_is_within_one_ulp(ulps, fits, tmp_path, rng):
+    run_on_kernels(tmp_path, A2, ["divide.*"], lambda key: {})
+    x = load_case(tmp_path / "divide.ties").inputs["x"].array().astype(np.float32)
+    errors = rng.choice([-ulps, 0, 0, 0, ulps], (2, len(x)))
+    multiplier = moved(np.float32(127) / x[:, 0], errors[0])
+    np.rint(x * multiplier[:, None]).astype(np.int8).tofile(tmp_path / "results/divide.ties.yOut.bin")
+    moved(1 / multiplier, errors[1]).tofile(tmp_path / "results/divide.scales.scaleOut.bin")
+    found = findings(tmp_path)
+    assert (found["divide.ties"].status != "as emulated", found["divide.scales"].fits) == (True, fits)
+
+
+def test_a_folder_of_version_1_still_opens():
+    found = check_probes(Path(__file__).with_name("version_1"))
+    assert [(each.question, each.status, each.fits) for each in found.findings] == [
+        ("mx.width", "differs", ("23 bits",)),
+        ("req8.clamp", "differs", ("no 9-bit clamp",)),
+        ("fp8_cast.nan", "as emulated", ("becomes 0",)),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ class Score(NamedTuple):
 
     @property
     def promising(self) -> bool:
-        return self.explained > 0 and (self.explained >= self.contradicted or self.covers)
+        return self.explained > 0 and (2 * self.explained >= self.changed or self.covers)
 
     @property
     def partial(self) -> bool:

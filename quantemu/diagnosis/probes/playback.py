@@ -109,7 +109,10 @@ def _float_sums(job: MatmulJob, window: Window, answers: Answers) -> Floats:
     rule = job.sum
     assert isinstance(rule, CubeSum)
     kind = {E2M1: "mxfp4", HIF8: "hif8"}.get(job.a.dtype, "fp8" if rule.a_scales is None else "mx")
-    unit = MatrixUnit(**{field: answers[key] for field in MatrixUnit._fields if (key := f"{kind}.{field}") in answers})
+    keys = [(field, f"{kind}.{field}") for field in MatrixUnit._fields]
+    if kind == "mxfp4":  # no probe asks for its own width
+        keys.append(("width", "mx.width"))
+    unit = MatrixUnit(**{field: answers[key] for field, key in keys if key in answers})
     a = read_values(job.a, 0, window.rows, job.k).T[:, :, None]
     b = read_values(job.b, 0, window.columns, job.k).T[:, None, :]
     zeros = np.zeros((len(window.rows), len(window.columns)))

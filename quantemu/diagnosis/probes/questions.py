@@ -73,6 +73,7 @@ def _unit_questions(kind: str, experiments: tuple[int, ...], later: int) -> Iter
         Terms({0: 1, later: 1, later + 1: 3 * 2.0**-23}),
         _run(1, 1, 1, 1, 3 * 2.0**-22),
         *(_run(1, 1, 3 * 2.0**-s) for s in range(15, 23)),  # for a narrower unit
+        Terms({s: 2.0**-s for s in range(19)} | {later: 2.0**-18, later + 1: 3 * 2.0**-23}),  # for narrower products
     ]
     signs = [
         terms
@@ -143,7 +144,12 @@ _QUESTIONS = (
         _cube("mx", [Terms({0: 1}, [128]), Terms({0: -1, 32: 1}, [127, 128])]),
     ),
     Question(6, "mx.spare_slot", ("read", "ignored"), _cube("mx", [Terms({0: 1, 64: 1})], 96, spare_slot=255)),
-    Question(6, "mxfp4.carries", _CARRIES, _cube("mxfp4", [Terms({0: 1, 32: (3, 1), 64: 1}, [0, -23])], 128)),
+    Question(
+        6,
+        "mxfp4.carries",
+        _CARRIES,
+        _cube("mxfp4", [Terms({0: 1, 32: (3, 1), 64: 1}, [0, -s]) for s in range(23, 14, -1)], 128),
+    ),
     *_plain_questions("fp8"),
     *_plain_questions("hif8"),
     Question(
