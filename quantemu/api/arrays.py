@@ -10,7 +10,7 @@ from quantemu.formats import ELEMENTS, INT64, DType
 from quantemu.ops.checks import given_tensor
 from quantemu.ops.operator import Operator
 from quantemu.ops.plan import Result, exact_arithmetic
-from quantemu.tensor import Tensor, as_dtype
+from quantemu.tensor import Tensor, as_dtype, as_tensor, required
 
 _PYTHON_VALUES = (int, float, list, tuple)
 _FLOAT64 = np.dtype(np.float64)
@@ -19,13 +19,13 @@ _FLOAT64 = np.dtype(np.float64)
 def computed(operator: Operator, **arguments: Any) -> list[NDArray[Any]]:
     """Run a call into new arrays that hold one value to an element. An output may be named by its dtype."""
     plan = operator.plan(arguments, allocate=True)
-    return list(map(Result.logical, plan.results.values(), plan.compute()))
+    return list(map(Result.logical, plan.checked.results.values(), plan.compute()))
 
 
 def input_tensor(value: Any, name: str, dtype: Any = None) -> Tensor:
     """Return a required array or NzWeight as a tensor. `dtype`, the caller's `<name>_dtype`, names uint8 codes."""
     if dtype is None:
-        return given_tensor(value, name)
+        return as_tensor(value, name) or required(None, name)
     tensor = given_tensor(value, name, as_dtype(dtype, f"{name}_dtype"))
     if tensor.desc.is_four_bit and isinstance(value, np.ndarray) and value.dtype == np.uint8:
         # Packed bytes would lose every second value in silence.

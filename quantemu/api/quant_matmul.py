@@ -24,6 +24,7 @@ from quantemu.ops.quant_matmul.problem import Inputs
 from quantemu.ops.scale_words import build_scale_words, with_offsets
 from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_group_size, as_tensor, pending_nz, required
 
+_FLOAT32 = np.dtype(np.float32)
 _SMALLEST_WORD = 1 << 28  # below it, a word's scale is under 1e-28
 
 
@@ -51,6 +52,8 @@ _ND, _NZ = _lenient(QUANT_MATMUL), _lenient(QUANT_MATMUL_NZ)
 def side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
     if value is None:
         return None
+    if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.ndim:  # the usual case, with nothing to convert
+        return as_tensor(value, name)
     tensor = given_tensor(numbers_as(value, name, numbers), name)
     desc = tensor.desc
     if desc.is_nz:

@@ -59,7 +59,8 @@ class MatrixLayout:
             starts += np.arange(self._batch[-1 - depth]).reshape(-1, *[1] * depth) * stride
         starts = starts.reshape(-1)
         if starts.size <= _KEPT_STARTS:
-            self._starts = starts
+            self._starts = starts = starts.copy()
+            starts.flags.writeable = False
         return starts
 
     def operand(self, tensor: Tensor, name: str) -> Operand:

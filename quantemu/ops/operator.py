@@ -13,6 +13,7 @@ from quantemu.ops.checks import check_dtype, check_shape, check_unblocked
 from quantemu.ops.examples import Request
 from quantemu.ops.plan import Checked, Plan, Result, Schedule, warn
 from quantemu.tensor import (
+    Tensor,
     TensorDesc,
     as_bool,
     as_dtype,
@@ -201,6 +202,10 @@ class Operator:
     def only_chip(self) -> Chip | None:
         return self.chips[0] if len(self.chips) == 1 else None
 
+    @cached_property
+    def _readers(self) -> dict[str, tuple[Kind, str, Callable[[Any, str], Any] | None]]:
+        return {p.name: (p.kind, p.key, None if p.ignored else _ATTRIBUTES.get(p.kind)) for p in self.parameters}
+
     def plan(self, arguments: Mapping[str, Any], allocate: bool = False) -> Plan:
         """Run phase 1 on arguments by C name, and issue its warnings. Those left out take their defaults.
 
@@ -226,27 +231,25 @@ class Operator:
         """Return the tensors, and what phase 1 sees of each argument."""
         tensors: dict[str, Any] = {}
         seen: dict[str, Any] = {}
-        parameters = self.by_name
+        readers = self._readers
         for name, value in arguments.items():
-            parameter = parameters[name]
-            kind, key = parameter.kind, parameter.key
-            if kind is _INPUT or kind is _OUTPUT:
-                if allocate and kind is _OUTPUT and type(value) is DType:
-                    seen[key] = value
-                elif (tensor := as_tensor(value, name)) is not None:
-                    tensors[key], seen[key] = tensor, tensor.desc
+            kind, key, convert = readers[name]
+            if type(value) is DType and allocate and (kind is _OUTPUT or kind is _OUTPUT_LIST):
+                seen[key] = value
+            elif kind is _INPUT or kind is _OUTPUT:
+                if value is not None:
+                    tensors[key] = tensor = value if type(value) is Tensor else as_tensor(value, name)
+                    seen[key] = tensor.desc  # type: ignore[union-attr]
             elif kind is _INPUT_LIST or kind is _OUTPUT_LIST:
-                if allocate and kind is _OUTPUT_LIST and type(value) is DType:
-                    seen[key] = value
-                elif (members := as_tensor_list(value, name)) is not None:
+                if (members := as_tensor_list(value, name)) is not None:
                     tensors[key], seen[key] = members, tuple([member and member.desc for member in members])
                     if kind is _OUTPUT_LIST and len(members) == 1:
                         tensors[key], seen[key] = members[0], seen[key][0]
-            elif not parameter.ignored:
+            elif convert:
                 try:
-                    seen[key] = _ATTRIBUTES[kind](value, name)
+                    seen[key] = convert(value, name)
                 except AclnnError:
-                    for tensor_name, other in parameters.items():  # a null goes before a bad value
+                    for tensor_name, other in self.by_name.items():  # a null goes before a bad value
                         if other.required and tensor_name in arguments:
                             required(arguments[tensor_name], tensor_name)
                     raise

@@ -2,8 +2,9 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from math import prod
 from types import FrameType
 from typing import Any, NamedTuple
@@ -12,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu import _kernels
+from quantemu._kernels.template import Template, Unbindable
 from quantemu.errors import QuantemuWarning
-from quantemu.formats import ELEMENTS, FP32, DType
-from quantemu.jobs import Bytes, ExtremesJob, Floats, Job
+from quantemu.formats import ELEMENTS, DType
+from quantemu.jobs import Bytes, ExtremesJob, Floats, Job, Op, Role, Step
 from quantemu.layouts import Shape, unpack_nibbles
 from quantemu.tensor import OutputBuffer, Tensor, TensorDesc
 from quantemu.tensor.data import LARGEST_SIZE
@@ -22,6 +24,7 @@ from quantemu.tensor.data import LARGEST_SIZE
 Array = NDArray[Any]
 Divide = Callable[[Any, Any], Any]
 
+_FLOAT32 = np.dtype(np.float32)
 _SMALL_WORKSPACE = 1 << 16  # up to here, allocating costs less than testing for overlap
 
 
@@ -54,7 +57,7 @@ class Result(NamedTuple):
 class Run:
     """The data of one run, by key. Every input that is read is known to fit its buffer."""
 
-    __slots__ = ("cut_scales", "divide", "inputs", "outputs")
+    __slots__ = ("cut_scales", "divide", "inputs", "outputs", "widened")
 
     def __init__(
         self, inputs: dict[str, Any], outputs: dict[str, Array], divide: Divide = np.divide, cut_scales: bool = True
@@ -63,15 +66,21 @@ class Run:
         self.outputs = outputs  # in the form of `Result.allocate`
         # Diagnosis asks what if: a divide that works out a scale were off, or Fixpipe kept all of a scale's bits.
         self.divide, self.cut_scales = divide, cut_scales
+        self.widened: list[tuple[Array, Floats]] = []
 
     def array(self, key: str) -> Array:
         array: Array = self.inputs[key].array(key)
         return array
 
     def floats(self, key: str) -> Floats:
-        tensor = self.inputs[key]
-        array: Floats = tensor.array(key)
-        return array if tensor.desc.dtype is FP32 else array.astype(np.float32)
+        return self.widen(self.array(key))
+
+    def widen(self, array: Array) -> Floats:
+        """Return a view of an input as float32, in a way that a template can repeat."""
+        if array.dtype is _FLOAT32:
+            return array
+        self.widened.append((array, array.astype(_FLOAT32)))
+        return self.widened[-1][1]
 
 
 def no_jobs(run: Run) -> Iterable[Job]:
@@ -90,9 +99,13 @@ class Schedule(NamedTuple):
     mode: str = ""  # the name of the Mode that the call is in
     writes_all: bool = True  # False if some elements may keep their bytes, as in rows that no expert owns
     contiguous: bool = True  # False if outputs need only have a dense last axis
+    # True if `jobs` only returns a list, and no data decides anything in it but through an array. Then a repeated call
+    # binds a template instead, provided that the arrays are views of its tensors or read-only constants.
+    static: bool = False
 
 
-class Checked(NamedTuple):
+@dataclass(slots=True)
+class Checked:
     """A legal call, without its data."""
 
     schedule: Schedule
@@ -100,14 +113,15 @@ class Checked(NamedTuple):
     outputs: Mapping[str, TensorDesc]  # those that the caller gave
     results: Mapping[str, Result]
     warnings: tuple[str, ...]
+    runs: int = 0
+    template: Template | None = None  # made by the second run, so that a call made once doesn't pay for it
 
 
 def _bound(tensor: Tensor, layout: TensorDesc, name: str) -> Tensor:
     """Return the tensor as phase 1 saw it, even if its descriptor has been changed since."""
     if tensor.desc is not layout:
         tensor = Tensor(layout, tensor.data)
-    if tensor.data is None or not layout.is_array:
-        tensor.checked_data(name)
+    tensor.checked_data(name)
     return tensor
 
 
@@ -189,7 +203,8 @@ class Plan:
             if type(layout) is tuple:
                 given = [member and _bound(member, own, key) for member, own in zip(given, layout, strict=True)]
             elif layout is not None:
-                given = _bound(given, layout, key)
+                if given.desc is not layout or not layout.is_array or given.data is None:
+                    given = _bound(given, layout, key)
             elif type(given) is list or given.data is None:
                 continue
             else:  # the chip never reads it, but data that is there must fit like any other
@@ -197,10 +212,25 @@ class Plan:
             inputs[key] = given
         return inputs
 
-    def _execute(self, inputs: dict[str, Any], outputs: Sequence[Array], workspace: Bytes | None) -> None:
+    def _execute(self, inputs: dict[str, Any], outputs: list[Array], workspace: Bytes | None) -> None:
         checked = self.checked
+        if checked.template is not None:
+            try:
+                jobs = checked.template.bind([tensor.data for tensor in inputs.values()], outputs)
+            except Unbindable:
+                pass
+            else:
+                for job in jobs:
+                    _kernels.run_job(job, workspace)
+                return
+        checked.runs += 1
         with _kernels.ieee_mode(), np.errstate(all="ignore"):
-            for job in checked.schedule.jobs(Run(inputs, dict(zip(checked.results, outputs, strict=True)))):
+            run = Run(inputs, dict(zip(checked.results, outputs, strict=True)))
+            listed = checked.schedule.jobs(run)
+            if checked.schedule.static and checked.runs == 2:
+                with suppress(Unbindable):
+                    checked.template = Template(listed, [t.data for t in inputs.values()], outputs, run.widened)
+            for job in listed:
                 _kernels.run_job(job, workspace)
 
 
@@ -216,6 +246,12 @@ def exact_arithmetic() -> Iterator[None]:
     """Compute by IEEE 754 and in silence, whatever floating-point mode and NumPy error settings the caller is in."""
     with _kernels.ieee_mode(), np.errstate(all="ignore"):
         yield
+
+
+def constant_step(op: Op, value: float, role: Role = Role.CONSTANT) -> Step:
+    """Return a step that is named after its one value."""
+    with exact_arithmetic():
+        return Step(f"{value:g}", op, np.broadcast_to(np.float32(value), ()), role=role)
 
 
 def warn(message: str) -> None:

@@ -12,9 +12,9 @@ from quantemu.jobs import CastFloat, ConvertJob, Job, MxQuantize, MxRule, Op, Qu
 from quantemu.layouts import ceil_div
 from quantemu.ops.checks import check_choice, check_dtype, check_rank, check_shape, check_unblocked, not_emulated
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
-from quantemu.ops.plan import Array, Result, Run, Schedule
+from quantemu.ops.plan import Array, Result, Run, Schedule, constant_step
 from quantemu.ops.quantizers.codes import FLOAT_INPUTS, X, code_rows, nearest
-from quantemu.ops.swiglu.arithmetic import RowRule, constant
+from quantemu.ops.swiglu.arithmetic import RowRule
 from quantemu.tensor import required
 
 _COPY, _STATIC_HIF8 = -1, 7
@@ -128,7 +128,7 @@ def _quantize(
         store = RowRule.DIVIDE.store(nearest(dtype))
     else:
         store = RowRule.DIVIDE_WITH_INVERSE_LIMIT.store(Quantize(dtype, Rounding.NEAREST_AWAY))
-    multiplier = (constant(Op.DIVIDE_INTO, 7),) if dtype is INT4 else None
+    multiplier = (constant_step(Op.DIVIDE_INTO, 7),) if dtype is INT4 else None
     return job._replace(store=store._replace(scales=scales[None], multiplier=multiplier))
 
 

@@ -32,6 +32,9 @@ _SHORT_NAMES |= {"e8m0": E8M0, "e2m1": E2M1, "e1m2": E1M2}
 _DTYPE_NAMES = DTYPES_BY_NAME | _SHORT_NAMES | {dtype.name.lower(): dtype for dtype in ELEMENTS}
 
 
+_UNDEFINED = DType.ACL_DT_UNDEFINED
+
+
 def _wrong_type(name: str, wanted: str, value: object) -> AclnnError:
     kind = type(value)
     package = "" if kind.__module__ == "builtins" else f"{kind.__module__.partition('.')[0]}."
@@ -138,8 +141,10 @@ def as_str(value: Any, name: str) -> str | None:
 
 def as_dtype(value: Any, name: str) -> DType:
     """Accept an ACL_* constant or its number, a NumPy, ml_dtypes or en_dtypes type, or a name such as "bf16"."""
-    dtype = DType.ACL_DT_UNDEFINED
-    if isinstance(value, str):
+    dtype = _UNDEFINED
+    if type(value) is DType:
+        dtype = value
+    elif isinstance(value, str):
         dtype = _DTYPE_NAMES.get(value.lower(), dtype)
     elif isinstance(value, (int, np.integer)) and not isinstance(value, bool):
         dtype = DType(int(value)) if value in ELEMENTS else dtype

@@ -118,7 +118,7 @@ def _check(call: Call) -> Schedule:
         return [MatmulJob(left, right, m, n, k, total, steps, store, run.outputs["out"].reshape(count, m, n))]
 
     workspace_size = _kernels.workspace_size(x1.dtype, count * m, k) if feasible else 0
-    return Schedule(jobs, workspace_size, mode.name, contiguous=len(batch) > 1)
+    return Schedule(jobs, workspace_size, mode.name, contiguous=len(batch) > 1, static=True)
 
 
 QUANT_MATMUL = Operator(

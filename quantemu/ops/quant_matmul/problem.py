@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu.chips import ASCEND_910B, Target
-from quantemu.formats import FP32, INT32, DType
+from quantemu.formats import INT32, DType
 from quantemu.jobs import Floats, Ints, Operand
 from quantemu.layouts import Shape
 from quantemu.ops.operands import MatrixLayout
@@ -59,8 +59,7 @@ class Inputs:
         return array[0, :1] if problem.first_scale_only and name == "x2Scale" else array
 
     def floats(self, name: str) -> Floats:
-        array = self.array(name)
-        return array if self.problem.descs[name].dtype is FP32 else array.astype(np.float32)
+        return self.run.widen(self.array(name))
 
     def token_scales(self) -> Floats:
         """Return x1Scale as a column."""

@@ -6,16 +6,17 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
-from quantemu.jobs import ConvertJob, Floats, Job, Op, Role, Step
+from quantemu.jobs import ConvertJob, Floats, Job, Op, Role, RowQuantize, Step
 from quantemu.layouts import Shape
 from quantemu.ops import examples
 from quantemu.ops.checks import check_choice, check_dtype, check_rank, check_shape, check_unblocked
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
-from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.plan import Result, Run, Schedule, constant_step, exact_arithmetic
 from quantemu.ops.quantizers.codes import (
     DST_TYPE,
     DST_TYPE_MAX,
@@ -88,35 +89,50 @@ def _check_smoothing(call: Call, mode: str) -> None:
             check_shape(smooth, _SMOOTH, (groups.size, x.shape[-1]), "(groups, H)")
 
 
-def _smoothed_rows(run: Run, rows: int) -> list[tuple[slice, Steps]]:
-    """Return each run of rows that shares its smooth scales, with the step that applies them."""
-    if _SMOOTH not in run.inputs:
-        return [(slice(rows), ())]
-    ends = run.array(_GROUPS).tolist() if _GROUPS in run.inputs else [rows]
-    smooth, runs = run.array(_SMOOTH).reshape(len(ends), 1, 1, -1), list[tuple[slice, Steps]]()
+def _row_ends(run: Run, rows: int) -> NDArray[np.int64] | None:
+    """Return where the rows of each group end, if there are groups."""
+    if _GROUPS not in run.inputs:
+        return None
+    ends = run.array(_GROUPS).tolist()
     for group, (start, end) in enumerate(pairwise([0, *ends])):
         if end < start:
             raise AclnnError(
                 f"{_GROUPS} must hold running row counts, which are not negative and don't fall, "
                 f"got {end} after {start} at index {group}"
             )
-        if start < min(end, rows):
-            step = Step("smoothScales", Op.MULTIPLY, smooth[group].astype(np.float32), role=Role.SMOOTHING)
-            runs.append((slice(start, end), (step,)))
     if ends[-1] < rows:
         raise AclnnError(f"{_GROUPS} must cover all {rows} rows of x, but it ends at {ends[-1]}")
-    return runs
+    return np.array([min(end, rows) for end in ends], np.int64)
+
+
+def _smoothing(run: Run, shape: Shape) -> Steps:
+    if _SMOOTH not in run.inputs:
+        return ()
+    return (Step("smoothScales", Op.MULTIPLY, run.floats(_SMOOTH).reshape(shape), role=Role.SMOOTHING),)
+
+
+def _per_token(call: Call, dtype: DType, largest: float) -> Schedule:
+    """The symmetric form with a scale for each row, which takes one pass."""
+    length = call["x"].shape[-1]
+    with exact_arithmetic():
+        inverse = constant_step(Op.MULTIPLY, float(_ONE / np.float32(largest)))._replace(name=f"1 / {largest:g}")
+    scale: Steps = (inverse,)
+    multiplier = None if call.chip is ASCEND_950 else (constant_step(Op.DIVIDE_INTO, largest),)
+    if multiplier and (call[_GROUPS] or length > _LONGEST_SHORT_ROW[call[_SMOOTH] is not None, length % 8 == 0]):
+        scale = (*multiplier, constant_step(Op.DIVIDE_INTO, 1))
+
+    def jobs(run: Run) -> list[Job]:
+        x, (codes, scales) = run.array("x").reshape(1, -1, length), run.outputs.values()
+        store = RowQuantize(nearest(dtype), scales.reshape(1, -1), scale, multiplier)
+        smoothing, ends = _smoothing(run, (-1, 1, length)), _row_ends(run, x.shape[1])
+        return [ConvertJob(x, smoothing, store, code_rows(codes, *x.shape[:2]), ends)]
+
+    return Schedule(jobs, static=call[_GROUPS] is None)
 
 
 def _symmetric(call: Call, run: Run, limit: np.float32, highest: Floats, lowest: Floats) -> tuple[list[Floats], Steps]:
-    amax = largest_magnitude(highest, lowest)
-    scale = amax * (_ONE / limit)
-    if call.chip is ASCEND_950:
-        return [scale], (Step("scale", Op.DIVIDE, scale, role=Role.QUANT_SCALE),)
-    multiplier, length = run.divide(limit, amax), call["x"].shape[-1]
-    if call[_GROUPS] is not None or length > _LONGEST_SHORT_ROW[call[_SMOOTH] is not None, length % 8 == 0]:
-        scale = run.divide(_ONE, multiplier)
-    return [scale], (Step("multiplier", Op.MULTIPLY, multiplier, role=Role.MULTIPLIER),)
+    scale = largest_magnitude(highest, lowest) * (_ONE / limit)
+    return [scale], (Step("scale", Op.DIVIDE, scale, role=Role.QUANT_SCALE),)
 
 
 def _asymmetric(call: Call, run: Run, limit: np.float32, highest: Floats, lowest: Floats) -> tuple[list[Floats], Steps]:
@@ -143,30 +159,30 @@ def _check(call: Call) -> Schedule:
     dtype = element_dtype(check_choice(call["dstType"], "dstType, the dtype of yOut,", OUTPUTS[call.chip], on_chip))
     mode = check_choice(call["quantMode"] or "pertoken", "quantMode", QUANT_MODES[call.chip], on_chip)
     _check_smoothing(call, mode)
-    largest, recipe, by_column = (
-        scale_limit(call, dtype),
-        _symmetric if symmetric else _asymmetric,
-        mode == "perchannel",
-    )
+    largest, by_column = scale_limit(call, dtype), mode == "perchannel"
 
     def jobs(run: Run) -> Iterator[Job]:
         values = run.array("x").reshape((-1, *x.shape[-2:]) if by_column else (1, -1, x.shape[-1]))
         problems, rows, columns = values.shape
-        codes, *outputs = run.outputs.values()
-        for own, smoothing in _smoothed_rows(run, rows):
-            part = values[:, own]
+        smoothing, ends = _smoothing(run, (1, rows, 1) if by_column else (-1, 1, columns)), _row_ends(run, rows)
+        parts = []
+        for group, (start, end) in enumerate(pairwise([0, *([rows] if ends is None else ends)])):
+            part, own = values[:, start:end], tuple(s._replace(values=s.values[group, None]) for s in smoothing)
             if by_column:
-                yield (extremes := extremes_job(part.swapaxes(1, 2), smoothing, (1, rows)))
-                smoothing = tuple(step._replace(values=step.values.swapaxes(1, 2)) for step in smoothing)
-            else:
-                yield (extremes := extremes_job(part, smoothing, (1 if mode == "pertoken" else rows, columns)))
-            highest, lowest = extremes.out.swapaxes(2, 3) if by_column else extremes.out
-            vectors, steps = recipe(call, run, np.float32(largest), highest, lowest)
-            for output, vector in zip(outputs, vectors, strict=True):
-                output.reshape(problems, -1, vector.shape[2])[:, own] = vector
-            yield ConvertJob(part, smoothing + steps, nearest(dtype), code_rows(codes, problems, rows)[:, own])
+                part, own = part.swapaxes(1, 2), tuple(s._replace(values=s.values.swapaxes(1, 2)) for s in own)
+            if start < end:
+                yield (job := extremes_job(part, own, (rows if mode == "pertensor" else 1, part.shape[2])))
+                parts.append(job.out.swapaxes(2, 3) if by_column else job.out)
+        recipe = _symmetric if symmetric else _asymmetric
+        vectors, steps = recipe(call, run, np.float32(largest), *np.concatenate(parts, axis=2))
+        codes, *outputs = run.outputs.values()
+        for output, vector in zip(outputs, vectors, strict=True):
+            output.reshape(vector.shape)[...] = vector
+        yield ConvertJob(values, smoothing + steps, nearest(dtype), code_rows(codes, problems, rows), ends)
 
-    return Schedule(jobs) if x.size else Schedule()
+    if not x.size:
+        return Schedule()
+    return _per_token(call, dtype, largest) if symmetric and mode == "pertoken" else Schedule(jobs)
 
 
 _SYMMETRIC = Mode(

@@ -76,7 +76,7 @@ def _check(call: Call) -> Schedule:
         values = run.array("x").reshape(outer, -1, inner)
         return [MxJob(values, block, rule, store, codes, scales.reshape(outer, -1, inner, 2))]
 
-    return Schedule(jobs) if x.size else Schedule()
+    return Schedule(jobs, static=True) if x.size else Schedule()
 
 
 def _example(request: examples.Request) -> dict[str, Any]:

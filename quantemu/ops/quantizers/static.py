@@ -98,7 +98,7 @@ def _schedule(
             ConvertJob(x, steps, store, out.reshape(x.shape) if store.dtype is INT32 else code_rows(out, *x.shape[:2]))
         ]
 
-    return Schedule(jobs) if call["x"].size else Schedule()
+    return Schedule(jobs, static=True) if call["x"].size else Schedule()
 
 
 def _check_multiplying(call: Call) -> Schedule:

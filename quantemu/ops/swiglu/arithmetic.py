@@ -8,18 +8,12 @@ from numpy.typing import NDArray
 
 from quantemu.formats import ELEMENTS, FP16
 from quantemu.jobs import ROUND_TO, MxRule, Op, Quantize, Role, RowQuantize, ScaleRule, Step
-from quantemu.ops.plan import exact_arithmetic
+from quantemu.ops.plan import constant_step, exact_arithmetic
 
 Steps = tuple[Step, ...]
 
 # The floor rule, but a scale byte of 0 is an ordinary scale unless the block has no normal value.
 BLOCK_RULE = MxRule(ScaleRule.FLOOR, flush_below=2.0**-126)
-
-
-def constant(op: Op, value: float, role: Role = Role.CONSTANT) -> Step:
-    """Return a step that is named after its one value."""
-    with exact_arithmetic():
-        return Step(f"{value:g}", op, np.broadcast_to(np.float32(value), ()), role=role)
 
 
 class Halves(Enum):
@@ -59,17 +53,17 @@ class SwiGlu:
         exact_divide: bool = False,
     ) -> None:
         self.halves = halves
-        self.activated: Steps = (constant(Op.SILU, -alpha, Role.ACTIVATION)._replace(exact_divide=exact_divide),)
+        self.activated: Steps = (constant_step(Op.SILU, -alpha, Role.ACTIVATION)._replace(exact_divide=exact_divide),)
         self.linear: Steps = ()
         if limit is not None:
             highest, lowest = (
-                constant(Op.MINIMUM, limit, Role.ACTIVATION),
-                constant(Op.MAXIMUM, -limit, Role.ACTIVATION),
+                constant_step(Op.MINIMUM, limit, Role.ACTIVATION),
+                constant_step(Op.MAXIMUM, -limit, Role.ACTIVATION),
             )
             self.activated = (*self.activated, highest) if limits_silu else (highest, *self.activated)
             self.linear = (lowest, highest)
         if bias is not None:
-            self.linear += (constant(Op.ADD, bias, Role.ACTIVATION),)
+            self.linear += (constant_step(Op.ADD, bias, Role.ACTIVATION),)
 
     def of(self, rows: NDArray[Any], before: Steps = ()) -> tuple[NDArray[Any], Steps]:
         """Return a ConvertJob's x and steps for (P, m, 2H) rows, which first go through the steps `before`."""
@@ -91,10 +85,12 @@ class RowRule(Enum):
         """Return the store, still without an array for its scales. `rounding` comes just before the cast."""
         limit = ELEMENTS[cast.dtype].largest or 0.0
         with exact_arithmetic():
-            inverse = constant(Op.MULTIPLY, float(np.float32(1) / np.float32(limit)))._replace(name=f"1 / {limit:g}")
-        scale = (inverse if self is RowRule.DIVIDE_WITH_INVERSE_LIMIT else constant(Op.DIVIDE, limit),)
+            inverse = constant_step(Op.MULTIPLY, float(np.float32(1) / np.float32(limit)))._replace(
+                name=f"1 / {limit:g}"
+            )
+        scale = (inverse if self is RowRule.DIVIDE_WITH_INVERSE_LIMIT else constant_step(Op.DIVIDE, limit),)
         multiplies = self in (RowRule.MULTIPLY, RowRule.MULTIPLY_VIA_FLOAT16)
         if self is RowRule.MULTIPLY_VIA_FLOAT16:
             rounding = (ROUND_TO[FP16],)
-        multiplier = (*scale, constant(Op.DIVIDE_INTO, 1)) if multiplies else None
+        multiplier = (*scale, constant_step(Op.DIVIDE_INTO, 1)) if multiplies else None
         return RowQuantize(cast, np.empty((1, 0), np.float32), scale, multiplier, rounding)

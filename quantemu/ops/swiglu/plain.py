@@ -9,12 +9,12 @@ from quantemu.jobs import CastFloat, ConvertJob, Job, Op, Role, Step
 from quantemu.ops import examples
 from quantemu.ops.checks import check_dtype, check_rank, check_unblocked
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
-from quantemu.ops.plan import Result, Run, Schedule
-from quantemu.ops.swiglu.arithmetic import SwiGlu, constant
+from quantemu.ops.plan import Result, Run, Schedule, constant_step
+from quantemu.ops.swiglu.arithmetic import SwiGlu
 
 _MODE = Mode("swiglu", "SwiGLU of float16, bfloat16 or float32", choices=examples.ROW_CHOICES)
 _SWIGLU = SwiGlu()
-_SIGMOID = constant(Op.SIGMOID, -1, Role.ACTIVATION)
+_SIGMOID = constant_step(Op.SIGMOID, -1, Role.ACTIVATION)
 
 
 def _results(call: Call) -> dict[str, Result]:

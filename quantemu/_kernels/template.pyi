@@ -1,0 +1,18 @@
+from collections.abc import Iterable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from quantemu.jobs import Job
+
+class Unbindable(Exception): ...
+
+class Template:
+    def __init__(
+        self,
+        jobs: Iterable[Job],
+        inputs: list[Any],
+        outputs: list[Any],
+        widened: list[tuple[NDArray[Any], NDArray[Any]]],
+    ) -> None: ...
+    def bind(self, inputs: list[Any], outputs: list[Any]) -> tuple[Job, ...]: ...
