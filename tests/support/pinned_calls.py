@@ -82,6 +82,80 @@ def grouped_matmuls():
             yield operator, chip, mode + name, arguments, ACCUMULATORS if is_float else [{}]
 
 
+def grouped_swiglu():
+    name, rng = "aclnnGroupedMatmulSwigluQuant", seeded("grouped SwiGLU")
+    m, k, n = 40, 256, 128
+    x, weight = rng.integers(-128, 128, (m, k), np.int8), rng.integers(-128, 128, (3, k, n), np.int8)
+    scales, int4 = rng.uniform(0.001, 0.002, (3, n)).astype(F32), rng.integers(-8, 8, (3, k, n)).astype(INT4)
+    words = rng.uniform(0.01, 0.03, (3, 2, n)).astype(F32).view(np.uint32).astype(np.uint64)
+    rows = dict.fromkeys(("dequantMode", "dequantDtype", "quantMode"), 0) | {
+        "x": x,
+        "xScale": rng.uniform(0.005, 0.02, m).astype(F32),
+        "groupList": np.array([9, 9, 37]),
+        "output": np.zeros((m, n // 2), np.int8),
+        "outputScale": np.zeros(m, F32),
+    }
+    yield f"{name}WeightNZ", A2, "A8W8", rows | {"weight": to_nz(weight), "weightScale": scales}, [{}]
+    yield name, A2, "A8W4", rows | {"weight": int4, "weightScale": words, "bias": scales}, [{}]
+    each = {"weight": [to_nz(matrix) for matrix in weight], "weightScale": list(scales), "swigluLimit": 1.5}
+    yield f"{name}WeightNzTensorList", A2, "A8W8", rows | each, [{}]
+    yield (
+        f"{name}V2",
+        A2,
+        "A8W4",
+        rows | {"weight": [int4], "weightScale": [words[:, 0]], "weightAssistMatrix": [scales]},
+        [{}],
+    )
+    for chip in (A2, A5):
+        yield f"{name}WeightNzV2", chip, "A8W8", rows | {"weight": [to_nz(weight)], "weightScale": [scales]}, [{}]
+    fp8 = {"x": spread(rng, E5M2, m, k), "weight": [spread(rng, E4M3, 3, k, n)], "weightScale": [scales]}
+    yield f"{name}V2", A5, "FP8", rows | fp8 | {"dequantDtype": 27, "output": np.zeros((m, n // 2), E4M3)}, [{}]
+    for label, x_type, weight_type in [("MXFP8", E4M3, E4M3), ("MXFP4", FP4, FP4), ("MX A8W4", E4M3, FP4)]:
+        stored = to_nz(spread(rng, weight_type, 3, n, k), c0=32 if x_type == E4M3 else 64)
+        call = {"x": spread(rng, x_type, m, k), "weight": [stored.T], "dequantMode": 2, "quantMode": 2}
+        call |= {"weightScale": [mx_scales(rng, 3, 4, n, 2)], "xScale": mx_scales(rng, m, 4, 2)}
+        call |= {"output": np.zeros((m, n // 2), x_type), "outputScale": np.ones((m, 1, 2), E8M0)}
+        yield f"{name}WeightNzV2", A5, label, rows | call, ACCUMULATORS
+
+
+def other_activations():
+    rng = seeded("activations")
+    for chip, dtype in product((A2, A5), (F16, BF16, F32)):
+        call = {"x": spread(rng, dtype, 9, 140), "dim": -1, "out": np.zeros((9, 70), dtype)}
+        yield "aclnnSwiGlu", chip, np.dtype(dtype).name, call, [{}]
+    for chip, groups, quant_mode in product((A2, A5), (1, 3), ("dynamic", "static")):
+        call = {
+            "x": rng.integers(-9000, 9000, (20, 128), np.int32),
+            "weightScaleOptional": rng.uniform(0.01, 0.05, (groups, 128)).astype(F32),
+            "activationScaleOptional": rng.uniform(0.01, 0.05, 20).astype(F32),
+            "biasOptional": rng.uniform(-1, 1, (groups, 128)).astype(F16),
+            "quantScaleOptional": rng.uniform(0.2, 0.9, (groups, 64)).astype(F32),
+            "quantOffsetOptional": rng.uniform(-9, 9, (groups, 64)).astype(F32) if quant_mode == "static" else None,
+            "groupIndexOptional": np.array([7, 0, 11]) if groups > 1 else None,
+            "quantModeOptional": quant_mode,
+            "yOut": np.zeros((20, 64), np.int8),
+            "scaleOut": np.zeros(20, F32),
+        }
+        call |= {
+            "activateLeft": True,
+            "dstType": 2,
+            "activateDim": -1,
+            "clampLimit": 7.0,
+            "gluAlpha": 1.702,
+            "gluBias": 1.0,
+        }
+        name = f"{quant_mode}, {groups} group(s)"
+        yield "aclnnDequantSwigluQuant", chip, name, call, [{}]
+        for mode in (1, 2, 3) if groups > 1 else ():
+            yield "aclnnDequantSwigluQuantV2", chip, f"{name}, mode {mode}", call | {"swigluMode": mode}, [{}]
+    for algorithm in (0, 1):
+        call = {"x1": spread(rng, E4M3, 9, 128), "x2": to_nz(spread(rng, E4M3, 128, 88)), "scaleAlg": algorithm}
+        call |= {"x1ScaleOptional": mx_scales(rng, 9, 2, 2), "x2Scale": mx_scales(rng, 2, 88, 2)}
+        call |= {"activationType": "gelu_tanh", "quantMode": "mx", "roundMode": "rint"}
+        call |= {"yOut": np.zeros((9, 88), E4M3), "yScaleOut": np.ones((9, 2, 2), E8M0)}
+        yield "aclnnQuantMatmulActivationQuantWeightNz", A5, f"scaleAlg {algorithm}", call, ACCUMULATORS
+
+
 def quantizers():
     codes = {np.int8: 2, INT4: 29, E4M3: 36, FP4: 40}
     for chip, (dtype, number) in product((A2, A5), codes.items()):
@@ -131,7 +205,7 @@ def calls():
     blanks = {"transposeX1": False, "transposeX2": False, "sqrtMode": False, "isSymmetrical": False}
     blanks |= dict.fromkeys(("groupSize", "groupListType", "scaleAlg"), 0)
     blanks |= dict.fromkeys(("dstTypeMax", "minScale", "maxLowBound"), 0.0)
-    for family in (matmuls, grouped_gelu, grouped_matmuls, quantizers, preparations):
+    for family in (matmuls, grouped_gelu, grouped_swiglu, other_activations, grouped_matmuls, quantizers, preparations):
         for operator, chip, name, call, options in family():
             parameters = inspect.signature(getattr(aclnn, f"{operator}GetWorkspaceSize")).parameters
             yield operator, chip, name, {key: call.get(key, blanks.get(key)) for key in parameters}, options
