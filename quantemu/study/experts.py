@@ -16,6 +16,7 @@ from quantemu.ops.quant_matmul.modes import Scaling
 from quantemu.study.products import Product
 from quantemu.study.schemes import Method
 from quantemu.study.weights import Weight, joined, pad, round_up, tile_counts
+from quantemu.torch import vllm_ascend
 from quantemu.torch.bridge import as_array, as_tensor
 
 _NZ = int(Format.ACL_FORMAT_FRACTAL_NZ)
@@ -108,12 +109,12 @@ class GroupedExperts:
         """Return SwiGLU of the gate and up projections, quantized."""
         method, up, ends = self._method, self._up, counts.cumsum(0)
         if method.weights is INT4:
-            outputs = npu.vllm_ascend.grouped_matmul_swiglu_quant_v2(
+            outputs = vllm_ascend.grouped_matmul_swiglu_quant_v2(
                 x, [up.weight], [up.scale], scale, counts, weight_assist_matrix=up.correction,
                 dequant_mode=0, group_list_type=_COUNTS, swiglu_limit=self._limit,
             )  # fmt: skip
         elif self._chip is ASCEND_910B:
-            outputs = npu.vllm_ascend.grouped_matmul_swiglu_quant_weight_nz(
+            outputs = vllm_ascend.grouped_matmul_swiglu_quant_weight_nz(
                 x, up.weight, up.scale, scale, ends, swiglu_limit=self._limit
             )
         elif method.activations is not method.weights:
@@ -150,12 +151,12 @@ class GroupedExperts:
 
 
 def swiglu_to_mxfp8(sums: Tensor, limit: float) -> tuple[Tensor, Tensor]:
-    codes, scale, _ = npu.vllm_ascend.npu_swiglu_group_quant(sums, None, None, _FP8, quant_mode=2, clamp_value=limit)
+    codes, scale, _ = vllm_ascend.npu_swiglu_group_quant(sums, None, None, _FP8, quant_mode=2, clamp_value=limit)
     return codes, scale
 
 
 def swiglu_to_int8(sums: Tensor, weight_scale: Tensor, token_scale: Tensor, limit: float) -> tuple[Tensor, Tensor]:
-    return npu.vllm_ascend.npu_dequant_swiglu_quant(
+    return vllm_ascend.npu_dequant_swiglu_quant(
         sums, weight_scale=weight_scale, activation_scale=token_scale, quant_mode=1, swiglu_mode=1, clamp_limit=limit
     )
 

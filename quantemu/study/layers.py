@@ -25,7 +25,7 @@ from quantemu.torch.bridge import as_array, as_tensor
 from quantemu.torch.tracing import untraced
 
 _Prepared = TypeVar("_Prepared")
-_EXPERT_PADDINGS = ()  # none, or else a multiple that every grouped operator takes
+_EXPERT_PADDINGS = (1, 128)  # none, or else a multiple that every grouped operator takes
 
 
 class Assignment(NamedTuple):
