@@ -65,9 +65,10 @@ def _claim_backend() -> None:
     torch.utils.rename_privateuse1_backend("npu")
     if not hasattr(torch, "npu"):
         torch._register_device_module("npu", npu)
-        # torch.distributed asks for these hooks, which older releases of torch take only from C++.
-        if hooks := getattr(torch.utils.backend_registration, "_DummyPrivateUse1Hook", None):
-            torch._C._acc.register_python_privateuseone_hook(hooks())
+        # torch.tensor and torch.distributed ask for these, which older releases of torch take only from C++.
+        if hasattr(backends := torch.utils.backend_registration, "_DummyDeviceGuard"):
+            torch._C._acc.register_python_privateuseone_hook(backends._DummyPrivateUse1Hook())
+            torch._C._acc.register_python_privateuseone_device_guard(backends._DummyDeviceGuard())
 
 
 @contextmanager

@@ -120,6 +120,9 @@ def npu_grouped_matmul(
     """Multiply each expert's rows by its weight. Return a list of one tensor, by default of the dtype of `x`."""
     if isinstance(group_list, list | tuple):
         raise not_emulated("a group_list of Python integers", "it selects an older operator; pass an int64 tensor")
+    if group_type not in (-1, 0, 2):  # in torch_npu's words, which callers' tests look for
+        rule = "Requires manual passing group_type" if group_type is None else "The group type must be -1, 0 or 2"
+        raise AclnnError(f"{rule}, got group_type={group_type}")
     rows, weights = descriptor_list(x, "x", x_dtype), descriptor_list(weight, "weight", weight_dtype)
     if not (rows and weights):
         raise AclnnError(f"x and weight must each hold a tensor, got {len(rows)} and {len(weights)}")
@@ -142,7 +145,7 @@ def npu_grouped_matmul(
         "activationQuantScale": optional_descriptor_list(activation_quant_scale, "activation_quant_scale"),
         "activationQuantOffset": optional_descriptor_list(activation_quant_offset, "activation_quant_offset"),
         "splitItem": check_choice(split_item or 0, "split_item", (0, 1, 2, 3)),
-        "groupType": check_choice(group_type, "group_type", (-1, 0, 2)),
+        "groupType": group_type,
         "groupListType": group_list_type or 0,
         "actType": act_type or 0,
         "out": out,

@@ -39,6 +39,11 @@ class NzTag(NamedTuple):
             is_transposed_view(shape, strides) and (columns, rows * width) == stored
         )
 
+    def is_shaped_as_fractals(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` is all of the matrices in the shape of their NZ storage."""
+        fractals = self.storage_shape((), 8 * tensor.element_size())
+        return tensor.shape[-4:] == fractals and tensor.is_contiguous() and tensor.nbytes == self.size
+
 
 def tag_of(tensor: torch.Tensor) -> NzTag | Format | None:
     """Return a storage's NZ tag or plain format. It is ACL_FORMAT_UNDEFINED if never cast, and None off the device."""

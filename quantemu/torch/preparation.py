@@ -122,9 +122,10 @@ def npu_format_cast(
             Status.ACLNN_ERR_RUNTIME_ERROR,
         )
     label, block_width = _nz_layout(input, customize_dtype, input_dtype)
-    same = tag and tag.format == label and (customize_dtype is None or tag.block_width == block_width)
-    if tag and same and tag.covers(input.shape, input.stride(), input.storage_offset(), input.element_size()):
-        return input
+    if tag and tag.format == label and (customize_dtype is None or tag.block_width == block_width):
+        view = input.shape, input.stride(), input.storage_offset(), input.element_size()
+        if tag.covers(*view) or tag.is_shaped_as_fractals(input):
+            return input
     copy = _contiguous_copy(input)
     return tag_as_nz(copy, label, block_width) if type(copy.numel()) is int else copy  # not with symbolic sizes
 

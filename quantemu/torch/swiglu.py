@@ -8,7 +8,7 @@ import torch
 
 from quantemu.chips import ASCEND_910B, ASCEND_950, current_target
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, FP16, FP32, INT8
+from quantemu.formats import BF16, E2M1, FP16, FP32, INT8
 from quantemu.ops.checks import check_choice
 from quantemu.ops.plan import warn
 from quantemu.ops.registry import OPERATORS
@@ -47,8 +47,7 @@ def npu_swiglu(self: torch.Tensor, dim: int = -1) -> Translation[torch.Tensor]:
 def expert_weight(weight: object, relabel: DTypeArgument | None = None) -> Tensor:
     """Describe a weight. These operators also take an NZ tensor that is viewed in the shape of its fractals."""
     tensor = checked_tensor(weight, "weight")
-    tag = nz_tag(tensor)
-    if tag and tensor.shape[-4:] == tag.storage_shape((), 8 * tensor.element_size()) and tensor.is_contiguous():
+    if (tag := nz_tag(tensor)) and tag.is_shaped_as_fractals(tensor):
         tensor = tensor.view(*tensor.shape[:-4], tag.rows, -1)
     return descriptor(tensor, "weight", relabel)
 
@@ -174,6 +173,8 @@ def npu_grouped_matmul_swiglu_quant_v2(
         "output": acl_dtype(quant_dtype, "quant_dtype"),
     }
     operator = GROUPED_SWIGLU_NZ if nz else GROUPED_SWIGLU
+    if arguments["output"] is E2M1:  # this function alone gives FP4 in torch's own dtype
+        return Translation(operator, arguments, lambda y, scale: with_e8m0_scale(y.view(torch.float4_e2m1fn_x2), scale))
     return Translation(operator, arguments, with_e8m0_scale) if is_mx else Translation(operator, arguments)
 
 

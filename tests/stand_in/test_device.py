@@ -45,7 +45,7 @@ def test_factories_take_the_device_in_any_thread():
     made = []
 
     def make():
-        made.extend([torch.ones(2, device="npu"), torch.tensor([1, 1], device="npu:0"), torch.arange(2, device="npu")])
+        made.extend([torch.ones(2, device="npu"), torch.tensor([1, 1], device="npu"), torch.arange(2, device="npu:0")])
         with torch.device("npu"):
             made.append(torch.full((2,), 1))
 
