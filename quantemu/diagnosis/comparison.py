@@ -9,18 +9,20 @@ from typing import Any
 from quantemu.cases import Case, Tolerance
 from quantemu.cases.attributes import is_int
 from quantemu.diagnosis.causes import Cause, find_causes
-from quantemu.diagnosis.differences import Difference, measure
+from quantemu.diagnosis.differences import ULP_BINS, Difference, measure
 from quantemu.diagnosis.dumps import Dumps, file_of, name_dumps, read_dumps
 from quantemu.diagnosis.outputs import CodedArray
 from quantemu.diagnosis.pipeline import Pipeline
 from quantemu.diagnosis.records import case_record, plain
 from quantemu.diagnosis.verdicts import RULES, TTK_VERSION, Tolerances, rule_name
+from quantemu.formats import FP32
 from quantemu.io import StrPath
 from quantemu.io.atomic import write_files
 from quantemu.io.dtypes import dtype_name
 from quantemu.io.errors import InputError, listing, unknown
 from quantemu.ops.plan import exact_arithmetic
 
+_SCALE_ULPS = 16  # more than an exp and three divides, each 1 ULP off, add up to
 _FILLS = (0x77, 0x88)  # bytes for an output before it is written, which differ in both nibbles
 
 
@@ -50,9 +52,7 @@ class Comparison:
 
     @property
     def dumps_pass(self) -> bool:
-        """Whether no dump fails the verdict. One whose dtype the rule doesn't cover must have equal bits."""
-        verdicts = (output.verdicts for output in self.outputs.values())
-        return all(each.get(self.verdict, each["binary"]).outcome != "fail" for each in verdicts)
+        return all(_passes(output, self.verdict) for output in self.outputs.values())
 
     @property
     def explained(self) -> bool:
@@ -80,6 +80,14 @@ class Comparison:
         from quantemu.diagnosis.mismatch_map import png
 
         write_files({Path(path): png(list(self.outputs.values()))}, replace=True, keep=(*self.case.files, *self.files))
+
+
+def _passes(output: Difference, rule: str) -> bool:
+    """Outside the rule's dtypes, bits must be equal, but for the last ones of a scale, which no chip promises."""
+    if rule in output.verdicts:
+        return output.verdicts[rule].outcome != "fail"
+    allowed = _SCALE_ULPS if output.dtype is FP32 else -1
+    return not any(count and ULP_BINS[label] > allowed for label, count in output.histogram.items())
 
 
 def check_map(path: Path, force: bool) -> None:

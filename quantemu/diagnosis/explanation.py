@@ -14,7 +14,7 @@ from quantemu.diagnosis.outputs import decode, hex_code
 from quantemu.diagnosis.pipeline import Pipeline, RowJob, stored_dtype, width
 from quantemu.diagnosis.records import case_record, plain
 from quantemu.evidence import EVIDENCE, Evidence, evidence_for
-from quantemu.formats import E8M0, INT8, INT64, UINT8, UINT64, DType
+from quantemu.formats import E8M0, INT8, INT32, INT64, UINT8, UINT64, DType
 from quantemu.io.dtypes import dtype_name, is_integer
 from quantemu.io.errors import InputError
 from quantemu.jobs import (
@@ -171,12 +171,14 @@ class _Trace:
             Stage(step, int(value) if is_integer(dtype) else value, hex_code(code.item(), dtype), evidence)
         )
 
-    def source(self, name: str, array: NDArray[Any]) -> Floats:
+    def source(self, array: NDArray[Any]) -> Floats:
         """Read the window from a job's input. If an earlier job wrote that, trace the element there first."""
         problem, rows, _ = self.window
         writers = (job for job in self.pipeline.jobs if np.may_share_memory(job.out, array))
         if (earlier := next(writers, None)) is None:
-            self.add(name, self.window.take(array), None)
+            name, bias = map(self.pipeline.input_name, (TensorRole.VALUES, TensorRole.BIAS))
+            has_bias = bias is not None and self.pipeline.case.inputs[bias].dtype is INT32 and array.dtype == np.int32
+            self.add(f"{name} plus {bias}" if has_bias else str(name), self.window.take(array), None)
         else:
             element = array[problem if len(array) > 1 else 0, rows[0], self.column :]
             self.stages += _trace_job(
@@ -230,7 +232,7 @@ class _Trace:
         operand, pipeline = self.window.take(step.values, step.tile), self.pipeline
         if step.op is Op.GATE:
             first = len(self.stages)
-            operand = self.steps(self.source("x", step.values), step.steps)
+            operand = self.steps(self.source(step.values), step.steps)
             self.stages[first:] = [stage._replace(step=f"{step.name}: {stage.step}") for stage in self.stages[first:]]
         elif step.factor is not None:
             self.add(str(pipeline.input_name(TensorRole.TOKEN_SCALE)), self.window.take(step.factor), None)
@@ -300,7 +302,7 @@ def _trace_job(pipeline: Pipeline, job: RowJob | MxJob, flat: int) -> list[Stage
         outer, along, inner = map(int, np.unravel_index(flat, job.x.shape))
         block = range(first := along - along % job.block, min(first + job.block, job.x.shape[1]))
         trace = _Trace(pipeline, outer, inner, along, block)
-        trace.mx_store(trace.source("x", job.x.swapaxes(1, 2)), job.rule, job.store)
+        trace.mx_store(trace.source(job.x.swapaxes(1, 2)), job.rule, job.store)
         return trace.stages
     problem, row, column = map(int, np.unravel_index(flat, (*job.out.shape[:2], width(job))))
     if job.row_ends is not None:
@@ -308,7 +310,7 @@ def _trace_job(pipeline: Pipeline, job: RowJob | MxJob, flat: int) -> list[Stage
     shared = width(job) if isinstance(job.store, RowQuantize) else getattr(job.store, "group", 1)
     first = column - column % shared
     trace = _Trace(pipeline, problem, row, column, range(first, min(first + shared, width(job))))
-    values: NDArray[Any] = trace.source("x", job.x) if isinstance(job, ConvertJob) else trace.sum(job)
+    values: NDArray[Any] = trace.source(job.x) if isinstance(job, ConvertJob) else trace.sum(job)
     if not isinstance(job.store, StoreInt32) and values.dtype != np.float32:
         values = values.astype(np.float32)
         trace.add("as float32", values, evidence_for(job.steps[0] if job.steps else job.store))
@@ -340,7 +342,10 @@ def explain(case: Case, at: Sequence[int]) -> Explanation:
         output = pipeline.outputs()[0]
         name, shape = output.name, output.codes.shape
         if not pipeline.jobs and output.dtype not in (UINT64, INT64):
-            raise InputError(f"this call of {case.operator} does no arithmetic, so there is nothing to trace")
+            why = (
+                "does no arithmetic" if pipeline.plan.checked.schedule.writes_all else "has no row that an expert owns"
+            )
+            raise InputError(f"this call of {case.operator} {why}, so there is nothing to trace")
         if len(at) != len(shape) or not all(0 <= i < length for i, length in zip(at, shape, strict=True)):
             raise InputError(f"at must have an index from 0 for each axis of {name}, {list(shape)}, got {list(at)}")
         flat, (matrices, rows) = int(np.ravel_multi_index(tuple(at), shape)), pipeline.row_shape

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from quantemu import _kernels
 from quantemu.cases import Case, CaseTensor
+from quantemu.cases.attributes import parameter_of
 from quantemu.diagnosis.outputs import CodedArray, as_codes, pieces
 from quantemu.errors import QuantemuWarning
 from quantemu.formats import E8M0, ELEMENTS, FP32, INT8, INT32, DType
@@ -35,7 +36,6 @@ from quantemu.jobs import (
 from quantemu.layouts import ceil_div, unpack_nibbles
 from quantemu.ops.operator import TensorRole
 from quantemu.ops.plan import Plan
-from quantemu.ops.registry import OPERATORS
 from quantemu.reference.operands import read_codes
 from quantemu.reference.trace import Indices, Window, pick
 
@@ -86,8 +86,8 @@ class Pipeline:
         return len(job.out), job.out.shape[1] if job.row_ends is None else int(job.row_ends[-1])
 
     def input_name(self, role: TensorRole) -> str | None:
-        inputs = OPERATORS[self.case.operator].inputs
-        return next((name for name in self.case.inputs if inputs[name].role is role), None)
+        parameters = (parameter_of(self.case.signature, name) for name in self.case.inputs)
+        return next((parameter.name for parameter in parameters if parameter.role is role), None)
 
     def changed(self, job: Job, **fields: Any) -> "Pipeline":
         return replace(self, jobs=tuple(each._replace(**fields) if each is job else each for each in self.jobs))
@@ -115,7 +115,7 @@ class Pipeline:
 
     def outputs(self) -> list[CodedArray]:
         """Return what `run` has written."""
-        names = {parameter.key: name for name, parameter in OPERATORS[self.case.operator].outputs.items()}
+        names = {parameter.key: name for name, parameter in self.case.signature.outputs.items()}
         results = zip(self.plan.results.items(), self.arrays, strict=True)
         return self._coded({names[key]: as_codes(result.logical(array)) for (key, result), array in results})
 
@@ -125,7 +125,7 @@ class Pipeline:
 
     def _coded(self, codes: Mapping[str, NDArray[Any]]) -> list[CodedArray]:
         """Unpack 4-bit values from their carriers, and join MX elements with their scales."""
-        parameters, outputs = OPERATORS[self.case.operator].outputs, []
+        parameters, outputs = self.case.signature.outputs, []
         for name, tensor in self.case.outputs.items():
             result = self.plan.results.get(parameters[name].key)
             if name in codes and result and result.carries and ELEMENTS[tensor.dtype].bits == 32:

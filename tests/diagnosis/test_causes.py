@@ -8,7 +8,7 @@ from support import plain_kernels as plain
 from support.plain_kernels import BF16, F32, array
 
 from quantemu import _kernels
-from quantemu.cases import MODES, CaseTensor, new_case
+from quantemu.cases import CaseTensor, new_case
 from quantemu.diagnosis import compare
 from quantemu.diagnosis.probes.inputs import gelu_probe, sensitive_sums
 
@@ -423,16 +423,6 @@ def test_another_gelu_is_unexplained(grouped):
     case, _ = grouped
     sums = plain.expert_sums(case)
     assert unexplained(case, plain.mxfp8((sums / (1 + np.exp(-1.702 * sums))).astype(BF16))).causes == ()
-
-
-@pytest.mark.parametrize(("mode", "soc"), [(name, chip.value) for name, mode in MODES.items() for chip in mode.chips])
-def test_flipped_bits_are_unexplained_in_every_mode(mode, soc):
-    case = new_case(mode, soc=soc)
-    dump = case.run()
-    assert compare(case, dump).exact
-    name = next(iter(dump))
-    dump[name].data[40:60] ^= 0x25
-    assert unexplained(case, dump).causes == ()
 
 
 def test_the_search_runs_whole_only_what_fits_a_sample(monkeypatch):

@@ -91,13 +91,12 @@ def _fits(job: ConvertJob, dump: CodedArray, spare_exact: bool) -> Mask:
     result, n = evaluate(job), job.x.shape[2]
     wrong = differing(result, dump)
     if any(step.op in _INEXACT for step in all_steps(job.steps)):
-        near = ulp_distance(result[wrong], dump[wrong]) <= (16 if result.dtype is FP32 else 2)
-        places = np.flatnonzero(wrong)[near]
+        places = np.flatnonzero(wrong)
         for piece in pieces(len(places), _POINTS_AT_A_TIME):
             at = np.unravel_index(places[piece], wrong.shape)
+            near = ulp_distance(result[at], dump[at]) <= (16 if result.dtype is FP32 else 2)
+            at = tuple(index[near] for index in at)
             reached = _reachable(job, at, dump[at], spare_exact)
-            if not reached.any():  # so many misses mean that the last bit is not the story
-                break
             wrong[at] = ~reached
     shared = job.store.group if isinstance(job.store, MxQuantize) else 1
     for step in job.steps:
