@@ -87,9 +87,10 @@ class Case:
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     unpacked: Mapping[str, CaseTensor] = field(default_factory=dict)  # float scales that were packed into words
     seeded: tuple[str, ...] = ()  # inputs that had no file, and were made up from a seed
+    declared: Operator | None = None  # for a torch function whose operator is not in the registry
 
     def __post_init__(self) -> None:
-        operator = find_operator(self.operator)
+        operator = self.signature
         groups = by_parameter(operator, self.inputs)
         for name in self.outputs.keys() - operator.outputs:
             raise unknown("output", name, operator.outputs)
@@ -113,7 +114,7 @@ class Case:
 
     @property
     def signature(self) -> Operator:
-        return find_operator(self.operator)
+        return self.declared or find_operator(self.operator)
 
     def with_options(self, **options: Any) -> "Case":
         return replace(self, options={**self.options, **options})
@@ -130,9 +131,9 @@ class Case:
         """Choose the case's chip and options for a block."""
         return chips.soc(self.soc, **self.options)
 
-    def check(self) -> None:
-        """Run phase 1 alone, which needs no data. Raise AclnnError if the chip would refuse the call."""
-        self._phase_one()
+    def check(self) -> Plan:
+        """Return the plan of phase 1, which needs no data. Raise AclnnError if the chip would refuse the call."""
+        return self._phase_one()[0]
 
     def plan(self, fill: int = 0) -> tuple[Plan, dict[str, Tensor]]:
         """Run phase 1. Return its plan, and the new output tensors that it will write, every byte set to `fill`."""

@@ -132,6 +132,8 @@ def _inline(*tables: Mapping[str, Any]) -> Any:
 
 def case_files(case: Case, form: str = "bin", comment: str = "") -> dict[str, Content]:
     """Return the contents of case.toml and of the inputs' files, by file name."""
+    if case.declared:
+        raise InputError(f"{case.operator} exists only as a torch function, so a case file cannot describe its call")
     files, inputs = {}, {}
     for parameter, members in by_parameter(case.signature, case.inputs).items():
         described = []

@@ -17,6 +17,7 @@ from quantemu.errors import QuantemuWarning
 from quantemu.io.errors import InputError, about, unknown
 from quantemu.ops.operator import Operator
 
+MSPROBE_DATA = "dump_tensor_data"
 _LARGE = 1 << 22  # elements or bytes
 
 

@@ -23,7 +23,7 @@ from quantemu.io.dtypes import find_dtype, is_integer
 from quantemu.io.errors import InputError, about, unknown
 from quantemu.jobs import Bytes
 from quantemu.ops.examples import PIECE, Request, Sample, group_list, names_of, nearest
-from quantemu.ops.operator import Mode, Operator, TensorRole
+from quantemu.ops.operator import Mode, Operator, TensorRole, tensor_in
 from quantemu.ops.plan import exact_arithmetic
 from quantemu.ops.registry import OPERATORS
 from quantemu.ops.scale_words import build_scale_words
@@ -193,9 +193,11 @@ def _uniform_bytes(
     return data
 
 
-def seeded_tensor(case: Case, name: str, limits: Sequence[float]) -> CaseTensor:
-    """Make up the data of an input, the same on every run."""
-    tensor, parameter = case.inputs[name], parameter_of(case.signature, name)
+def seeded_tensor(case: Case, name: str, limits: Sequence[float], like: CaseTensor | None = None) -> CaseTensor:
+    """Make up the data of an input, or of some other tensor that `like` describes, the same on every run."""
+    tensor, parameter = (
+        (like, tensor_in(name, None)) if like else (case.inputs[name], parameter_of(case.signature, name))
+    )
     random = np.random.default_rng(zlib.crc32(unicodedata.normalize("NFC", f"{case.name} {name}").encode()))
     with about(name), exact_arithmetic():
         if parameter.role is not TensorRole.GROUP_LIST:

@@ -6,23 +6,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quantemu.cases import msprobe, reading, ttk
+from quantemu.cases import reading, ttk
 from quantemu.cases.case import Case
 from quantemu.cases.case_file import CASE_FILE, read_case_file
-from quantemu.cases.case_spec import LazyCase, Overrides, selected
+from quantemu.cases.case_spec import MSPROBE_DATA, LazyCase, Overrides, selected
 from quantemu.cases.specs import ViewSpec, parse_spec
 from quantemu.cases.tensors import CaseTensor
 from quantemu.formats import DType
 from quantemu.io import StrPath
-from quantemu.io.arrays import is_raw, read_array
+from quantemu.io.arrays import import_torch, is_raw, read_array
 from quantemu.io.errors import InputError, about, listing, unknown
 
+_DUMPS = ("dump.json", "*/dump.json", "*/*/dump.json")  # from a rank's folder, a step's, or the whole dump's
 _TENSOR_FILES = (".bin", ".npy", ".safetensors", ".pt", ".pth")
 
 
 def _file_in(folder: Path) -> Path:
     """Return the file that describes the cases of a folder."""
-    for pattern in (CASE_FILE, "*.toml", *msprobe.PATTERNS, "*.csv"):
+    for pattern in (CASE_FILE, "*.toml", *_DUMPS, "*.csv"):
         files = sorted(folder.glob(pattern))
         if len(files) > 1:
             raise InputError(f"the folder has {listing(str(file.relative_to(folder)) for file in files)}; name one")
@@ -38,14 +39,17 @@ def _find(path: Path, select: str | None, overrides: Overrides) -> list[LazyCase
         path, name = ttk.find_csv(path, overrides.encoding)
         select = select or name
     elif path.is_dir():
-        path = _file_in(path.resolve().parent if path.resolve().name == msprobe.DATA_FOLDER else path)
+        path = _file_in(path.resolve().parent if path.resolve().name == MSPROBE_DATA else path)
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         return ttk.find_rows(path, select, overrides)
     if overrides.data is not None:
         raise InputError("--data goes with a TTK csv only")
     if suffix == ".json":
-        return msprobe.find_calls(path, select, overrides)
+        import_torch()
+        from quantemu.cases.msprobe import find_calls
+
+        return find_calls(path, select, overrides)
     if suffix in _TENSOR_FILES:
         raise InputError(
             "this is a tensor file; name the case file, TTK csv or msprobe dump.json that describes the call"

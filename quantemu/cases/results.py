@@ -136,7 +136,11 @@ def save_results(
     case is saved too.
     """
     folder = default_folder(case) if folder is None else Path(folder)
-    beside = {folder / name: content for name, content in case_files(case).items()} if case.seeded else {}
+    beside = (
+        {folder / name: content for name, content in case_files(case).items()}
+        if case.seeded and not case.declared
+        else {}
+    )
     contents, paths, ours = dict(beside), {}, set()
     for name, tensor in outputs.items():
         path = folder / case.result_names.get(name, f"{name}.bin")

@@ -34,9 +34,8 @@ def _show(case: "Case", paths: dict[str, Path], quiet: bool) -> dict[str, Any]:
     from quantemu.cases import read_record
 
     if case.seeded:
-        failures.say(
-            "note", f"{case.name} has no data for {', '.join(case.seeded)}; seeded data is saved with the outputs"
-        )
+        saved = "it is seeded" if case.declared else "seeded data is saved with the outputs"
+        failures.say("note", f"{case.name} has no data for {', '.join(case.seeded)}; {saved}")
     if not quiet:
         typer.echo(title(case))
         for name, path in paths.items():

@@ -31,7 +31,7 @@ def about(subject: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise type(error)(f"{subject}: {error}") from None
+        raise type(error)(f"{subject}: {str(error).removeprefix(f'{subject}: ')}") from None
     except OSError as error:
         name = "" if error.filename is None or str(error.filename) == str(subject) else f"{error.filename}: "
         raise InputError(f"{subject}: {name}{error.strerror or error}") from error

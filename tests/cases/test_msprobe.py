@@ -1,13 +1,22 @@
-"""msprobe's dumps of npu_quant_matmul, made here of calls to the stand-in."""
+"""msprobe's dumps, made here of calls to the stand-in."""
 
 import json
+from importlib.util import find_spec
 
+import numpy as np
 import pytest
+from support.child_python import child_output
+from support.dumped_calls import calls
 from support.stand_in import A2, A5, NZ, bytes_of, gaussian, integers, nibbles, npu, scales, torch
 from support.vendor_files import write_msprobe_dump
 
 import quantemu
 from quantemu.cases import CaseError, find_cases, load_case, read_dump
+from quantemu.cases.attributes import member_names
+from quantemu.cases.torch_calls import leaves, parameters_of
+from quantemu.diagnosis import compare
+from quantemu.torch.library import FUNCTIONS
+from quantemu.torch.nz_tags import nz_tag
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -179,16 +188,16 @@ def test_ways_to_name_a_call(rng, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda call: call.clear(), "lists no matrix as x1"),
-        (lambda call: call.update(input_args=3), "input_args is not as msprobe writes it"),
-        (lambda call: call["input_args"][0].update(shape=[K, M]), r"gives the shape \[128, 5\], but the file holds"),
+        (lambda call: call.clear(), "x1 must be a tensor"),
+        (lambda call: call.update(input_args=3), "input_args: must be a valid list"),
+        (lambda call: call["input_args"][0].update(shape=[K, M]), r"gives int8 \[128, 5\], but the file holds"),
         (lambda call: call["input_args"][0].pop("data_name"), 'no file for x1; dump with task "tensor"'),
         (lambda call: call["input_kwargs"].update(bais=1), "did you mean 'bias'"),
         (lambda call: call["input_kwargs"].update(bias=1), "bias must be a tensor"),
-        (lambda call: call["input_kwargs"].update(x1_dtype="int8"), "x1_dtype"),
+        (lambda call: call["input_kwargs"].update(x1_dtype="half8"), "unknown dtype"),
         (lambda call: call["input_kwargs"].update(x1_dtype={}), "lost x1_dtype.* --attribute x1_dtype="),
         (lambda call: call["input_kwargs"].update(group_sizes=[1]), "group_sizes must be"),
-        (lambda call: call["input_kwargs"].pop("output_dtype"), r"give int8 \[5, 48\], but the dump's output is bf"),
+        (lambda call: call["output"][0].update(shape=[N, M]), r"give bfloat16 \[5, 48\], but the dump's output is bf"),
     ],
 )
 def test_a_dump_that_does_not_add_up(change, message, rng, tmp_path):
@@ -202,9 +211,76 @@ def test_a_dump_that_does_not_add_up(change, message, rng, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [('{"data": {', "not valid JSON"), ("[]", "not an msprobe"), ('{"data": {"Torch.mm.0.forward": {}}}', "level L1")],
+    [('{"data": {', "not valid JSON"), ("[]", "must be a table"), ('{"data": {"Torch.mm.0.forward": {}}}', "level L1")],
 )
 def test_other_json(text, message, tmp_path):
     (tmp_path / "dump.json").write_text(text)
     with pytest.raises(CaseError, match=message):
         find_cases(tmp_path)
+
+
+CALLS = calls()
+
+
+def assert_matches_its_dumps(case):
+    outputs = case.run()
+    assert next(iter(outputs)) in case.dumps
+    assert len(np.unique(next(iter(outputs.values())).codes())) > 8
+    for name in case.dumps:
+        assert np.array_equal(outputs[name].data, read_dump(case, name).data)
+    assert compare(case).exact
+
+
+def test_the_calls_cover_the_stand_in():
+    assert {function for function, *_ in CALLS} == FUNCTIONS.keys() - {"torch_npu.get_npu_format"}
+
+
+@pytest.mark.parametrize(("function", "chip", "args", "kwargs"), CALLS, ids=[function for function, *_ in CALLS])
+def test_a_dump_of_each_function(function, chip, args, kwargs, tmp_path):
+    with quantemu.soc(chip):
+        write_msprobe_dump(tmp_path, [(args, kwargs)], function)
+    unsaved = {}
+    for argument, value in zip(parameters_of(function), args, strict=False):
+        members = [item for item in leaves(value) if isinstance(item, torch.Tensor) and nz_tag(item)]
+        for name, tensor in zip(member_names(argument, len(members)), members, strict=True):
+            torch.save(tensor.mT.clone(), tmp_path / f"{name}.pt")
+            unsaved[name] = f"{tmp_path}/{name}.pt,swap_axes=true"
+    assert_matches_its_dumps(load_case(tmp_path, soc=chip, tensors=unsaved))
+
+
+def test_a_lost_dtype_is_taken_from_the_user(tmp_path):
+    ones = torch.full((2, 32), 0x38, dtype=torch.int8)  # 1.0 in E4M3
+    keywords = {"pertoken_scale": torch.ones(2), "output_dtype": BF16, "x1_dtype": E4M3, "x2_dtype": E4M3}
+    with quantemu.soc(A5):
+        write_msprobe_dump(tmp_path, [((ones, ones.t(), torch.ones(2)), keywords)])
+    case = load_case(tmp_path, soc=A5, attributes={"x1_dtype": "e4m3", "x2_dtype": "torch.float8_e4m3fn"})
+    assert case.run()["out"].array().astype(float).tolist() == [[32, 32], [32, 32]]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(find_spec("msprobe") is None, reason="needs mindstudio-probe, which tools/test-msprobe installs")
+def test_a_dump_that_the_real_tool_makes(tmp_path):
+    child_output(f"""
+        import quantemu, quantemu.torch
+        from support.dumped_calls import calls
+        torch_npu, listed = quantemu.torch.install(), calls()
+        from msprobe.pytorch import PrecisionDebugger
+        debugger = PrecisionDebugger(task="tensor", dump_path={str(tmp_path)!r}, level="L1")
+        debugger.start()
+        for function, chip, args, kwargs in listed:
+            if function.startswith("torch_npu."):
+                with quantemu.soc(chip):
+                    getattr(torch_npu, function.partition(".")[2])(*args, **kwargs)
+        debugger.stop()
+    """)
+    chips = {function.partition(".")[2]: chip for function, chip, *_ in CALLS if function.startswith("torch_npu.")}
+    dumped = {found.name.split(".")[1]: found.name for found in find_cases(tmp_path)}
+    assert chips.keys() - dumped.keys() <= {"npu_grouped_matmul_swiglu_quant"}  # which msprobe doesn't hook
+    for function, name in dumped.items():
+        # On the CPU it saves an NZ weight too, as if it were ND.
+        nz = (
+            {"weight": f"{next(tmp_path.rglob(name + '.input.1.*'))},format=NZ,swap_axes=false"}
+            if "grouped" in name
+            else {}
+        )
+        assert_matches_its_dumps(load_case(tmp_path, soc=chips[function], select=name, tensors=nz))

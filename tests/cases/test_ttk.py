@@ -7,10 +7,21 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.vendor_files import ttk_row, write_csv, write_ttk_data
+from support.vendor_files import ttk_dtype, ttk_row, write_csv, write_ttk_data
 
 import quantemu
-from quantemu.cases import MODES, CaseError, Tolerance, find_cases, load_case, new_case, read_dump, save_results
+from quantemu.cases import (
+    MODES,
+    CaseError,
+    CaseTensor,
+    Tolerance,
+    find_cases,
+    load_case,
+    new_case,
+    read_dump,
+    save_results,
+)
+from quantemu.formats import DType
 
 CSV = """\
 testcase_name,api_name,tensor_view_shapes,tensor_dtypes,attributes,precision_tolerances,remark
@@ -66,12 +77,12 @@ def test_a_csv_as_people_save_it(text, encoding, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("api_name", "op_name", "kernel cases"),
+        ("api_name", "op_name", "input_shapes is missing"),
         ("testcase_name", "name", "not a TTK csv"),
         ("tensor_dtypes", "dtypes", "tensor_dtypes is missing"),
         ("attributes", "atributes", "did you mean 'attributes'"),
         ("remark", "attributes", "appears twice"),
-        ("aclnnQuantMatmulV3", "torch_npu.npu_quant_matmul", r"line 2 \(small\).*end-to-end"),
+        ("aclnnQuantMatmulV3", "aclnnQuantMatmulV9", r"line 2 \(small\).*unknown operator"),
         ("(3,),None,None,", "(3,),", "a shape or None for each of x1, x2, scale, offset, bias, out; got 4"),
         ("'fp32'", "None", "scale: it has a shape, but no dtype"),
         ("'bf16'", "'bf61'", "out: dtype: unknown dtype"),
@@ -272,3 +283,81 @@ def test_seeding_needs_little_more_than_the_tensors(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 * size
+
+
+def kernel_row(name, inputs, outputs, **attributes):
+    """`inputs` are CaseTensors or None, in the kernel's order."""
+    row = {"testcase_name": "case", "op_name": name, "attributes": repr(attributes)}
+    for side, tensors in (("input", inputs), ("output", outputs)):
+        row[f"{side}_shapes"] = repr([t and t.buffer_shape for t in tensors])
+        row[f"{side}_ori_shapes"] = repr([t and t.shape for t in tensors])
+        row[f"{side}_dtypes"] = repr([ttk_dtype(t) if t else "int8" for t in tensors])
+        row[f"{side}_formats"] = repr(["FRACTAL_NZ" if t and t.is_nz else "ND" for t in tensors])
+    return row
+
+
+def load_with_data(tmp_path, row, inputs, soc="Ascend950"):
+    (tmp_path / "case").mkdir()
+    for position, tensor in enumerate(inputs):
+        name = f"input_{position}_{ttk_dtype(tensor) if tensor else 'none'}.bin"
+        (tmp_path / "case" / name).write_bytes(tensor.data if tensor else b"")
+    return load_case(write_csv(tmp_path / "a.csv", [row]), soc=soc)
+
+
+def assert_same_outputs(case, other):
+    assert [t.data.tobytes() for t in case.run().values()] == [t.data.tobytes() for t in other.run().values()]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "mode", "choices", "order", "attributes"),
+    [
+        ("quant_batch_matmul_v3", "pertoken-bf16", {"bias": True}, "x1 x2 x2Scale - bias x1Scale", {"dtype": 27}),
+        (
+            "quant_batch_matmul_v4",
+            "mx-a8w4",
+            {"nz": True, "bias": True},
+            "x1 x2 bias x1Scale x2Scale - - - - -",
+            {"dtype": -1, "compute_type": -1, "transpose_x2": True, "group_size": 32},
+        ),
+        ("quantize", "quantize", {}, "x scales zeroPoints", {"dtype": "torch.qint8"}),
+        ("ascend_quant_v2", "ascend-quant", {}, "x scale offset", {"round_mode": "round", "dst_type": 2}),
+        ("dynamic_quant", "dynamic-quant", {}, "x - -", {"dst_type": 2}),
+        ("dynamic_quant_v2", "dynamic-quant-asymmetric", {}, "x - -", {}),
+        ("dynamic_mx_quant", "dynamic-mx-quant", {"attributes": {"scaleAlg": 1}}, "x", {"scale_alg": 1}),
+        ("dynamic_block_quant", "dynamic-block-quant", {}, "x", {"col_block_size": 128}),
+    ],
+)
+def test_a_kernel_row_is_its_aclnn_call(kernel, mode, choices, order, attributes, tmp_path):
+    case = new_case(mode, soc="Ascend950", **choices)
+    inputs = [case.inputs.get(name) for name in order.split()]
+    row = kernel_row(kernel, inputs, list(case.outputs.values()), **attributes)
+    assert_same_outputs(load_with_data(tmp_path, row, inputs), case)
+
+
+def test_the_kernel_whose_scale_is_an_attribute(tmp_path):
+    x = CaseTensor.from_array(np.float16([1, -3, 2047]))
+    attributes = {"scale": 0.2, "offset": 0.5, "sqrt_mode": True, "round_mode": "Floor"}
+    row = kernel_row("ascend_quant", [x], [CaseTensor.empty("int8", (3,))], **attributes)
+    assert load_with_data(tmp_path, row, [x]).run()["y"].array().tolist() == [0, 0, 82]
+    with pytest.raises(CaseError, match="computes in float16"):
+        load_case(tmp_path / "a.csv", soc="A2")
+
+
+@pytest.mark.parametrize("mode", ["pertoken-bf16", "a4w4-static", "mx"])
+def test_an_end_to_end_row_is_its_aclnn_call(mode, tmp_path):
+    pytest.importorskip("torch")
+    case = new_case(mode, soc="Ascend950", bias=True)
+    inputs = [case.inputs.get(name) for name in ("x1", "x2", "x2Scale", "x2Offset", "x1Scale", "bias")]
+    if mode == "a4w4-static":  # torch_npu takes INT4 only in INT32
+        inputs[:2] = [CaseTensor(DType.ACL_INT32, (t.shape[0], t.shape[1] // 8), data=t.data) for t in inputs[:2]]
+    row = {
+        "testcase_name": "case",
+        "api_name": "torch_npu.npu_quant_matmul",
+        "tensor_view_shapes": repr([t and t.shape for t in inputs]),
+        "tensor_dtypes": repr([t and ttk_dtype(t) for t in inputs]),
+        "attributes": repr({"output_dtype": 5 if mode == "a4w4-static" else "torch.bfloat16"}),
+    }
+    seeded = load_case(write_csv(tmp_path / "a.csv", [row]), soc="Ascend950")
+    assert len(np.unique(seeded.run()["out"].codes())) > 100
+    assert_same_outputs(load_case(save_results(seeded, seeded.run())["out"].parent), seeded)
+    assert_same_outputs(load_with_data(tmp_path, row, inputs), case)

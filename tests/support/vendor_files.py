@@ -56,11 +56,12 @@ def write_ttk_data(folder, case, suffix=".bin"):
     return folder
 
 
-def write_msprobe_dump(folder, calls):
-    """Make each (args, kwargs) call of npu_quant_matmul on the chosen chip, dump it, and return the outputs."""
+def write_msprobe_dump(folder, calls, function="torch_npu.npu_quant_matmul"):
+    """Make each (args, kwargs) call of a function on the chosen chip, dump it, and return the outputs."""
     import torch
 
-    from quantemu import torch as npu
+    from quantemu.cases.torch_calls import leaves
+    from quantemu.torch.library import FUNCTIONS
     from quantemu.torch.nz_tags import nz_tag
 
     tensors = folder / "dump_tensor_data"
@@ -68,9 +69,9 @@ def write_msprobe_dump(folder, calls):
 
     def listed(value, name):
         if isinstance(value, list):
-            return [listed(item, name) for item in value]
+            return [listed(item, f"{name}.{index}") for index, item in enumerate(value)]
         if isinstance(value, torch.dtype):
-            return {"type": "torch.dtype", "value": str(value)}
+            return {"type": "torch.dtype", "value": str(value)} if name.endswith((".dtype", ".output_dtype")) else {}
         if not isinstance(value, torch.Tensor):
             return value and {"type": type(value).__name__, "value": value}
         if nz_tag(value) is None:
@@ -79,12 +80,12 @@ def write_msprobe_dump(folder, calls):
 
     data, outputs = {"Tensor.reshape.0.forward": {"input_args": [], "output": []}}, []
     for number, (args, kwargs) in enumerate(calls):
-        name = f"NPU.npu_quant_matmul.{number}.forward"
-        outputs.append(npu.npu_quant_matmul(*args, **kwargs))
+        name = f"{function.replace('torch_npu', 'NPU')}.{number}.forward"
+        outputs.append(FUNCTIONS[function](*args, **kwargs))
         data[name] = {
             "input_args": [listed(value, f"{name}.input.{position}") for position, value in enumerate(args)],
             "input_kwargs": {key: listed(value, f"{name}.kwargs.{key}") for key, value in kwargs.items()},
-            "output": [listed(outputs[-1], f"{name}.output.0")],
+            "output": listed(list(leaves(outputs[-1])), f"{name}.output"),
         }
     index = {"task": "tensor", "level": "L1", "dump_data_dir": "/on/another/machine", "data": data}
     (folder / "dump.json").write_text(json.dumps(index, indent=1))

@@ -4,7 +4,7 @@ import ast
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 from quantemu import chips
 from quantemu.io.errors import InputError, unknown
 from quantemu.io.text import read_text
+from quantemu.ops.plan import warn
 
 _LARGEST = 64 << 20
 ATTRIBUTE_COLUMNS = ("attributes", *(f"attributes{number}" for number in range(1, 10)))
@@ -25,7 +26,9 @@ VIEW_COLUMNS = {
     "offset": "tensor_view_offsets",
 }
 _REQUIRED = ("api_name", "tensor_view_shapes", "tensor_dtypes")
+_KERNEL_REQUIRED = ("op_name", "input_shapes", "input_dtypes", "output_shapes", "output_dtypes")
 _READ = {
+    *(*_KERNEL_REQUIRED, "input_formats", "output_formats", "input_ori_shapes", "output_ori_shapes"),
     *("testcase_name", *_REQUIRED, *ATTRIBUTE_COLUMNS, *VIEW_COLUMNS.values()),
     *("input_data_ranges", "precision_tolerances", "absolute_precision", "is_enabled", "soc_series"),
     *("manual_tensor_binaries", "manual_input_binaries", "manual_golden_binaries"),
@@ -75,14 +78,19 @@ class Row:
                 return text
             raise InputError(f"{column} is not a Python literal: {text!r:.100}") from None
 
-    def attributes(self) -> dict[str, Any]:
-        """Merge the columns of attributes, of which the later win."""
-        merged = {}
+    def known_attributes(self, known: Iterable[str], owner: str) -> dict[str, Any]:
+        """Merge the columns of attributes; the later win. TTK ignores unknown ones, so only a slip is an error."""
+        merged, names = {}, {name.lower().replace("_", ""): name for name in known}
         for column in ATTRIBUTE_COLUMNS:
             table = self.literal(column) or {}
             if not isinstance(table, dict):
                 raise InputError(f"{column} must be a dict, got {table!r:.60}")
             merged |= table
+        for key in [key for key in merged if key not in names.values()]:
+            for near in get_close_matches(str(key).lower().replace("_", ""), names, n=1, cutoff=0.7):
+                raise InputError(f"unknown attribute {key!r}; did you mean {names[near]!r}?")
+            warn(f"{self.name}: the attribute {key!r} is ignored, since {owner} has no such parameter")
+            del merged[key]
         return merged
 
     def socs(self) -> list[str]:
@@ -101,15 +109,18 @@ def _column(name: str) -> str:
 
 
 def _check_header(columns: list[str]) -> None:
-    if "op_name" in columns and "api_name" not in columns:
-        raise InputError("it has op_name in place of api_name, so it holds kernel cases; only aclnn cases can be run")
+    is_kernel = "op_name" in columns and "api_name" not in columns
     for column in columns:
         if column in _READ and columns.count(column) > 1:
             raise InputError(f"the column {column} appears twice")
         # TTK has many columns that don't matter here, so only one that is a slip away from ours is an error.
-        for near in () if column in _READ else get_close_matches(column, _READ - set(columns), n=1, cutoff=0.9):
+        for near in (
+            ()
+            if column in _READ or "_ori_" in column
+            else get_close_matches(column, _READ - set(columns), n=1, cutoff=0.9)
+        ):
             raise unknown("column", column, [near])
-    for column in _REQUIRED:
+    for column in _KERNEL_REQUIRED if is_kernel else _REQUIRED:
         if column not in columns:
             raise InputError(f"the column {column} is missing")
 
