@@ -215,7 +215,7 @@ def _check(call: Call, is_vllm: bool = False) -> Schedule:
     keys = _check_dequantization(call, kernel) + _check_quantization(call, kernel, is_static)
     if kernel.a2_grouped:
         _check_grouped_width(call, kernel, BIAS in keys, is_static)
-    rows = prod(x.shape[:-1])
+    rows, adds_integers = prod(x.shape[:-1]), BIAS in keys and call[BIAS].dtype is INT32
 
     def jobs(run: Run) -> list[Job]:
         every_count = _counts(run, rows)
@@ -223,8 +223,9 @@ def _check(call: Call, is_vllm: bool = False) -> Schedule:
             return []
         counts = [every_count[group] for group in active]
 
-        def of_groups(key: str, array_type: Any = np.float32) -> NDArray[Any]:
-            return run.array(key).reshape(kernel.groups, 1, -1)[active].astype(array_type, copy=False)
+        def of_groups(key: str) -> NDArray[Any]:
+            array = run.array(key).reshape(kernel.groups, 1, -1)
+            return array if len(active) == kernel.groups else array[active]
 
         values, before, owned = run.array("x").reshape(1, rows, -1), [], sum(counts)
         if WEIGHT_SCALE in keys:
@@ -232,10 +233,10 @@ def _check(call: Call, is_vllm: bool = False) -> Schedule:
         if TOKEN_SCALE in keys:
             tokens = run.array(TOKEN_SCALE).reshape(1, rows, 1)[:, :owned]
             before.append(Step("activationScale", Op.MULTIPLY, tokens, role=Role.TOKEN_SCALE))
-        if BIAS in keys and run.inputs[BIAS].dtype is INT32:  # the sum wraps
-            values = values[:, :owned] + np.repeat(of_groups(BIAS, np.int32)[:, 0], counts, axis=0)
+        if adds_integers:  # the sum wraps
+            values = values[:, :owned] + np.repeat(of_groups(BIAS)[:, 0], counts, axis=0)
         elif BIAS in keys:
-            before.append(Step("bias", Op.ADD, of_groups(BIAS), role=Role.BIAS))
+            before.append(Step("bias", Op.ADD, run.widen(of_groups(BIAS)), role=Role.BIAS))
         a, steps = activation.of(values[:, :owned], tuple(before))
         store: Quantize | RowQuantize = cast
         if is_static:
@@ -249,7 +250,8 @@ def _check(call: Call, is_vllm: bool = False) -> Schedule:
 
     if not x.size:
         return Schedule()
-    return Schedule(jobs, mode=MODES[quant_mode].name, writes_all=groups is None and not is_static)
+    writes_all = groups is None and not is_static
+    return Schedule(jobs, mode=MODES[quant_mode].name, writes_all=writes_all, static=writes_all and not adds_integers)
 
 
 def _example(request: examples.Request) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def _check(call: Call) -> Schedule:
         store = MxQuantize(dtype, _RULE, run.outputs["scale"].view(np.uint8).reshape(1, rows, -1))
         return [ConvertJob(a, (*steps, ROUND_TO[x.dtype]), store, code_rows(run.outputs["y"], 1, rows))]
 
-    return Schedule(jobs) if x.size else Schedule()
+    return Schedule(jobs, static=True) if x.size else Schedule()
 
 
 VLLM_SWIGLU_GROUP_QUANT = Operator(

@@ -245,7 +245,8 @@ def check(call: Call, form: Form) -> Schedule:
         raise not_emulated(
             f"a list of several weights on {call.chip}", "no framework that we follow passes one; stack the weights"
         )
-    if (nz := call.operator.takes_nz_only or weights[0].is_nz) and weights[0].is_array and not weights[0].is_nz:
+    nz = call.operator.takes_nz_only or weights[0].is_nz
+    if nz and any(weight.is_array and not weight.is_nz for weight in weights):
         raise AclnnError("weight must be FRACTAL_NZ, got a bare array; convert it with quantemu.to_nz")
     mode = _choose_mode(call, weights[0], nz)
     is_mx, in_mode = mode.row_rule is None, f"in mode {mode.name}"

@@ -40,7 +40,7 @@ def _check(call: Call) -> Schedule:
             steps = (_SIGMOID, Step("the activated half", Op.GATE, a, role=Role.ACTIVATION), steps[-1])
         return [ConvertJob(a, steps, store, run.outputs["out"].reshape(a.shape))]
 
-    return Schedule(jobs, mode=_MODE.name) if x.size else Schedule()
+    return Schedule(jobs, mode=_MODE.name, static=True) if x.size else Schedule()
 
 
 def _example(request: examples.Request) -> dict[str, Any]:

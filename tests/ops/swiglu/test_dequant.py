@@ -70,6 +70,15 @@ def test_dynamic_with_a_bias_and_smoothing(rng, kernel, bias_type):
 
 
 @every_kernel
+def test_a_repeated_call_reads_its_new_data(rng, kernel):
+    for _ in range(4):
+        layer = Layer(rng, kernel)
+        bias = layer.per_group(-1, 1, WIDTH, array_type=BFLOAT16)
+        expected = row_rule(swiglu(layer.t() + layer.by_row(bias).astype(F32)), layer.rule, INT8)
+        assert_outputs(layer.run(bias=bias), expected)
+
+
+@every_kernel
 @pytest.mark.parametrize("shape", [(), (WIDTH // 2,)], ids=["one scale", "a scale for each column"])
 def test_static(rng, kernel, shape):
     layer = Layer(rng, kernel)

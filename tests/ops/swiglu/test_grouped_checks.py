@@ -117,6 +117,13 @@ CASES = {
         INVALID,
         "agree",
     ),
+    "an array among the weights": (
+        A2,
+        "WeightNzV2",
+        listed() | {"weight": [blank(INT8, (K, N), storage=(4, 4, 16, 32)), np.zeros((K, N), np.int8)]},
+        INVALID,
+        "to_nz",
+    ),
     "too few scales": (A2, "WeightNzV2", listed() | {"weightScale": [blank(FP32, (N,))]}, INVALID, "as many"),
     "stack in the list form": (A2, "WeightNzTensorList", per_token(), INVALID, "weightScale", "rank 1"),
     "negative limit": (A2, "WeightNzTensorList", listed() | {"swigluLimit": -1.0}, INVALID, "swigluLimit", "-1"),

@@ -45,6 +45,12 @@ def test_aclnn_writes_a_strided_output(rng):
     assert_same_bits(wide[:, 1::2], unwritten(FP16, (3, 10)))
 
 
+@pytest.mark.parametrize("array_type", [np.float16, F32])
+def test_repeated_calls_read_their_own_data(rng, array_type):
+    batches = rng.standard_normal((4, 3, 10)).astype(array_type)
+    assert_same_bits(np.stack([quantemu.swiglu(x) for x in batches]), quantemu.swiglu(batches))
+
+
 def test_an_empty_x_gives_an_empty_result():
     assert quantemu.swiglu(np.zeros((0, 8), F32)).shape == (0, 4)
 
