@@ -13,7 +13,8 @@ import typer
 
 from quantemu import _kernels
 from quantemu.chips import SocNotChosenError
-from quantemu.errors import QuantemuWarning
+from quantemu.errors import AclnnError, QuantemuWarning
+from quantemu.io.errors import InputError
 
 P = ParamSpec("P")
 
@@ -22,8 +23,8 @@ BAD_INPUT = 2
 INTERNAL_ERROR = 3  # so that CI never takes a crash for a mismatch
 CLOSED_PIPE = 141  # as a shell reports SIGPIPE
 
-# CaseError and AclnnError are ValueErrors.
-BAD_INPUT_ERRORS = (ValueError, OSError, MemoryError, SocNotChosenError)
+# Any other ValueError is NumPy's or a kernel's, and so a fault of ours.
+BAD_INPUT_ERRORS = (InputError, AclnnError, OSError, MemoryError, SocNotChosenError)
 
 
 def printable(message: object) -> str:
@@ -59,13 +60,21 @@ def _plain_warnings() -> Iterator[None]:
         yield
 
 
+def _check_environment() -> None:
+    """Make a bad QUANTEMU_ISA one error, before any work, and not one for each case."""
+    try:
+        _kernels.get_isa()
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
 def reporting(command: Callable[P, None]) -> Callable[P, None]:
     """Make a command print warnings and errors as single lines, and exit with the code for them."""
 
     @wraps(command)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
         try:
-            _kernels.get_isa()  # a bad QUANTEMU_ISA is one error, before any work, and not one for each case
+            _check_environment()
             with _plain_warnings():
                 command(*args, **kwargs)
         except (typer.Exit, typer.Abort, typer.BadParameter):

@@ -8,6 +8,7 @@ import typer
 
 from quantemu.cli import failures
 from quantemu.cli.shared import Encoding, Json, Options, pairs
+from quantemu.io.errors import InputError
 
 _LAYERS, _RUNNING = "Layers and text", "Running"
 
@@ -109,7 +110,7 @@ def study(
         from quantemu.study import markdown, run_study
         from quantemu.study.files import PAGE, default_folder
     except ModuleNotFoundError as error:
-        raise ValueError(f"a study needs {error.name}: in quantemu's clone, run pip install '.[study]'") from None
+        raise InputError(f"a study needs {error.name}: in quantemu's clone, run pip install '.[study]'") from None
 
     if quiet:
         disable_progress_bar()

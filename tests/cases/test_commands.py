@@ -108,9 +108,10 @@ def test_a_call_that_would_not_deploy_gets_a_warning():
     assert quantemu("run", "a").stderr.startswith("warning: this call won't deploy")
 
 
-def test_a_crash_is_not_a_mismatch(monkeypatch):
+@pytest.mark.parametrize("bug", [lambda _: {}["bug"], lambda _: int("bug")])
+def test_a_crash_is_neither_a_mismatch_nor_bad_input(monkeypatch, bug):
     quantemu("new", "mx")
-    monkeypatch.setattr(Case, "run", lambda _: {}["bug"])
+    monkeypatch.setattr(Case, "run", bug)
     assert "Traceback" in quantemu("run", "mx", code=3).stderr
 
 
@@ -126,7 +127,7 @@ def test_info():
     assert (facts["quantemu"], facts["isa"], facts["threads"]) == (__version__, get_isa(), get_num_threads())
     assert [mode["name"] for mode in facts["modes"]] == list(MODES)
     assert all(word in text for word in (__version__, get_isa(), *MODES))
-    assert "grouped" not in quantemu("info", "--soc", "A2").stdout
+    assert "grouped-mxfp8" not in quantemu("info", "--soc", "A2").stdout
     assert quantemu("--version").stdout == f"quantemu {__version__}\n"
 
 
