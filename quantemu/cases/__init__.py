@@ -5,7 +5,8 @@ from quantemu.cases.case_file import case_files, save_case
 from quantemu.cases.case_spec import LazyCase
 from quantemu.cases.generate import MODES, describe_installation, new_case
 from quantemu.cases.loading import file_dtype, find_cases, load_case, read_dump, read_tensor
-from quantemu.cases.results import read_record, save_results
+from quantemu.cases.records import read_record
+from quantemu.cases.results import save_results
 from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.writing import write_tensor
 from quantemu.io.errors import InputError

@@ -1,5 +1,6 @@
 """Filling a described tensor from a file."""
 
+import hashlib
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,12 +13,14 @@ from numpy.typing import NDArray
 
 from quantemu import layouts
 from quantemu.cases.elements import as_codes, stored_name
-from quantemu.cases.specs import STORAGE, InputSpec
+from quantemu.cases.records import read_record, record_path
+from quantemu.cases.specs import STORAGE, InputSpec, ViewSpec
 from quantemu.cases.tensors import CaseTensor, last_matrix_axis, pack
-from quantemu.formats import E8M0, FP32, INT4, INT8, INT32, UINT8, DType
+from quantemu.formats import E8M0, ELEMENTS, FP32, INT4, INT8, INT32, UINT8, DType
 from quantemu.io.arrays import NPY_MAGIC, Stored, require_file
 from quantemu.io.dtypes import code_type, dtype_name, is_integer
 from quantemu.io.errors import InputError
+from quantemu.io.schema import validate
 from quantemu.jobs import Bytes
 from quantemu.layouts import Shape, ceil_div, nz_shape
 
@@ -194,6 +197,28 @@ def _read_bytes(path: Path, tensor: CaseTensor, *, packed: bool = True, carrier:
     raise InputError(f"the file has {size} bytes, but {tensor} needs {needed}. Likely cause: {cause}")
 
 
+def _check_record(path: Path, data: Bytes, tensor: CaseTensor, holds_nibbles: bool) -> None:
+    """Hold a file that `quantemu run` saved to the dtype and the rows that its record gives."""
+    try:
+        output = read_record(record_path(path))["output"]
+        saved = validate(ViewSpec, {key: output.get(key) for key in ("dtype", "shape")})
+    except InputError:
+        return
+    if saved.dtype is None or saved.shape is None or output.get("sha256") != hashlib.sha256(data.data).hexdigest():
+        return
+    bits = ELEMENTS[saved.dtype].bits
+    same_kind = saved.dtype is tensor.dtype or UINT8 in (saved.dtype, tensor.dtype) or bits == tensor.bits == 64
+    same_kind |= holds_nibbles and (bits == 4 or saved.dtype in _PACKING)
+    rows = [(*_squeezed(shape)[-1:], 1)[0] for shape in (saved.shape, tensor.stored_shape)]
+    is_slice = not (tensor.desc.is_contiguous or tensor.is_transposed)
+    has_rows = not is_slice and min(len(_squeezed(saved.shape)), len(_squeezed(tensor.shape))) > 1
+    if not same_kind or (has_rows and rows[0] * bits != rows[1] * tensor.bits):
+        raise InputError(
+            f"its record says that it holds {CaseTensor(saved.dtype, saved.shape)}, but {tensor} is needed; "
+            "say layout=device to take its bytes anyway"
+        )
+
+
 def read_raw(spec: InputSpec, tensor: CaseTensor, carried: DType | None = None) -> CaseTensor:
     """Fill a tensor from a file with no header, which holds the device's bytes unless the spec says otherwise."""
     assert spec.file is not None
@@ -211,6 +236,8 @@ def read_raw(spec: InputSpec, tensor: CaseTensor, carried: DType | None = None) 
         shape = unpacked_shape(tensor) if carried else tensor.shape
         in_file = CaseTensor(nibble or tensor.dtype, layouts.swapped(shape, last) if spec.swap_axes else shape)
     data = _read_bytes(spec.file, in_file, packed=not unpacked, carrier=in_file.bits == 32 and nibble is not None)
+    if spec.layout != "device":
+        _check_record(spec.file, data, in_file, nibble is not None)
     if unpacked:
         assert nibble is not None
         # An int4 may be sign-extended to a byte, or not.

@@ -5,51 +5,22 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
-
-from pydantic import ConfigDict
+from typing import Any
 
 import quantemu
 from quantemu.cases.case import Case, folder_name
 from quantemu.cases.case_file import CASE_FILE, attribute_table, case_files, descriptor_table
+from quantemu.cases.records import Record, read_record, record_path
 from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.writing import encode_tensor, suffix_of
 from quantemu.chips import Options
 from quantemu.io import StrPath
 from quantemu.io.atomic import Content, refuse_to_touch, write_files
 from quantemu.io.errors import InputError, about
-from quantemu.io.schema import Schema, read_json
-
-_LARGEST = 1 << 20
-
-
-class _Record(Schema):
-    """What is saved beside an output."""
-
-    model_config = ConfigDict(extra="allow")
-    VERSION = 1
-
-    kind: Literal["quantemu-result"]
-    version: int
-    quantemu: str
-    case: str
-    source: str | None = None  # release 0.1.0 recorded none
-    operator: str
-    soc: str
-    options: dict[str, Any]
-    attributes: dict[str, Any]
-    inputs: dict[str, dict[str, Any]]
-    seeded: list[str]
-    files: dict[str, str]
-    output: dict[str, Any]
 
 
 def _digest(content: Any) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def record_path(path: Path) -> Path:
-    return path.with_name(f"{path.name}.json")
 
 
 def _inputs(case: Case) -> dict[str, Any]:
@@ -64,7 +35,7 @@ def _source(case: Case, folder: Path) -> str | None:
 def _record(case: Case, name: str, path: Path, content: Content, beside: Mapping[Path, Content]) -> dict[str, Any]:
     return {
         "kind": "quantemu-result",
-        "version": _Record.VERSION,
+        "version": Record.VERSION,
         "quantemu": quantemu.__version__,
         "case": case.name,
         "source": _source(case, path.parent),
@@ -78,12 +49,6 @@ def _record(case: Case, name: str, path: Path, content: Content, beside: Mapping
         "files": {path.name: _digest(content) for path, content in beside.items()},
         "output": {"name": name, **descriptor_table(case.outputs[name]), "sha256": _digest(content)},
     }
-
-
-def read_record(path: StrPath) -> dict[str, Any]:
-    """Return the record of a saved output, given the output's file or the record's."""
-    file = Path(path) if Path(path).suffix == ".json" else record_path(Path(path))
-    return read_json(file, _Record, _LARGEST).model_dump(exclude_unset=True)
 
 
 def _is_same_case(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:

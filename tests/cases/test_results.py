@@ -10,7 +10,17 @@ import numpy as np
 import pytest
 
 import quantemu
-from quantemu.cases import CaseError, load_case, new_case, read_dump, read_record, save_case, save_results
+from quantemu.cases import (
+    CaseError,
+    CaseTensor,
+    load_case,
+    new_case,
+    read_dump,
+    read_record,
+    read_tensor,
+    save_case,
+    save_results,
+)
 
 VERSION_1 = Path(__file__).with_name("version_1")
 
@@ -116,3 +126,12 @@ def test_a_full_disk_leaves_the_old_files(case, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         save(case.with_options(mx_output_group=64))
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("e4m3", (64, 4)), ("e5m2", (4, 64))])
+def test_a_saved_raw_file_is_read_as_its_record_says(case, dtype, shape):
+    file, like = save(case)["y"], CaseTensor.empty(dtype, shape)
+    with pytest.raises(CaseError, match=r"its record says that it holds float8_e4m3fn \[4, 64\]"):
+        read_tensor(file, like)
+    assert read_tensor(f"{file},layout=device", like).data.tobytes() == file.read_bytes()
+    assert read_tensor(file, CaseTensor.empty("e4m3", (2, 2, 64))).data.tobytes() == file.read_bytes()
