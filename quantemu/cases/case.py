@@ -19,7 +19,6 @@ from quantemu.cases.attributes import (
     parameter_of,
 )
 from quantemu.cases.tensors import CaseTensor
-from quantemu.io import StrPath as StrPath
 from quantemu.io.errors import InputError, listing, unknown
 from quantemu.ops.operator import Kind, Operator
 from quantemu.ops.plan import Plan

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu.cases import Case, CaseTensor, file_dtype, read_dump, read_tensor
-from quantemu.cases.entries import parse_entry
+from quantemu.cases.specs import parse_spec
 from quantemu.cases.ttk.data import named_dtype
 from quantemu.cases.writing import FORMS
 from quantemu.diagnosis.outputs import WIDE_FLOATS, CodedArray, pieces
@@ -61,7 +61,7 @@ def name_dumps(case: Case, dumps: Dumps | None) -> dict[str, Dump]:
 
 
 def file_of(dump: Dump) -> Path | None:
-    file = parse_entry(dump).file if isinstance(dump, str) else dump
+    file = parse_spec(dump).file if isinstance(dump, str) else dump
     return Path(file) if isinstance(file, os.PathLike) else None
 
 
