@@ -39,9 +39,10 @@ class _Kernel(NamedTuple):
     operator: str
     inputs: str  # the operator's names for them, in the kernel's order
     defaults: Mapping[str, Any] = {}  # where they differ from the operator's
-    unused: tuple[str, ...] = ("dtype", "compute_type", "dst_type")  # if the operator lacks them: the outputs tell
+    ignores_output_shape: bool = False  # the vendor's own rows give a wrong one
 
 
+_UNUSED = ("dtype", "compute_type", "dst_type")  # attributes that the operator may lack, since its outputs tell
 _KERNELS = {
     "quant_batch_matmul_v3": _Kernel("aclnnQuantMatmulV5", "x1 x2 x2Scale x2Offset bias x1Scale"),
     "quant_batch_matmul_v4": _Kernel(
@@ -62,7 +63,7 @@ _KERNELS = {
     "dynamic_mx_quant": _Kernel("aclnnDynamicMxQuantV3", "x"),
     "dynamic_block_quant": _Kernel("aclnnDynamicBlockQuantV2", "x"),
     "trans_quant_param_v2": _Kernel("aclnnTransQuantParamV3", "scale offset"),
-    "swi_glu": _Kernel("aclnnSwiGlu", "x"),
+    "swi_glu": _Kernel("aclnnSwiGlu", "x", ignores_output_shape=True),
     "dequant_swiglu_quant": _Kernel(
         "aclnnDequantSwigluQuantV2",
         "x weightScaleOptional activationScaleOptional biasOptional quantScaleOptional quantOffsetOptional "
@@ -120,7 +121,7 @@ def kernel_call(row: Row) -> RowCall:
         re.sub("(?=[A-Z])", "_", key.removesuffix("Optional")).lower(): key
         for key in (*operator.attributes, *operator.inputs)
     }
-    given = row.known_attributes([*names, *kernel.unused, "transpose_weight", "transpose_x"], name)
+    given = row.known_attributes([*names, *_UNUSED, "transpose_weight", "transpose_x"], name)
     if given.pop("transpose_x", False) or given.pop("transpose_weight", False):
         raise InputError("transpose_x and transpose_weight are not read; write the call as an aclnn row, with strides")
     attributes = {**kernel.defaults} | {
@@ -130,7 +131,7 @@ def kernel_call(row: Row) -> RowCall:
         output_specs = {
             k: spec for k, spec in output_specs.items() if operator.outputs[k].role is not TensorRole.OFFSET
         }
-    specs |= output_specs
+    specs |= {key: spec.but(shape=None) if kernel.ignores_output_shape else spec for key, spec in output_specs.items()}
     if all(key in kernel.inputs.split() for key, parameter in operator.inputs.items() if parameter.required):
         return RowCall(operator, inputs, outputs, specs, attributes)
     scalars = [attributes.pop(key, None) for key in ("scale", "offset")]
