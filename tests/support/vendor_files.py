@@ -4,6 +4,7 @@ import csv
 import json
 
 from quantemu.cases import write_tensor
+from quantemu.cases.case import by_parameter
 from quantemu.io.dtypes import dtype_name
 
 _TTK_DTYPES = {"float8_e8m0fnu": "float8_e8m0", "float4_e2m1fn": "float4_e2m1", "bfloat16": "bf16"}
@@ -14,12 +15,11 @@ def ttk_dtype(tensor):
 
 
 def ttk_row(case, **cells):
-    tensors = {**case.inputs, **case.outputs}
-    lists = {p.name for p in case.signature.parameters if p.kind.name == "INPUT_LIST"}
+    groups = {**by_parameter(case.signature, case.inputs), **{name: {name: t} for name, t in case.outputs.items()}}
 
     def column(describe):
-        items = {name: describe(tensor) for name, tensor in tensors.items()}
-        items |= {name: (items[name],) for name in lists & items.keys()}
+        items = {name: tuple(map(describe, members.values())) for name, members in groups.items()}
+        items |= {name: item[0] for name, item in items.items() if "LIST" not in case.signature.by_name[name].kind.name}
         return repr(tuple(items.get(name) for name in (*case.signature.inputs, *case.signature.outputs)))
 
     return {
@@ -45,7 +45,8 @@ def write_csv(path, rows):
 
 def write_ttk_data(folder, case, suffix=".bin"):
     folder.mkdir(parents=True)
-    for position, name in enumerate(case.signature.inputs):
+    groups = by_parameter(case.signature, case.inputs)
+    for position, name in enumerate(name for listed in case.signature.inputs for name in groups.get(listed, [listed])):
         if name in case.inputs:
             write_tensor(folder / f"input_{position}_{ttk_dtype(case.inputs[name])}{suffix}", case.inputs[name])
         else:
