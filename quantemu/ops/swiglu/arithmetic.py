@@ -56,12 +56,9 @@ class SwiGlu:
         self.activated: Steps = (constant_step(Op.SILU, -alpha, Role.ACTIVATION)._replace(exact_divide=exact_divide),)
         self.linear: Steps = ()
         if limit is not None:
-            highest, lowest = (
-                constant_step(Op.MINIMUM, limit, Role.ACTIVATION),
-                constant_step(Op.MAXIMUM, -limit, Role.ACTIVATION),
-            )
+            highest = constant_step(Op.MINIMUM, limit, Role.ACTIVATION)
             self.activated = (*self.activated, highest) if limits_silu else (highest, *self.activated)
-            self.linear = (lowest, highest)
+            self.linear = (constant_step(Op.MAXIMUM, -limit, Role.ACTIVATION), highest)
         if bias is not None:
             self.linear += (constant_step(Op.ADD, bias, Role.ACTIVATION),)
 
@@ -84,11 +81,11 @@ class RowRule(Enum):
     def store(self, cast: Quantize, rounding: Steps = ()) -> RowQuantize:
         """Return the store, still without an array for its scales. `rounding` comes just before the cast."""
         limit = ELEMENTS[cast.dtype].largest or 0.0
-        with exact_arithmetic():
-            inverse = constant_step(Op.MULTIPLY, float(np.float32(1) / np.float32(limit)))._replace(
-                name=f"1 / {limit:g}"
-            )
-        scale = (inverse if self is RowRule.DIVIDE_WITH_INVERSE_LIMIT else constant_step(Op.DIVIDE, limit),)
+        scale = (constant_step(Op.DIVIDE, limit),)
+        if self is RowRule.DIVIDE_WITH_INVERSE_LIMIT:
+            with exact_arithmetic():
+                inverse = float(np.float32(1) / np.float32(limit))
+            scale = (constant_step(Op.MULTIPLY, inverse)._replace(name=f"1 / {limit:g}"),)
         multiplies = self in (RowRule.MULTIPLY, RowRule.MULTIPLY_VIA_FLOAT16)
         if self is RowRule.MULTIPLY_VIA_FLOAT16:
             rounding = (ROUND_TO[FP16],)

@@ -259,7 +259,8 @@ def check(call: Call, form: Form) -> Schedule:
     check_rank(call["groupList"], "groupList", 1)
     for name in ("x", "xScale", "groupList", "weightScale", *(() if nz else ("weight",))):
         check_unblocked(_tensors(call, name)[0], name)
-    (m, k), keys, transposed = x.shape, {}, False
+    (m, k), transposed = x.shape, False
+    keys: dict[str, str] = {}
     check_shape(call["xScale"], "xScale", mx_scale_shape(x.shape, -1) if is_mx else (m,))
     if call.chip is ASCEND_950:
         transposed = _check_950(call, mode, nz)

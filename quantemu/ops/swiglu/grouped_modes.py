@@ -109,7 +109,7 @@ V2_MODES = (
 # fmt: on
 
 
-def _scaled_operands(request: Request, x: Any, w: Any, x_dtype: DType, w_dtype: DType) -> dict[str, Sample]:
+def _scaled_operands(request: Request, x: Any, w: Any, x_dtype: DType, w_dtype: DType) -> dict[str, Any]:
     """Quantize per token and per channel."""
     mode, k = request.mode, x.shape[1]
     scale_dtype, is_int4 = request.dtype("weightScale", mode.weight_scale), w_dtype in (INT4, INT32)
@@ -135,13 +135,13 @@ def example(request: Request) -> dict[str, Any]:
     m, k, n = request.size("m", 32), request.size("k", 256, k_multiple), request.size("n", 128, n_multiple)
     experts = request.size("experts", 4)
     x, w = examples.activations(request, (m, k)), examples.weights(request, (experts, k, n))
-    call: dict[str, Any]
+    call: dict[str, Any] = {}
     if mode.row_rule is None:
         (rows, x_scale), (codes, scales) = examples.quantize_mx(x, x_dtype, -1), examples.quantize_mx(w, w_dtype, -2)
-        call = {"x": Sample(rows, x_dtype), "xScale": Sample(x_scale, E8M0), "weight": Sample(codes, w_dtype)}
+        call |= {"x": Sample(rows, x_dtype), "xScale": Sample(x_scale, E8M0), "weight": Sample(codes, w_dtype)}
         call |= {"weightScale": Sample(scales, E8M0, transposed), "dequantMode": MX, "quantMode": MX}
     else:
-        call = _scaled_operands(request, x, w, x_dtype, w_dtype)
+        call |= _scaled_operands(request, x, w, x_dtype, w_dtype)
     call["weight"] = call["weight"]._replace(transposed=transposed, c0=nz * nz_block_width(w_dtype, x_dtype))
     if request.weight_list or request.operator == TENSOR_LIST:
         for key in {"weight", "weightScale", "weightAssistMatrix"} & call.keys():
