@@ -15,7 +15,7 @@ from quantemu.ops.plan import Result
 from quantemu.tensor import Tensor, TensorDesc, describe, pending_nz, required
 from quantemu.tensor.descriptor import DESC_CACHE, element_type
 from quantemu.torch.dtypes import TENSOR_DTYPES, DTypeArgument, acl_dtype
-from quantemu.torch.nz_tags import TAG, NzTag
+from quantemu.torch.nz_tags import TAG, UNCAST, NzTag
 
 _BYTE = np.dtype(np.uint8)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -32,13 +32,13 @@ class _Memory(ctypes.c_char * 2**56):  # type: ignore[misc]
     __slots__ = ("storage",)
 
 
-def storage_bytes(storage: torch.UntypedStorage) -> NDArray[np.uint8]:
-    """Return a CPU storage's bytes, which keep it alive."""
+def _array(storage: torch.UntypedStorage, shape: Shape | int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return an array that begins where a CPU storage does, and keeps it alive."""
     if not (address := storage.data_ptr()):
-        return np.empty(0, _BYTE)
+        return np.empty(shape, dtype)
     memory = _Memory.from_address(address)
     memory.storage = storage
-    return np.frombuffer(memory, _BYTE, storage.nbytes())
+    return np.ndarray(shape, dtype, memory)
 
 
 def checked_tensor(value: object, name: str) -> torch.Tensor:
@@ -102,12 +102,12 @@ def descriptor(value: object, name: str, relabel: DTypeArgument | None = None) -
         else:
             tag = getattr(storage, TAG, None)
             if desc := _layout(name, tensor.dtype, shape, strides, tensor.storage_offset(), tag, label):
-                return Tensor(desc, storage_bytes(storage))
+                return Tensor(desc, _array(storage, storage.nbytes(), _BYTE))
     tensor = checked_tensor(value, name).resolve_neg()
     storage = tensor.untyped_storage()
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), getattr(storage, TAG, None)
     if desc := _layout.__wrapped__(name, *view, label):  # a tracer's symbolic sizes can't be a cache's key
-        return Tensor(desc, None if tensor.is_meta else storage_bytes(storage))
+        return Tensor(desc, None if tensor.is_meta else _array(storage, storage.nbytes(), _BYTE))
     return descriptor(tensor.view(torch.uint8).contiguous(), name, relabel or tensor.dtype)
 
 
@@ -144,10 +144,10 @@ _cached_held = lru_cache(DESC_CACHE)(_held)
 def new_output(result: Result, zeros: bool) -> tuple[torch.Tensor, NDArray[Any]]:
     """Return a new tensor, and the array through which a plan fills it."""
     shape, dtype, array_type = _cached_held(result)
-    tensor = (torch.zeros if zeros else torch.empty)(shape, dtype=dtype, device=_CPU)
+    tensor = (torch.zeros if zeros else torch.empty)(*shape or [()], dtype=dtype, device=_CPU)
     storage = tensor.untyped_storage()
-    setattr(storage, TAG, Format.ACL_FORMAT_UNDEFINED)
-    return tensor, np.ndarray(shape, array_type, storage_bytes(storage))
+    setattr(storage, TAG, UNCAST)
+    return tensor, _array(storage, shape, array_type)
 
 
 def meta_output(result: Result) -> torch.Tensor:

@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from quantemu.chips import Target, current_target
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, E4M3, E8M0, FP32, INT8, INT32
+from quantemu.formats import BF16, E4M3, E8M0, FP32, INT8, INT32, INT64
 from quantemu.layouts import is_transposed_view, pack_group_size
+from quantemu.ops.preparation.quant_param import QUANT_PARAM
 from quantemu.ops.quant_matmul.operator import QUANT_MATMUL, QUANT_MATMUL_NZ
-from quantemu.tensor import Tensor, TensorDesc, as_ints, describe
+from quantemu.ops.scale_words import build_scale_words
+from quantemu.tensor import Tensor, TensorDesc, as_bytes, as_ints, describe
 from quantemu.tensor.descriptor import DESC_CACHE
 from quantemu.torch.calls import AclnnCall, Translation
 from quantemu.torch.descriptors import check_nz_block, descriptor, optional_descriptor
 from quantemu.torch.dtypes import DTypeArgument, acl_dtype
 from quantemu.torch.library import aclnn_call, torch_function
-from quantemu.torch.preparation import npu_trans_quant_param
 
 _A8W4, _A4W4, _FP8_BY_CARRIER = (INT8, INT32), (INT32, INT32), (E4M3, FP32)
 _EMPTY = Tensor(describe(FP32, (0,)), np.empty(0, np.uint8))  # what torch_npu sends for an unused offset
@@ -69,6 +71,20 @@ def _check_layouts(x1: TensorDesc, x2: TensorDesc, x1_scale: TensorDesc | None, 
         check_nz_block(x2, "x2", x1.dtype)
 
 
+@lru_cache(DESC_CACHE)
+def _words_layout(scale: TensorDesc, offset: TensorDesc | None, target: Target) -> TensorDesc:
+    arguments = {"scale": Tensor(scale), "offset": offset and Tensor(offset), "out": INT64}
+    return describe(INT64, tuple(map(int, QUANT_PARAM.plan(arguments, allocate=True).results["out"].shape)))
+
+
+def _scale_words(scale: Tensor, offset: Tensor | None) -> Tensor:
+    """Do what npu_trans_quant_param does, without the cost of a torch tensor in between."""
+    layout = _words_layout(scale.desc, offset and offset.desc, current_target())
+    if scale.data is None:
+        return Tensor(layout)
+    return Tensor(layout, as_bytes(build_scale_words(scale.array("scale"), offset and offset.array("offset")), "scale"))
+
+
 @torch_function
 def npu_quant_matmul(
     x1: torch.Tensor,
@@ -90,6 +106,7 @@ def npu_quant_matmul(
     left, right = descriptor(x1, "x1", x1_dtype), descriptor(x2, "x2", x2_dtype)
     x1_scale = optional_descriptor(pertoken_scale, "pertoken_scale", pertoken_scale_dtype)
     x2_scale = descriptor(scale, "scale", scale_dtype)
+    offsets = optional_descriptor(offset, "offset")
     out = INT8 if output_dtype is None else acl_dtype(output_dtype, "output_dtype")
     pair = left.desc.dtype, right.desc.dtype
 
@@ -98,12 +115,12 @@ def npu_quant_matmul(
     nz = right.desc.is_nz and (pair != _A4W4 or packs_scale)
     _check_layouts(left.desc, right.desc, x1_scale and x1_scale.desc, x2_scale.desc, nz)
     if packs_scale:
-        x2_scale = descriptor(npu_trans_quant_param(scale, offset), "scale")
+        x2_scale = _scale_words(x2_scale, offsets)
 
     arguments = {"x1": left, "x2": right, "x1Scale": x1_scale, "x2Scale": x2_scale, "out": out}
     arguments["x1Offset"] = arguments["yOffset"] = _EMPTY
-    if offset is not None:
-        arguments["yOffset" if pair == _A8W4 else "x2Offset"] = descriptor(offset, "offset")
+    if offsets:
+        arguments["yOffset" if pair == _A8W4 else "x2Offset"] = offsets
     if y_scale is not None:
         arguments["yScale"] = descriptor(y_scale, "y_scale")
     if bias is not None:

@@ -14,6 +14,7 @@ from quantemu.layouts import Shape, contiguous_strides, is_transposed_view, nz_s
 
 # torch keeps a storage's Python object, and so its attributes, for exactly as long as the storage lives.
 TAG = "_quantemu_tag"
+UNCAST = Format.ACL_FORMAT_UNDEFINED
 
 
 class NzTag(NamedTuple):
@@ -46,7 +47,7 @@ class NzTag(NamedTuple):
 
 
 def tag_of(tensor: torch.Tensor) -> NzTag | Format | None:
-    """Return a storage's NZ tag or plain format. It is ACL_FORMAT_UNDEFINED if never cast, and None off the device."""
+    """Return a storage's NZ tag or plain format. It is UNCAST if it was never cast, and None off the device."""
     return getattr(tensor.untyped_storage(), TAG, None) if torch._C._has_storage(tensor) else None
 
 
@@ -54,7 +55,7 @@ def nz_tag(tensor: torch.Tensor) -> NzTag | None:
     return tag if isinstance(tag := tag_of(tensor), NzTag) else None
 
 
-def tagged(fresh: torch.Tensor, tag: NzTag | Format = Format.ACL_FORMAT_UNDEFINED) -> torch.Tensor:
+def tagged(fresh: torch.Tensor, tag: NzTag | Format = UNCAST) -> torch.Tensor:
     """Put a tensor that has its storage to itself on the device."""
     setattr(fresh.untyped_storage(), TAG, tag)
     return fresh
