@@ -44,3 +44,13 @@ def test_the_mlp_example_refuses_another_architecture(monkeypatch, capsys, tmp_p
 def test_the_mlp_example_on_distilgpt2(monkeypatch, capsys):
     w8a8, mxfp8 = mlp_errors(monkeypatch, capsys)
     assert 0.1 < w8a8 < 3 < mxfp8 < 12
+
+
+@pytest.mark.model
+def test_the_lm_eval_example_scores_the_swapped_model(monkeypatch, capsys):
+    pytest.importorskip("lm_eval", reason="tools/test-lm-eval installs lm-evaluation-harness and runs this")
+    monkeypatch.setattr(sys, "argv", ["example"])
+    runpy.run_path(str(EXAMPLES / "lm_eval_harness.py"), run_name="__main__")
+    exact, w8a8, mxfp4 = map(float, re.findall(r"perplexity (\S+)", capsys.readouterr().out))
+    assert len({exact, w8a8, mxfp4}) == 3
+    assert w8a8 == pytest.approx(exact, rel=0.25)
