@@ -1,5 +1,6 @@
 """The options and the summary of a run."""
 
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -11,10 +12,12 @@ from rich.console import Console
 import quantemu
 
 from . import report
-from .measurements import MEASUREMENTS
-from .targets import TARGETS, THREADS
+from .rows import MEASUREMENTS, ROWS
+from .workloads import THREADS
 
-TIMINGS, PEAKS, SUMMARY, BASELINE = (pytest.StashKey() for _ in range(4))
+TIMINGS, PEAKS, MEMORY, SUMMARY, BASELINE, START = (pytest.StashKey() for _ in range(6))
+PASSES = 3
+SECONDS_FOR_PASSES = 360  # on a slow CPU the later passes stop here, unless --passes asks for them
 
 
 def pytest_addoption(parser):
@@ -22,25 +25,40 @@ def pytest_addoption(parser):
     group.addoption("--save-baseline", type=Path, metavar="FILE", help="save this run's ratios")
     group.addoption("--baseline", type=Path, metavar="FILE", help="fail if a ratio has fallen below the saved one")
     group.addoption("--tolerance", type=float, default=0.15, help="the share by which it may fall (default 0.15)")
-    group.addoption("--passes", type=int, default=3, help="how often to go through the measurements (default 3)")
+    group.addoption("--passes", type=int, help=f"how often to go through the measurements (default {PASSES})")
+    group.addoption("--targets", action="store_true", help="also show rates, the project's targets and verdicts")
 
 
 def pytest_generate_tests(metafunc):
     """A shared machine's speed drifts within seconds. Several passes give each side a chance at a quiet moment."""
-    if "measurement" in metafunc.fixturenames:
-        passes = 1 if metafunc.config.getoption("benchmark_disable") else metafunc.config.getoption("passes")
+    if "side" in metafunc.fixturenames:
+        passes = 1 if metafunc.config.getoption("benchmark_disable") else metafunc.config.getoption("passes") or PASSES
         metafunc.parametrize(
-            "measurement",
+            ("side", "label", "repeated"),
             [
-                pytest.param(each, id=f"{each.name}: {each.label}, pass {number + 1}")
+                pytest.param(
+                    side,
+                    label,
+                    number > 0,
+                    id=f"{side.name}: {label}, pass {number + 1}",
+                    marks=[pytest.mark.model] * side.needs_model,
+                )
                 for number in range(passes)
-                for each in MEASUREMENTS
+                for side, label in MEASUREMENTS
             ],
         )
 
 
+def pytest_runtest_setup(item):
+    config = item.config
+    is_late = time.monotonic() - config.stash[START] > SECONDS_FOR_PASSES and not config.getoption("passes")
+    if is_late and hasattr(item, "callspec") and item.callspec.params.get("repeated"):
+        pytest.skip("out of time for more passes")
+
+
 def pytest_configure(config):
     config.stash[TIMINGS], config.stash[PEAKS], config.stash[SUMMARY] = [], {}, []
+    config.stash[MEMORY], config.stash[START] = {}, time.monotonic()
     if path := config.getoption("baseline"):
         try:
             config.stash[BASELINE] = report.read_baseline(path)
@@ -52,8 +70,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Let `-k` pick a row of the table, with both of its sides."""
     for item in items:
-        if hasattr(item, "callspec") and (measurement := item.callspec.params.get("measurement")):
-            item.extra_keyword_matches.update(row.key for row in TARGETS if measurement.name in (row.ours, row.peer))
+        if hasattr(item, "callspec") and (side := item.callspec.params.get("side")):
+            item.extra_keyword_matches.update(row.key for row in ROWS if side.name in (row.ours.name, row.peer.name))
 
 
 @pytest.fixture
@@ -69,21 +87,23 @@ def peaks(pytestconfig):
 
 
 @pytest.fixture
-def summary(pytestconfig):
-    """The lines printed at the end of the run."""
-    return pytestconfig.stash[SUMMARY]
+def memory(pytestconfig):
+    """The bytes that each call needed beyond its inputs and outputs."""
+    return pytestconfig.stash[MEMORY]
 
 
 def _describe_machine(cpu, peaks):
     blas = [library for library in threadpoolctl.threadpool_info() if library["user_api"] == "blas"]
     kernels = ", ".join(f"{each['internal_api']} {each['version']} ({each.get('architecture')})" for each in blas)
     versions = ", ".join(f"{name} {version(name)}" for name in ("numpy", "torch", "torchao", "onnxruntime"))
-    return [
-        f"CPU: {cpu.get('brand_raw', cpu['arch'])}; path {quantemu.get_isa()}; {THREADS} threads",
-        "Measured peak: " + ", ".join(f"{kind} {rate / 1e9:.0f} Gop/s" for kind, rate in peaks.items()),
-        f"BLAS (kernel): {kernels}",
-        f"Peers: {versions}",
+    lines = [
+        f"- CPU: {cpu.get('brand_raw', cpu['arch'])}; code path `{quantemu.get_isa()}`; {THREADS} threads",
+        f"- Peers: {versions}; BLAS: {kernels}",
     ]
+    if peaks:
+        rates = ", ".join(f"{kind} {rate / 1e9:.0f} Gop/s" for kind, rate in peaks.items())
+        lines.append(f"- Peak of the innermost instruction, on registers alone: {rates}")
+    return lines
 
 
 def pytest_sessionfinish(session):
@@ -93,11 +113,14 @@ def pytest_sessionfinish(session):
     if found:
         cpu, peaks = cpuinfo.get_cpu_info(), config.stash[PEAKS]
         machine = _describe_machine(cpu, peaks)
-        lines[:0] = [report.ratio_table(found, peaks, "amx_int8" in cpu.get("flags", ())), *machine]
+        has_amx = "amx_int8" in cpu.get("flags", ())
+        lines[:0] = [*machine, *report.tables(found, peaks, has_amx, config.getoption("targets"))]
+    if config.stash[MEMORY]:
+        lines += report.memory_table(config.stash[MEMORY])
     faults = []
     if BASELINE in config.stash:
         faults = report.regressions(found, config.stash[BASELINE], config.getoption("tolerance"))
-        lines += [f"Baseline's {line}" for line in config.stash[BASELINE].get("machine", ())]
+        lines += [f"Baseline: {line.removeprefix('- ')}" for line in config.stash[BASELINE].get("machine", ())]
     if path := config.getoption("save_baseline"):
         if found and not faults and session.exitstatus == pytest.ExitCode.OK:
             report.write_baseline(path, found, machine)
@@ -113,4 +136,4 @@ def pytest_terminal_summary(terminalreporter, config):
     console = Console(width=220, markup=False, highlight=False, color_system=None)
     with console.capture() as captured:
         console.print(*config.stash[SUMMARY], sep="\n")
-    terminalreporter.write(captured.get())
+    terminalreporter.write("".join(f"{line.strip()}\n" for line in captured.get().splitlines()))

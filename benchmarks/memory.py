@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quantemu.formats import E4M3, INT4, INT8
 
-from . import workloads
+from . import conversions, experts, workloads
 
 # How to make each call, and its activations' dtype and rows.
 CALLS = {
@@ -16,7 +16,9 @@ CALLS = {
     "A4W4 M=256": (lambda: workloads.a4w4(256, "NZ"), INT4, 256),
     "MXFP8 M=256": (lambda: workloads.mx_matmul(256, "transposed"), E4M3, 256),
     "Grouped M=1024": (lambda: workloads.grouped((1024,), workloads.SIZE, "NZ"), E4M3, 1024),
+    "Expert MLP, W4A8, 1 token": (lambda: experts.emulated("W4A8", 1, count=16), INT8, 8),
     "MX quantize": (workloads.mx_quantize, E4M3, 0),
+    "dynamic_quant, transposed": (lambda: conversions.convert("dynamic_quant", True, rows=1024), INT8, 0),
 }
 
 

@@ -1,6 +1,7 @@
 """The same work in other libraries. Each maker returns a `Work`, and those that could be wrong are checked."""
 
-from functools import partial
+import timeit
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -10,33 +11,66 @@ from torchao.prototype.mx_formats.mx_tensor import to_mx
 
 import quantemu
 
-from .targets import THREADS
-from .workloads import BFLOAT16, SIZE, Work, expert_inputs, gaussian, grouped, integers, laid_out, mx_quantize
+from .workloads import (
+    BFLOAT16,
+    SIZE,
+    THREADS,
+    Work,
+    expert_inputs,
+    gaussian,
+    grouped,
+    integers,
+    laid_out,
+    layer_input,
+    layer_weight,
+    mx_quantize,
+)
 
 
-class InexactPeerError(Exception):
-    """The peer's integer sums saturate on this CPU, so its speed doesn't count."""
+class UnfitPeerError(Exception):
+    """The peer doesn't count on this CPU."""
 
 
-def _integer_work(call, m):
-    expected = integers(m, SIZE)[[0, -1]].astype(np.int32) @ integers(SIZE, SIZE).T
-    if not np.array_equal(np.asarray(call())[[0, -1]], expected):
-        raise InexactPeerError
-    return Work(call, 2 * m * SIZE * SIZE, "int8")
+def _integer_operands(m, of_layer):
+    """Return x and the (n, k) weight: a language model's, or uniform ones."""
+    return (
+        (layer_input("INT8", m)[0], layer_weight("INT8")[0]) if of_layer else (integers(m, SIZE), integers(SIZE, SIZE))
+    )
+
+
+def _integer_work(bind, x, weight):
+    """`bind` gives the call for an x. Uniform codes show whether its sums saturate, as small ones might not."""
+    trial = integers(*x.shape)
+    if not np.array_equal(np.asarray(bind(trial)())[-1], weight @ trial[-1].astype(np.int32)):
+        raise UnfitPeerError("its sums saturate")
+    return Work(bind(x), 2 * len(x) * weight.size, "int8")
 
 
 def numpy_matmul(m, layout, k=SIZE, n=SIZE):
     return Work(partial(np.matmul, gaussian(m, k), laid_out(gaussian(n, k), layout)), 2 * m * k * n, "float32")
 
 
-def torch_int_mm(m, layout):
-    x, weight = torch.from_numpy(integers(m, SIZE)), torch.from_numpy(laid_out(integers(SIZE, SIZE), layout))
-    return _integer_work(partial(torch._int_mm, x, weight), m)
+@cache
+def _int_mm_is_fast():
+    """Without VNNI it falls back on plain loops, which would take minutes and never be the faster peer."""
+    codes = torch.from_numpy(integers(256, 256))
+    calls = partial(torch._int_mm, codes, codes), partial(torch.mm, codes.float(), codes.float())
+    on_codes, on_floats = (min(timeit.repeat(call, number=1, repeat=8)) for call in calls)
+    return on_codes < 4 * on_floats
 
 
-def onnxruntime_matmul(m, weight_type):
+def torch_int_mm(m, layout, of_layer):
+    if not _int_mm_is_fast():
+        raise UnfitPeerError("it has no fast kernel")
+    x, stored = _integer_operands(m, of_layer)
+    weight = torch.from_numpy(laid_out(stored, layout))
+    return _integer_work(lambda x: partial(torch._int_mm, torch.from_numpy(x), weight), x, stored)
+
+
+def onnxruntime_matmul(m, weight_type, of_layer):
     """MatMulInteger on uint8 activations. Zero points of 128 give unsigned operands their signed values."""
-    x, weight, zero = integers(m, SIZE).view(np.uint8) ^ 128, laid_out(integers(SIZE, SIZE), "plain"), np.uint8(128)
+    x, stored = _integer_operands(m, of_layer)
+    weight, zero = laid_out(stored, "plain"), np.uint8(128)
     constants = {"weight": weight, "x_zero": zero}
     if weight_type == "u8":
         constants |= {"weight": weight.view(np.uint8) ^ 128, "weight_zero": zero}
@@ -44,14 +78,19 @@ def onnxruntime_matmul(m, weight_type):
         [onnx.helper.make_node("MatMulInteger", ["x", *constants], ["y"])],
         "matmul",
         [onnx.helper.make_tensor_value_info("x", onnx.TensorProto.UINT8, x.shape)],
-        [onnx.helper.make_tensor_value_info("y", onnx.TensorProto.INT32, x.shape)],
+        [onnx.helper.make_tensor_value_info("y", onnx.TensorProto.INT32, (m, len(stored)))],
         [onnx.numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
     )
     model = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 13)])
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return _integer_work(lambda: session.run(None, {"x": x})[0], m)
+
+    def bind(x):
+        inputs = {"x": x.view(np.uint8) ^ 128}
+        return lambda: session.run(None, inputs)[0]
+
+    return _integer_work(bind, x, stored)
 
 
 def torch_grouped(counts, size, dtype):

@@ -1,12 +1,13 @@
 """Turn timings into the table of ratios, and hold the ratios to a saved baseline."""
 
 import json
+from itertools import groupby
 from typing import NamedTuple
 
 from rich import box
 from rich.table import Table
 
-from .targets import TARGETS, Target
+from .rows import SECTIONS, Row
 
 BASELINE_VERSION = 1
 
@@ -24,7 +25,8 @@ class Timing(NamedTuple):
 
 
 class Result(NamedTuple):
-    target: Target
+    section: str
+    row: Row
     ours: Timing
     peer: Timing
 
@@ -34,9 +36,14 @@ class Result(NamedTuple):
 
 
 def results(timings):
-    """Return a result for each target of which both sides were timed."""
+    """Return a result for each row of which both sides were timed."""
     best = {timing.name: timing for timing in sorted(timings, key=lambda timing: timing.rate)}
-    return [Result(each, best[each.ours], best[each.peer]) for each in TARGETS if {each.ours, each.peer} <= set(best)]
+    return [
+        Result(section, row, best[row.ours.name], best[row.peer.name])
+        for section, rows in SECTIONS.items()
+        for row in rows
+        if row.ours.name in best and row.peer.name in best
+    ]
 
 
 def _times(ratio):
@@ -44,27 +51,44 @@ def _times(ratio):
 
 
 def verdict(result, has_amx):
-    target = result.target
-    if has_amx and target.peer_may_use_amx:
+    row = result.row
+    if has_amx and row.peer_may_use_amx:
         return "AMX: not binding"
-    if target.must and result.ratio < target.must:
+    if row.must and result.ratio < row.must:
         return "MISSED"
-    return "aim met" if target.aim and result.ratio >= target.aim else "met" if target.must else ""
+    return "aim met" if row.aim and result.ratio >= row.aim else "met" if row.must else ""
 
 
-def ratio_table(found, peaks, has_amx):
-    """`peaks` holds the CPU's operations per second by kind."""
-    headings = ["Work", "Layout", "ms", "Gop/s", "Of peak", "Peer", "Gop/s", "Ratio", "Must", "Aim", "Verdict"]
-    table = Table(*headings, box=box.MARKDOWN)
-    for result in found:
-        target, ours, peer = result
-        share = f"{ours.rate / peaks[ours.peak]:.0%} {ours.peak}" if ours.peak else ""
-        table.add_row(
-            *(target.title, ours.label, f"{ours.seconds * 1e3:.3g}", f"{ours.rate / 1e9:.4g}", share),
-            *(peer.label, f"{peer.rate / 1e9:.4g}", *map(_times, (result.ratio, target.must, target.aim))),
-            verdict(result, has_amx),
-        )
-    return table
+def cells(result, peaks, has_amx, with_targets):
+    """Return a row's cells by heading. `peaks` holds the CPU's operations per second by kind."""
+    _, row, ours, peer = result
+    found = {"Work": row.title, "Ours": ours.label, "ms": f"{ours.seconds * 1e3:.3g}"}
+    found |= {"Peer": peer.label if row.peer.is_peer else row.peer.name, "Ratio": _times(result.ratio)}
+    if with_targets:
+        share = f"{ours.rate / peaks[ours.peak]:.0%} {ours.peak}" if ours.peak in peaks else ""
+        found |= {"Gop/s": f"{ours.rate / 1e9:.4g}", "Of peak": share, "Must": _times(row.must), "Aim": _times(row.aim)}
+        found["Verdict"] = verdict(result, has_amx)
+    return found
+
+
+def _markdown(heading, rows):
+    table = Table(*rows[0], box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*row.values())
+    return [f"### {heading}", table]
+
+
+def tables(found, peaks, has_amx, with_targets):
+    """Return a Markdown heading and table for each section."""
+    parts = [""]
+    for section, members in groupby(found, lambda result: result.section):
+        parts += _markdown(section, [cells(result, peaks, has_amx, with_targets) for result in members])
+    return parts
+
+
+def memory_table(extra_bytes):
+    rows = [{"Work": name, "MB": f"{max(size, 0) / 2**20:.1f}"} for name, size in extra_bytes.items()]
+    return _markdown("Memory beyond inputs and outputs", rows)
 
 
 def read_baseline(path):
@@ -78,7 +102,7 @@ def read_baseline(path):
 
 
 def write_baseline(path, found, machine):
-    ratios = {result.target.title: result.ratio for result in found}
+    ratios = {result.row.title: result.ratio for result in found}
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps({"version": BASELINE_VERSION, "machine": machine, "ratios": ratios}, indent=2) + "\n")
 
@@ -86,7 +110,7 @@ def write_baseline(path, found, machine):
 def regressions(found, baseline, tolerance):
     """Describe each ratio that has fallen by more than a share `tolerance`. Comparing nothing is a failure too."""
     saved = baseline["ratios"]
-    shared = {result.target.title: result.ratio for result in found if result.target.title in saved}
+    shared = {result.row.title: result.ratio for result in found if result.row.title in saved}
     if not shared:
         return ["no ratio in the baseline was measured"]
     return [

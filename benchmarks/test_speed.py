@@ -11,9 +11,11 @@ import quantemu
 from quantemu import _kernels
 
 from .checks import check_bits
-from .peers import InexactPeerError
+from .peers import UnfitPeerError
 from .report import Timing
-from .targets import THREADS
+from .workloads import THREADS
+
+LONG_CALL = 0.15  # seconds; a call that takes more is timed only once in a pass
 
 
 @pytest.fixture(autouse=True)
@@ -26,30 +28,39 @@ def _settings():
 
 def wait_until_idle():
     """A library's workers spin for a while after its last call, and would take a core from whatever is timed next."""
-    for _ in range(100):
+    for _ in range(300):
         before = time.process_time()
-        time.sleep(0.03)
-        if time.process_time() - before < 0.002:
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
             return
     pytest.fail("some threads never stop spinning; is OMP_WAIT_POLICY set to active?")
 
 
-def test_speed(benchmark, timings, peaks, measurement):
-    quantemu.set_num_threads(measurement.threads)
-    try:
-        work = measurement.make()
-    except InexactPeerError:
-        pytest.skip(f"{measurement.label} is not exact on this CPU")
-    benchmark.group = measurement.name
-    benchmark.extra_info.update(label=measurement.label, operations=work.operations)
-    call = work.call if measurement.is_peer else partial(check_bits, work.call)
-    if benchmark.disabled:
-        benchmark(call)
-        return
-
+def seconds_for(call):
+    start = time.perf_counter()
     call()
-    wait_until_idle()
-    benchmark(work.call)
-    timings.append(Timing(measurement.name, measurement.label, benchmark.stats["min"], work.operations, work.peak))
-    if work.peak and not measurement.is_peer:  # the peak drifts too, so it gets the same chances
-        peaks[work.peak] = max(peaks.get(work.peak, 0), _kernels.measure_peak(work.peak))
+    return time.perf_counter() - start
+
+
+def test_speed(benchmark, timings, peaks, side, label, repeated):
+    quantemu.set_num_threads(side.threads)
+    try:
+        work = side.makers[label](**(side.untimed if benchmark.disabled else {}))
+    except UnfitPeerError as reason:
+        pytest.skip(f"{label} doesn't count on this CPU: {reason}")
+    benchmark.group = side.name
+    benchmark.extra_info.update(label=label, operations=work.operations)
+    with work.context():
+        if benchmark.disabled:
+            benchmark(partial(check_bits, work.call) if side.is_checked else work.call)
+            return
+        if side.is_checked and not repeated:
+            check_bits(work.call)
+        wait_until_idle()
+        if seconds_for(work.call) > LONG_CALL:
+            benchmark.pedantic(work.call)
+        else:
+            benchmark(work.call)
+    timings.append(Timing(side.name, label, benchmark.stats["min"], work.operations, work.peak))
+    if work.peak and side.is_checked and side.threads == THREADS and label == next(iter(side.makers)):
+        peaks[work.peak] = max(peaks.get(work.peak, 0), _kernels.measure_peak(work.peak))  # it drifts too

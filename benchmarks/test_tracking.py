@@ -1,7 +1,9 @@
 """The checks and the report themselves, on made-up timings."""
 
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import quantemu
@@ -9,8 +11,7 @@ from quantemu import _kernels
 
 from . import report, workloads
 from .checks import check_bits
-from .measurements import MEASUREMENTS
-from .targets import TARGETS
+from .rows import ROWS
 
 
 def measured(seconds):
@@ -23,13 +24,23 @@ def measured(seconds):
     [(0.5, False, "aim met"), (1, False, "met"), (2, False, "MISSED"), (2, True, "AMX: not binding")],
 )
 def test_a_row_takes_the_best_layout(seconds, has_amx, verdict):
-    table = report.ratio_table(measured(seconds), {"int8": 2e9}, has_amx)
-    (row,) = zip(*(column.cells for column in table.columns), strict=True)
-    assert (row[1], row[4], row[7], row[10]) == ("best", f"{0.5 / seconds:.0%} int8", f"{1 / seconds:.2f}", verdict)
+    (result,) = measured(seconds)
+    row = report.cells(result, {"int8": 2e9}, has_amx, with_targets=True)
+    assert (row["Ours"], row["Ratio"], row["Verdict"]) == ("best", f"{1 / seconds:.2f}", verdict)
+    assert row["Of peak"] == f"{0.5 / seconds:.0%} int8"
+    assert "Must" not in report.cells(result, {}, has_amx, with_targets=False)
 
 
-def test_every_side_of_a_target_is_measured_and_nothing_else():
-    assert {each.name for each in MEASUREMENTS} == {name for row in TARGETS for name in (row.ours, row.peer)}
+def test_titles_and_names_are_not_shared():
+    assert len({row.title for row in ROWS}) == len(ROWS)
+    sides = [side for row in ROWS for side in (row.ours, row.peer)]
+    assert len({side.name for side in sides}) == len({(side.name, side.threads, *side.makers) for side in sides})
+
+
+def test_a_version_1_baseline_opens_and_has_all_its_rows():
+    baseline = report.read_baseline(Path(__file__).with_name("version_1.json"))
+    assert set(baseline["ratios"]) < {row.title for row in ROWS}
+    assert report.regressions(measured(2), baseline, 0.15) == ["INT8 M=1 fell from 1 to 0.5"]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"version": 2}', '{"version": 1}', '{"version": 1, "ratios": {"a": NaN}}'])
@@ -47,12 +58,37 @@ def test_a_ratio_that_falls_is_a_regression(tmp_path):
     assert report.regressions([], baseline, 0.15) == ["no ratio in the baseline was measured"]
 
 
-def test_a_wrong_bit_is_caught_before_timing():
-    def faulty(job, *arguments, matmul=_kernels.matmul):
-        matmul(job, *arguments)
-        job.out.view("uint8")[0, -1, -1] ^= 1
+X = workloads.activations(40, 128)
+CODES = workloads.integers(40, 128)
 
-    with quantemu.soc("Ascend910B"), mock.patch.object(_kernels, "matmul", faulty):
-        work = workloads.small_call()
-        with pytest.raises(AssertionError, match="differ"):
-            check_bits(work.call)
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: workloads.small_numpy_call().call(),
+        lambda: quantemu.dynamic_quant(X),
+        lambda: quantemu.dynamic_quant_asymmetric(X),
+        lambda: quantemu.dynamic_mx_quant(X),
+        lambda: quantemu.to_nz(CODES),
+    ],
+    ids=["matmul", "convert", "extremes", "mx", "copy"],
+)
+def test_a_wrong_bit_is_caught_before_timing(call):
+    def spoil(out):
+        out.view(np.uint8)[(0,) * out.ndim] ^= 1
+
+    def run_job(job, *arguments, kernel=_kernels.run_job):
+        kernel(job, *arguments)
+        spoil(job.out)
+
+    def copy_elements(x, out, *arguments, kernel=_kernels.copy_elements, **options):
+        kernel(x, out, *arguments, **options)
+        spoil(out)
+
+    with quantemu.soc("Ascend950"):
+        check_bits(call)
+        with (
+            mock.patch.multiple(_kernels, run_job=run_job, copy_elements=copy_elements),
+            pytest.raises(AssertionError, match="differ"),
+        ):
+            check_bits(call)

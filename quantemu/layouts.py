@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu._kernels import copy_elements
+from quantemu import _kernels
 from quantemu.formats import E2M1, ELEMENTS, FP32, DType, Format
 
 Shape = tuple[int, ...]
@@ -81,7 +81,7 @@ def nd_to_nz(matrices: NDArray[Any], c0: int, pack: bool = False) -> NDArray[Any
     patterns = strips.view(f"u{strips.itemsize}")
     patterns[:, :, rows:] = 0
     patterns[:, columns // c0 :] = 0
-    copy_elements(source, strips, out_packed=pack)
+    _kernels.copy_elements(source, strips, out_packed=pack)
     return strips.reshape(*batch, strip_count, fractals, NZ_ROWS, c0 >> pack)
 
 
@@ -92,7 +92,7 @@ def nz_to_nd(storage: NDArray[Any], rows: int, columns: int, unpack: bool = Fals
     *batch, strip_count, fractals, _, width = storage.shape
     matrices = np.empty((*batch, rows, columns), storage.dtype)
     strips = storage.reshape(prod(batch), strip_count, fractals * NZ_ROWS, width)
-    copy_elements(strips, _as_matrices(matrices), x_packed=unpack)
+    _kernels.copy_elements(strips, _as_matrices(matrices), x_packed=unpack)
     return matrices
 
 
@@ -101,9 +101,9 @@ def copy_into(array: NDArray[Any], out: NDArray[Any], pack: bool = False, unpack
     if array.size << unpack != out.size << pack or not out.flags.c_contiguous:
         raise ValueError(f"cannot copy shape {array.shape} into shape {out.shape} with strides {out.strides}")
     if array.flags.c_contiguous:  # short rows would be slow
-        copy_elements(array.reshape(1, 1, -1), out.reshape(1, 1, -1), unpack, pack)
+        _kernels.copy_elements(array.reshape(1, 1, -1), out.reshape(1, 1, -1), unpack, pack)
     else:
-        copy_elements(_as_matrices(array), _as_matrices(out), unpack, pack)
+        _kernels.copy_elements(_as_matrices(array), _as_matrices(out), unpack, pack)
     return out
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu._kernels import convert
+from quantemu import _kernels
 from quantemu.api.arrays import input_tensor, numbers_as
 from quantemu.api.quantizers import as_block
 from quantemu.chips import ASCEND_950
@@ -51,7 +51,7 @@ def _decode(codes: NDArray[Any], dtype: DType, grid: Shape = (1, 1, -1), *steps:
     values = np.empty(codes.shape, np.float32)
     if values.size:
         store, coded = CastFloat(FP32, keep_nan=True), dtype if codes.itemsize == 1 else None
-        convert(ConvertJob(codes.reshape(grid), steps, store, values.reshape(grid), dtype=coded))
+        _kernels.run_job(ConvertJob(codes.reshape(grid), steps, store, values.reshape(grid), dtype=coded))
     return values
 
 

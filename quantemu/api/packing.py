@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu._kernels import run_job
+from quantemu import _kernels
 from quantemu.api.arrays import input_tensor
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, E4M3, ELEMENTS, FP16, FP32, INT4, INT8, INT32, UINT8, DType, code_values
@@ -52,7 +52,7 @@ def from_nz(weight: NzWeight) -> NDArray[Any]:
 
 def _pack_rounded(floats: NDArray[Any], store: Quantize) -> NDArray[np.uint8]:
     packed = np.empty((*floats.shape[:2], floats.shape[2] // 2), np.uint8)
-    run_job(ConvertJob(floats, (), store, packed))
+    _kernels.run_job(ConvertJob(floats, (), store, packed))
     return packed
 
 
@@ -64,7 +64,7 @@ def _pack_numbers(values: NDArray[Any], dtype: DType) -> NDArray[np.uint8]:
         return pack_nibbles(values.astype(np.uint8) if values.itemsize > 1 else values)
     x = values.reshape(1, -1, values.shape[-1])
     floats = x if x.dtype in _KERNEL_INPUTS else x.astype(np.float32)
-    run_job(extremes := extremes_job(floats, (), (x.shape[1], x.shape[2])))
+    _kernels.run_job(extremes := extremes_job(floats, (), (x.shape[1], x.shape[2])))
     packed = _pack_rounded(floats, Quantize(dtype, Rounding.NEAREST_EVEN if is_whole else Rounding.DOWN))
     if (
         known.min() <= extremes.out.min() <= extremes.out.max() <= known.max()

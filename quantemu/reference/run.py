@@ -143,18 +143,27 @@ def scale_rows(
     return apply_steps(scaled, store.steps, window, observe, math), scales
 
 
+def convert_rows(job: ConvertJob, window: Window) -> None:
+    """Write some whole rows of a `ConvertJob`."""
+    store, values = job.store, stepped(job, window)
+    if isinstance(store, RowQuantize):
+        values, scales = scale_rows(values, store, window)
+        store.scales[_matrix(job, window)].view(np.uint32)[window.rows] = narrow(scales[:, 0], CastFloat(FP32))
+    write(job, window, *encode(values, store.cast if isinstance(store, RowQuantize) else store, window))
+
+
+def whole_rows(job: ConvertJob) -> Iterator[Window]:
+    """Cover every output that a job writes, a problem at a time."""
+    _, m, n = job.x.shape
+    for problem, (begin, end) in enumerate(_row_spans(job, m)):
+        if begin < end and n:
+            yield Window(problem, np.arange(begin, end), np.arange(n))
+
+
 def convert(job: ConvertJob) -> None:
     """Carry out a `ConvertJob`."""
-    store, (_, m, n) = job.store, job.x.shape
-    for problem, (begin, end) in enumerate(_row_spans(job, m)):
-        window = Window(problem, np.arange(begin, end), np.arange(n))
-        if begin == end or not n:
-            continue
-        values = stepped(job, window)
-        if isinstance(store, RowQuantize):
-            values, scales = scale_rows(values, store, window)
-            store.scales[_matrix(job, window), begin:end].view(np.uint32)[...] = narrow(scales[:, 0], CastFloat(FP32))
-        write(job, window, *encode(values, store.cast if isinstance(store, RowQuantize) else store, window))
+    for window in whole_rows(job):
+        convert_rows(job, window)
 
 
 def _rank(bits: NDArray[np.int32]) -> NDArray[np.int32]:
