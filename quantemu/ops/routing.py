@@ -9,7 +9,7 @@ from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, E4M3, E5M2, E8M0, ELEMENTS, FP16, FP32, HIF8, INT4, INT8, INT32, INT64, DType
 from quantemu.jobs import CastFloat, ConvertJob, Job, MxQuantize, MxRule, Op, Quantize, Role, Rounding, ScaleRule, Step
-from quantemu.layouts import ceil_div
+from quantemu.layouts import Shape, ceil_div
 from quantemu.ops.checks import check_choice, check_dtype, check_rank, check_shape, check_unblocked, not_emulated
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Array, Result, Run, Schedule, constant_step
@@ -97,6 +97,7 @@ def _check_experts(call: Call) -> None:
 
 def _check_routing_scale(call: Call, quantizer: Quantizer | None) -> None:
     x, scale, (first, last) = call["x"], call["scale"], _expert_range(call)
+    shapes: list[Shape]
     if call["quantMode"] == _STATIC_HIF8:
         shapes = [(1,)]
         required(scale, "scale, with quantMode 7,")

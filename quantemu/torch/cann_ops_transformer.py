@@ -1,7 +1,6 @@
 """A stand-in for the package cann_ops_transformer, of which it has the grouped GELU operator's wrapper."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 
@@ -19,7 +18,7 @@ def _constant(dtype: DTypeArgument | None) -> DTypeArgument | None:
     return dtype + ACL_BASE if type(dtype) is int and 0 <= dtype < ACL_BASE else dtype
 
 
-@partial(torch_function, package="cann_ops_transformer")
+@torch_function
 def grouped_matmul_activation_quant(
     x: torch.Tensor,
     group_list: torch.Tensor,

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.utils import backend_registration as backends
 
 from quantemu.torch import npu
 from quantemu.torch.nz_tags import tag_of, tagged
@@ -62,11 +63,11 @@ _ATTRIBUTES = (
 
 def _claim_backend() -> None:
     """Name PyTorch's spare backend "npu". That lasts for the process, and from then on PyTorch needs torch.npu."""
-    torch.utils.rename_privateuse1_backend("npu")
+    backends.rename_privateuse1_backend("npu")
     if not hasattr(torch, "npu"):
         torch._register_device_module("npu", npu)
         # torch.tensor and torch.distributed ask for these, which older releases of torch take only from C++.
-        if hasattr(backends := torch.utils.backend_registration, "_DummyDeviceGuard"):
+        if hasattr(backends, "_DummyDeviceGuard"):
             torch._C._acc.register_python_privateuseone_hook(backends._DummyPrivateUse1Hook())
             torch._C._acc.register_python_privateuseone_device_guard(backends._DummyDeviceGuard())
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from functools import reduce, wraps
 from operator import or_
 from types import NoneType, UnionType
-from typing import Any, ParamSpec, get_args, get_origin
+from typing import Any, ParamSpec, get_args, get_origin, overload
 
 import torch
 
@@ -21,6 +21,7 @@ Arguments = ParamSpec("Arguments")
 # By the name under which callers know each: "torch_npu.npu_swiglu", "_C_ascend.npu_swiglu_group_quant" and so on.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
+_OTHER_PACKAGES = {"vllm_ascend": "_C_ascend", "cann_ops_transformer": "cann_ops_transformer"}  # by our module
 _NAMESPACES = {"torch_npu": "npu", "_C_ascend": "_C_ascend"}  # under torch.ops
 _SCHEMA_TYPES: dict[Any, str] = {
     **{kind: kind.__name__ for kind in (torch.Tensor, int, float, bool, str)},
@@ -104,10 +105,13 @@ def _define(library: torch.library.Library, name: str, body: Callable[..., Any])
         library.impl(name, kernel, key)
 
 
-def torch_function(
-    body: Callable[Arguments, Translation[Returned]] | Callable[Arguments, Returned], package: str = "torch_npu"
-) -> Callable[Arguments, Returned]:
+@overload
+def torch_function(body: Callable[Arguments, Translation[Returned]]) -> Callable[Arguments, Returned]: ...
+@overload
+def torch_function(body: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]: ...
+def torch_function(body: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
     """Make a public function of `body`, which returns its result or the aclnn call that gives it."""
+    package = _OTHER_PACKAGES.get(body.__module__.rpartition(".")[2], "torch_npu")
     name = body.__name__ if package == "torch_npu" else f"{package.strip('_')}_{body.__name__}"
     _define(_own_operators, name, body)
     operator = getattr(torch.ops.quantemu, name).default

@@ -82,7 +82,8 @@ def _scale_words(scale: Tensor, offset: Tensor | None) -> Tensor:
     layout = _words_layout(scale.desc, offset and offset.desc, current_target())
     if scale.data is None:
         return Tensor(layout)
-    return Tensor(layout, as_bytes(build_scale_words(scale.array("scale"), offset and offset.array("offset")), "scale"))
+    words = build_scale_words(scale.array("scale"), offset.array("offset") if offset else None)
+    return Tensor(layout, as_bytes(words, "scale"))
 
 
 @torch_function
@@ -117,7 +118,7 @@ def npu_quant_matmul(
     if packs_scale:
         x2_scale = _scale_words(x2_scale, offsets)
 
-    arguments = {"x1": left, "x2": right, "x1Scale": x1_scale, "x2Scale": x2_scale, "out": out}
+    arguments: dict[str, Any] = {"x1": left, "x2": right, "x1Scale": x1_scale, "x2Scale": x2_scale, "out": out}
     arguments["x1Offset"] = arguments["yOffset"] = _EMPTY
     if offsets:
         arguments["yOffset" if pair == _A8W4 else "x2Offset"] = offsets

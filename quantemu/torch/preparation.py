@@ -123,7 +123,7 @@ def npu_format_cast(
         )
     label, block_width = _nz_layout(input, customize_dtype, input_dtype)
     if tag and tag.format == label and (customize_dtype is None or tag.block_width == block_width):
-        view = input.shape, input.stride(), input.storage_offset(), input.element_size()
+        view = input.shape, input.stride(), int(input.storage_offset()), input.element_size()
         if tag.covers(*view) or tag.is_shaped_as_fractals(input):
             return input
     copy = _contiguous_copy(input)

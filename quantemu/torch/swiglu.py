@@ -15,7 +15,7 @@ from quantemu.ops.registry import OPERATORS
 from quantemu.ops.swiglu.dequant import DEQUANT_SWIGLU_QUANT
 from quantemu.ops.swiglu.grouped import GROUPED_SWIGLU, GROUPED_SWIGLU_NZ, GROUPED_SWIGLU_V1_NZ
 from quantemu.ops.swiglu.plain import SWIGLU
-from quantemu.tensor import Tensor, as_float
+from quantemu.tensor import Tensor, as_float, required
 from quantemu.torch import dtypes
 from quantemu.torch.calls import Pair, Translation, with_e8m0_scale
 from quantemu.torch.descriptors import (
@@ -170,7 +170,7 @@ def npu_grouped_matmul_swiglu_quant_v2(
         "quantMode": quant_mode or 0,
         "groupListType": group_list_type or 0,
         "tuningConfigOptional": tuning_config,
-        "output": acl_dtype(quant_dtype, "quant_dtype"),
+        "output": acl_dtype(required(quant_dtype, "quant_dtype"), "quant_dtype"),
     }
     operator = GROUPED_SWIGLU_NZ if nz else GROUPED_SWIGLU
     if arguments["output"] is E2M1:  # this function alone gives FP4 in torch's own dtype

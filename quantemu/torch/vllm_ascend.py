@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -29,8 +28,6 @@ from quantemu.torch.swiglu import (
     with_unwritten_offset,
 )
 
-_operator = partial(torch_function, package="_C_ascend")
-
 
 def _listed_weights(weights: Sequence[torch.Tensor]) -> list[Tensor]:
     """vllm-ascend makes its lists by cloning slices of an NZ stack. On the device those clones are NZ, so here too."""
@@ -42,7 +39,7 @@ def _listed_weights(weights: Sequence[torch.Tensor]) -> list[Tensor]:
     ]
 
 
-@_operator
+@torch_function
 def grouped_matmul_swiglu_quant_weight_nz(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -58,7 +55,7 @@ def grouped_matmul_swiglu_quant_weight_nz(
     return Translation(VLLM_GROUPED_SWIGLU_V1_NZ, arguments | {"swigluLimit": swiglu_limit}, with_unwritten_offset)
 
 
-@_operator
+@torch_function
 def grouped_matmul_swiglu_quant_weight_nz_tensor_list(
     x: torch.Tensor,
     weight: Sequence[torch.Tensor],
@@ -80,7 +77,7 @@ def grouped_matmul_swiglu_quant_weight_nz_tensor_list(
     return Translation(GROUPED_SWIGLU_TENSOR_LIST, arguments, lambda y, scale: (y, scale, torch.zeros_like(scale)))
 
 
-@_operator
+@torch_function
 def grouped_matmul_swiglu_quant_v2(
     x: torch.Tensor,
     weight: Sequence[torch.Tensor],
@@ -112,7 +109,7 @@ def grouped_matmul_swiglu_quant_v2(
     return Translation(VLLM_GROUPED_SWIGLU_NZ, arguments)
 
 
-@_operator
+@torch_function
 def npu_dequant_swiglu_quant(
     x: torch.Tensor,
     *,
@@ -137,7 +134,7 @@ def npu_dequant_swiglu_quant(
     return Translation(VLLM_DEQUANT_SWIGLU_QUANT, arguments | gate)
 
 
-@_operator
+@torch_function
 def npu_swiglu_group_quant(
     x: torch.Tensor,
     topk_weight: torch.Tensor | None,
@@ -173,7 +170,8 @@ def _copy(function: Callable[..., Any], name: str, **defaults: object) -> None:
     body = inspect.unwrap(function)
     copy = FunctionType(body.__code__, body.__globals__, name, body.__defaults__)
     copy.__annotations__, copy.__kwdefaults__ = body.__annotations__, body.__kwdefaults__ | defaults
-    _operator(copy)
+    copy.__module__ = __name__
+    torch_function(copy)
 
 
 _copy(grouped_matmul_swiglu_quant_weight_nz, "grouped_matmul_swiglu_quant")

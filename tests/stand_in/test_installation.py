@@ -169,7 +169,7 @@ USER_TESTS = """
     def test_with_the_fixture(quantemu_torch_npu):
         import torch, torch_npu
         assert torch_npu is quantemu_torch_npu
-        assert torch_npu.npu_dynamic_quant(torch.tensor([[11, 5.5]]).half())[0].tolist() == [[127, 64]]
+        assert torch_npu.npu_dynamic_quant(torch.tensor([[8, 3.0]]).half())[0].tolist() == [[127, 48]]
 
     def test_afterwards():
         assert "torch_npu" not in sys.modules
@@ -188,7 +188,8 @@ def test_the_fixture_hides_a_real_package_only_by_force(real_package):
     assert "3 passed" in run_pytest(real_package, USER_TESTS, "--quantemu-force")
 
 
+@pytest.mark.slow
 def test_the_examples_in_the_docs_run(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "torch.md").read_text(encoding="utf-8")
-    examples = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
-    assert "1 passed" in run_pytest(tmp_path, examples)
+    docs = Path(__file__).parents[2] / "docs"
+    pages = "".join((docs / f"{name}.md").read_text(encoding="utf-8") for name in ("torch", "routing", "frameworks"))
+    assert "2 passed" in run_pytest(tmp_path, "\n".join(re.findall(r"```python\n(.*?)```", pages, re.DOTALL)))

@@ -29,12 +29,25 @@ def mx_w4a8(ops, x, weight, scale):
     )
 
 
+def experts(ops, x, weight, scale):
+    ids, probs = x[:, :2].gt(0).int(), x[:, 2:4].abs()
+    routing = {"expert_num": 2, "expert_tokens_num_flag": True, "active_num": ids.numel(), "quant_mode": 1}
+    rows, row_idx, ends, row_scale = ops.npu_moe_init_routing_v2(x, ids, **routing)
+    up, down = ops.npu_format_cast(torch.stack([weight, -weight]), NZ), torch.stack([weight[:32], weight[32:64]])
+    hidden, hidden_scale, _ = ops.npu_grouped_matmul_swiglu_quant(rows, up, ends, scale.expand(2, -1), row_scale)
+    grouped = {"group_list": ends, "split_item": 2, "group_type": 0, "output_dtype": torch.int32}
+    (sums,) = ops.npu_grouped_matmul([hidden], [down], **grouped)
+    codes, _ = ops.npu_dequant_swiglu_quant(sums, weight_scale=scale, activation_scale=hidden_scale, quant_mode=1)
+    return ops.npu_swiglu(ops.npu_moe_token_unpermute(codes.to(x.dtype), row_idx, probs))
+
+
 def other_quantizers(ops, x, weight, scale):
     return *ops.npu_dynamic_quant_asymmetric(x), *ops.npu_dynamic_block_quant(x), ops.npu_trans_quant_param(scale)
 
 
 @pytest.fixture(
-    params=[(w8a8, A2), (static_w4a4, A2), (mx_w4a8, A5), (other_quantizers, A5)], ids=lambda p: p[0].__name__
+    params=[(w8a8, A2), (static_w4a4, A2), (mx_w4a8, A5), (experts, A2), (other_quantizers, A5)],
+    ids=lambda p: p[0].__name__,
 )
 def layer(request):
     function, chip = request.param
