@@ -4,6 +4,6 @@
 from quantemu.aclnn.constants import *
 from quantemu.aclnn.descriptors import *
 from quantemu.aclnn.executors import *
+from quantemu.aclnn.host_calls import *
 from quantemu.aclnn.messages import *
 from quantemu.aclnn.operators import *
-from quantemu.aclnn.sizes import *

@@ -16,7 +16,7 @@ __all__ = [
     "aclSetTensorAddr",
 ]
 
-_FREED = "executor has been freed; it runs once unless aclSetAclOpExecutorRepeatable is called first"
+FREED = "executor has been freed; it runs once unless aclSetAclOpExecutorRepeatable is called first"
 
 
 class Executor:
@@ -37,7 +37,7 @@ class Executor:
         try:
             return self._plans.pop() if free else self._plans[0]
         except IndexError:
-            raise AclnnError(_FREED, Status.ACLNN_ERR_INNER) from None
+            raise AclnnError(FREED, Status.ACLNN_ERR_INNER) from None
 
 
 def as_executor(value: object, null_status: Status = Status.ACLNN_ERR_INNER_NULLPTR) -> Executor:

@@ -27,7 +27,7 @@ _ANNOTATIONS = {
 }
 
 
-def _phase_one(operator: Operator) -> Callable[..., Planned]:
+def phase_one(operator: Operator) -> Callable[..., Planned]:
     name, names = f"{operator.name}GetWorkspaceSize", tuple(operator.by_name)
     either_way = Parameter.POSITIONAL_OR_KEYWORD
     parameters = [Parameter(p.name, either_way, annotation=_ANNOTATIONS[p.kind]) for p in operator.parameters]
@@ -65,7 +65,7 @@ def _workspace(buffer: Any, declared: int, needed: int) -> Bytes | None:
     return workspace if len(workspace) == needed else workspace[:needed]
 
 
-def _phase_two(operator: str) -> Callable[..., Status]:
+def phase_two(operator: str) -> Callable[..., Status]:
     """Make the function that runs the executors of `operator`."""
 
     def run(workspace: Any, workspaceSize: int, executor: Executor | None, stream: Any = None) -> Status:
@@ -93,6 +93,6 @@ def _phase_two(operator: str) -> Callable[..., Status]:
     return run
 
 
-_FUNCTIONS = {f.__name__: f for op in OPERATORS.values() for f in (_phase_one(op), _phase_two(op.name))}
+_FUNCTIONS = {f.__name__: f for op in OPERATORS.values() for f in (phase_one(op), phase_two(op.name))}
 globals().update(_FUNCTIONS)
 __all__ = [*_FUNCTIONS]

@@ -70,6 +70,7 @@ class Parameter:
     alias_of: str = ""  # where an older version has another name for it
     transposed_by: str = ""  # of a weight: the attribute that says it is [N, K]
     list_type: int | str = 0  # of a group list: 0 for ends, 1 for counts, 2 for pairs, or the attribute that says
+    c_type: str = ""  # in CANN's header, if not the usual one of its kind: int64_t, double, const char* and so on
 
     @cached_property
     def key(self) -> str:
@@ -167,6 +168,7 @@ class Operator:
     example: Callable[[Request], Mapping[str, Any]] | None = None  # a legal call by key: Samples, attributes, DTypes
     takes_nz_only: bool = False  # the weight is FRACTAL_NZ
     precheck: Callable[[Call], None] | None = None  # what the chip checks before it looks for null tensors
+    const_outputs: bool = False  # CANN's header declares the outputs const, as it does the inputs
     version_of: "Operator | None" = None
 
     def __repr__(self) -> str:

@@ -14,6 +14,7 @@ _OFFSET_SHIFT = np.uint64(37)
 _OFFSET_FIELD = np.uint64(0x1FF) << _OFFSET_SHIFT
 _SIGNED_OUTPUT = np.uint64(1 << 46)
 _SHIFT_ON = np.uint32(1 << 4)  # of the high half
+_HOST_MULTIPLE = 16
 _HALVES = np.dtype([("low", "<u4"), ("high", "<u4")])
 
 
@@ -62,6 +63,17 @@ def build_scale_words(
         bits = _round_scale(bits)
     words: NDArray[np.uint64] = (bits & _KEPT_BITS).astype(np.uint64) | _SIGNED_OUTPUT
     return words if offset is None else with_offsets(words, offset)
+
+
+def build_host_words(scale: NDArray[np.float32], offset: NDArray[np.float32]) -> NDArray[np.uint64]:
+    """Return aclnnTransQuantParam's words, which keep a scale's every bit. Nothing broadcasts, and zeros pad them."""
+    count = max(len(scale), len(offset))
+    words = np.zeros(count if count == 1 else count + -count % _HOST_MULTIPLE, np.uint64)
+    words[: len(scale)] = scale.view(np.uint32).astype(np.uint64) | _SIGNED_OUTPUT
+    with exact_arithmetic():
+        ties_away = np.trunc(offset.astype(np.float64) + np.copysign(0.5, offset)).astype(np.float32)
+    words[: len(offset)] = with_offsets(words[: len(offset)], ties_away)
+    return words
 
 
 def with_offsets(words: NDArray[np.uint64], offset: NDArray[np.float32]) -> NDArray[np.uint64]:

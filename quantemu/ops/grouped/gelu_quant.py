@@ -219,7 +219,7 @@ GELU_QUANT = Operator(
         Parameter("quantMode", Kind.TEXT, "mx"),
         Parameter("roundMode", Kind.TEXT, "rint"),
         Parameter("scaleAlg", Kind.INT, 0),
-        Parameter("dstTypeMax", Kind.FLOAT, 0.0),
+        Parameter("dstTypeMax", Kind.FLOAT, 0.0, c_type="float"),
         tensor_out("y", TensorRole.VALUES),
         tensor_out("yScale", TensorRole.SCALE),
     ),

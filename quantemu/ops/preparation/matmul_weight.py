@@ -78,7 +78,7 @@ OPERATORS = (
     _InPlace(
         "aclnnTransMatmulWeight",
         "Convert from ND to FRACTAL_NZ in place. The descriptor changes in phase 1 and the bytes in phase 2.",
-        (tensor_in(_NAME, TensorRole.VALUES, required=True),),
+        (tensor_in(_NAME, TensorRole.VALUES, required=True, c_type="aclTensor*"),),
         _check,
         lambda call: {},
     ),

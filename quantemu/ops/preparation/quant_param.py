@@ -81,6 +81,7 @@ QUANT_PARAM = Operator(
     _results,
     modes=(Mode("trans-quant-param", "Pack scales and offsets into words", choices=("n",)),),
     example=_example,
+    const_outputs=True,
 )
 OPERATORS = (
     QUANT_PARAM.version(

@@ -158,11 +158,13 @@ OPERATORS = (
         V4,
         "Multiply as V5 does. scale, offset and pertokenScaleOptional are its x2Scale, x2Offset and x1Scale.",
         parameters=_OLD_PARAMETERS,
+        const_outputs=True,
     ),
     QUANT_MATMUL.version(
         V3,
         "Multiply as V4 does, with no per-token scale.",
         parameters=_OLD_PARAMETERS,
         without=["pertokenScaleOptional"],
+        const_outputs=True,
     ),
 )

@@ -117,6 +117,7 @@ BLOCK_QUANT = Operator(
     _results,
     modes=(Mode("dynamic-block-quant", "Quantize with a scale for each tile", choices=examples.ROW_CHOICES),),
     example=_example,
+    const_outputs=True,
 )
 OPERATORS = (
     BLOCK_QUANT.version(

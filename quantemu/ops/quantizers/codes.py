@@ -21,7 +21,7 @@ FLOAT8_CODES = (HIF8, E5M2, E4M3)
 X = tensor_in("x", TensorRole.VALUES, required=True)
 DST_TYPE = Parameter("dstType", Kind.DTYPE)
 DST_TYPE_MAX = Parameter("dstTypeMax", Kind.FLOAT, 0.0)
-ROUND_MODE = Parameter("roundModeOptional", Kind.TEXT, "rint")
+ROUND_MODE = Parameter("roundModeOptional", Kind.TEXT, "rint", c_type="char*")
 
 
 def element_dtype(dst_type: DType) -> DType:

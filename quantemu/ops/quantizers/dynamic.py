@@ -19,7 +19,6 @@ from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorR
 from quantemu.ops.plan import Result, Run, Schedule, constant_step, exact_arithmetic
 from quantemu.ops.quantizers.codes import (
     DST_TYPE,
-    DST_TYPE_MAX,
     FLOAT8_CODES,
     INTEGER_CODES,
     X,
@@ -210,7 +209,7 @@ DYNAMIC_QUANT = Operator(
         DST_TYPE,
         Parameter("isSymmetrical", Kind.BOOL, True),
         Parameter("quantMode", Kind.TEXT, "pertoken"),
-        DST_TYPE_MAX,
+        Parameter("dstTypeMax", Kind.FLOAT, 0.0, c_type="float"),
         tensor_out("yOut", TensorRole.VALUES),
         tensor_out("scaleOut", TensorRole.SCALE),
         tensor_out("offsetOut", TensorRole.OFFSET, required=False),
@@ -219,6 +218,7 @@ DYNAMIC_QUANT = Operator(
     _results,
     modes=(_SYMMETRIC, _ASYMMETRIC),
     example=_example,
+    const_outputs=True,
 )
 _SINCE_V3 = ["isSymmetrical", "quantMode", "dstTypeMax"]
 OPERATORS = (

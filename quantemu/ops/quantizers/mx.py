@@ -104,6 +104,7 @@ MX_QUANT = Operator(
     chips=(ASCEND_950,),
     modes=(Mode("dynamic-mx-quant", "Quantize to MXFP8 or MXFP4", (ASCEND_950,), examples.ROW_CHOICES),),
     example=_example,
+    const_outputs=True,
 )
 OPERATORS = (
     MX_QUANT.version("aclnnDynamicMxQuant", "Quantize to MX along one axis.", without=["dstTypeMax", "maxLowBound"]),

@@ -16,7 +16,6 @@ from quantemu.ops.checks import Described, as_axis, check_choice, check_dtype, c
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import (
-    DST_TYPE,
     FLOAT8_CODES,
     FLOAT_INPUTS,
     INTEGER_CODES,
@@ -166,7 +165,7 @@ def _check_dividing(call: Call) -> Schedule:
     return _schedule(call, axis, "scales", "zeroPoints", scaling, store)
 
 
-_AXIS = Parameter("axis", Kind.INT, -1)
+_AXIS = Parameter("axis", Kind.INT, -1, c_type="int32_t")
 _CHOICES = (*examples.ROW_CHOICES, "per_tensor")
 
 
@@ -208,7 +207,7 @@ ASCEND_QUANT = Operator(
         tensor_in("offset", TensorRole.OFFSET),
         Parameter("sqrtMode", Kind.BOOL, False),
         Parameter("roundMode", Kind.TEXT, "round"),
-        DST_TYPE,
+        Parameter("dstType", Kind.DTYPE, c_type="int32_t"),
         _AXIS,
         tensor_out("y", TensorRole.VALUES),
     ),
@@ -216,6 +215,7 @@ ASCEND_QUANT = Operator(
     lambda call: {"y": codes_result(call["dstType"], call["x"].shape)},
     modes=(Mode("ascend-quant", "Quantize by multiplying by a scale", choices=_CHOICES),),
     example=_multiplying_example,
+    const_outputs=True,
 )
 QUANTIZE = Operator(
     "aclnnQuantize",
@@ -224,7 +224,7 @@ QUANTIZE = Operator(
         X,
         tensor_in("scales", TensorRole.SCALE, required=True),
         tensor_in("zeroPoints", TensorRole.OFFSET),
-        Parameter("dtype", Kind.DTYPE),
+        Parameter("dtype", Kind.DTYPE, c_type="aclDataType"),
         _AXIS,
         tensor_out("out", TensorRole.VALUES),
     ),
@@ -233,4 +233,10 @@ QUANTIZE = Operator(
     modes=(Mode("quantize", "Quantize by dividing by a scale", choices=_CHOICES),),
     example=_dividing_example,
 )
-OPERATORS = (ASCEND_QUANT, QUANTIZE)
+OPERATORS = (
+    ASCEND_QUANT,
+    ASCEND_QUANT.version(
+        "aclnnAscendQuant", "Quantize as V3 does, along the last axis.", without=["axis"], chips=(ASCEND_910B,)
+    ),
+    QUANTIZE,
+)

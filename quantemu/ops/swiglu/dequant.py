@@ -288,7 +288,7 @@ DEQUANT_SWIGLU_QUANT = Operator(
         tensor_in(QUANT_OFFSET, TensorRole.OFFSET),
         tensor_in(GROUPS, TensorRole.GROUP_LIST, list_type=1),
         Parameter("activateLeft", Kind.BOOL, False),
-        Parameter("quantModeOptional", Kind.TEXT, "static"),
+        Parameter("quantModeOptional", Kind.TEXT, "static", c_type="char*"),
         Parameter("dstType", Kind.DTYPE),
         ROUND_MODE,
         Parameter("activateDim", Kind.INT, -1),
@@ -304,6 +304,7 @@ DEQUANT_SWIGLU_QUANT = Operator(
     modes=tuple(MODES.values()),
     precheck=_precheck,
     example=_example,
+    const_outputs=True,
 )
 _LAYOUT = ("dstType", "roundModeOptional", "activateDim")
 # vllm-ascend's copy of the Ascend910B kernels. Its mode 1 cuts a row into halves, and a limit of 0 means no clamp.

@@ -310,7 +310,7 @@ _FIRST_FORM = Form("bias", is_list=False, clamps_a8w4=False)
 def with_limit(parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
     """Put vllm-ascend's swigluLimit before the outputs."""
     at = parameters.index(_OUTPUTS[0])
-    return (*parameters[:at], Parameter("swigluLimit", Kind.FLOAT, 0.0), *parameters[at:])
+    return (*parameters[:at], Parameter("swigluLimit", Kind.FLOAT, 0.0, c_type="float"), *parameters[at:])
 
 
 GROUPED_SWIGLU_V1 = Operator(

@@ -60,5 +60,6 @@ SWIGLU = Operator(
     _results,
     modes=(_MODE,),
     example=_example,
+    const_outputs=True,
 )
 OPERATORS = (SWIGLU,)

@@ -1,4 +1,4 @@
-"""aclnnTransQuantParamV2 and V3."""
+"""aclnnTransQuantParam, V2 and V3."""
 
 import numpy as np
 import pytest
@@ -103,3 +103,17 @@ def test_illegal_calls(changes, status, words):
 def test_a2_takes_no_matrix_of_scales():
     with quantemu.soc("A2"), pytest.raises(quantemu.AclnnError, match="flatten"):
         quantemu.trans_quant_param(np.ones((2, 3)))
+
+
+def test_the_first_version_keeps_every_bit_rounds_ties_away_and_pads():
+    words, size, status = quantemu.aclnn.aclnnTransQuantParam([0.1, 1, 1], [2.5, -0.5, 0.49999997, 1000])
+    tenth, one = 0x3DCCCCCD | SIGNED, 0x3F800000 | SIGNED
+    assert (size, status) == (16, 0)
+    assert words.tolist() == [tenth | 3 << 37, one | 0x1FF << 37, one, 255 << 37] + [0] * 12
+    assert quantemu.aclnn.aclnnTransQuantParam(np.ones(1, F32))[0].tolist() == [one]
+
+
+@pytest.mark.parametrize("bad", [[], 1.0, ["1"], np.ones((2, 2), F32), None])
+def test_the_first_version_refuses_what_is_no_vector(bad):
+    assert quantemu.aclnn.aclnnTransQuantParam(bad) == (None, 0, INVALID)
+    assert "scaleArray must be" in quantemu.aclnn.aclGetRecentErrMsg()

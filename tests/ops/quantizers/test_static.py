@@ -198,3 +198,12 @@ def test_float32_scales_are_not_rounded_to_the_dtype_of_x():
     x = np.array([100], ml_dtypes.bfloat16)
     assert quantemu.quantize(x, np.array([0.001], F32), dtype="int32").tolist() == [100000]
     assert quantemu.quantize(x, 0.001, 1, dtype="int32").tolist() == [100056]  # a Python number is: to 0.00099945
+
+
+def test_the_first_ascend_quant_scales_the_last_axis_on_ascend910b_only():
+    x, scale, y = np.full((2, 2), 3, F32), F32([1, 2]), unwritten(INT8, (2, 2))
+    with quantemu.soc("A2"):
+        run("aclnnAscendQuant", x, scale, None, False, "round", INT8, y)
+    assert y.tolist() == [[3, 6], [3, 6]]
+    with quantemu.soc("Ascend950"):
+        assert_refused(plan("aclnnAscendQuant", x, scale, None, False, "round", INT8, y), 361001, "only on Ascend910B")

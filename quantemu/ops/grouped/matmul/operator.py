@@ -123,7 +123,7 @@ GROUPED_MATMUL = Operator(
         Parameter("groupType", Kind.INT, _ALONG_M),
         Parameter("groupListType", Kind.INT, ENDS),
         Parameter("actType", Kind.INT, 0),
-        Parameter("tuningConfig", Kind.INTS),
+        Parameter("tuningConfig", Kind.INTS, c_type="aclIntArray*"),
         tensor_out("out", TensorRole.VALUES, is_list=True),
         *(tensor_out(name, None, required=False, is_list=True) for name in _MORE_OUTPUTS),
     ),

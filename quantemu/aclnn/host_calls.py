@@ -1,17 +1,23 @@
-"""The calls that size a weight's NZ form. They have one phase."""
+"""The calls that run on the host, and so have one phase."""
 
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from quantemu.aclnn.messages import report
 from quantemu.chips import current_target
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import DType, Format
 from quantemu.layouts import Shape
+from quantemu.ops.plan import exact_arithmetic
 from quantemu.ops.preparation.format_cast import cast_destination
 from quantemu.ops.preparation.matmul_weight import matmul_weight_size
-from quantemu.tensor import TensorLike, as_dtype, as_int, as_ints, as_tensor, required
+from quantemu.ops.scale_words import build_host_words
+from quantemu.tensor import TensorLike, as_dtype, as_float, as_int, as_ints, as_tensor, required
 
-__all__ = ["aclnnCalculateMatmulWeightSizeV2", "aclnnNpuFormatCastCalculateSizeAndFormat"]
+__all__ = ["aclnnCalculateMatmulWeightSizeV2", "aclnnNpuFormatCastCalculateSizeAndFormat", "aclnnTransQuantParam"]
 
 
 def aclnnCalculateMatmulWeightSizeV2(tensorShape: Sequence[int] | None, dataType: int) -> tuple[int, Status]:
@@ -39,3 +45,24 @@ def aclnnNpuFormatCastCalculateSizeAndFormat(
     except AclnnError as error:
         return None, 0, Format.ACL_FORMAT_UNDEFINED, report("aclnnNpuFormatCastCalculateSizeAndFormat", error)
     return shape, len(shape), label, Status.ACLNN_SUCCESS
+
+
+def _floats(values: Any, name: str) -> NDArray[np.float32]:
+    if not isinstance(values, Sequence | np.ndarray) or getattr(values, "ndim", 1) != 1 or not len(values):
+        raise AclnnError(f"{name} must be a vector of at least one number, got {values!r:.60}")
+    if isinstance(values, np.ndarray) and values.dtype == np.float32:
+        return values
+    with exact_arithmetic():
+        return np.array([as_float(value, name) for value in values], np.float32)
+
+
+def aclnnTransQuantParam(
+    scaleArray: Sequence[float] | NDArray[Any] | None, offsetArray: Sequence[float] | NDArray[Any] | None = None
+) -> tuple[NDArray[np.uint64] | None, int, Status]:
+    """Return (quantParam, quantParamSize, status): the 64-bit words of scales and offsets that are on the host."""
+    try:
+        scale = _floats(scaleArray, "scaleArray")
+        words = build_host_words(scale, scale[:0] if offsetArray is None else _floats(offsetArray, "offsetArray"))
+    except AclnnError as error:
+        return None, 0, report("aclnnTransQuantParam", error)
+    return words, len(words), Status.ACLNN_SUCCESS
