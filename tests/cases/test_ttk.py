@@ -324,7 +324,7 @@ def assert_same_outputs(case, other):
             "gmm-mxfp8",
             {},
             "x weight - scale - - - groupList perTokenScale",
-            {"split_item": 3, "group_type": 0, "transpose_weight": False},
+            {"split_item": 3, "group_type": 0, "group_list_type": 1, "transpose_weight": False},
         ),
         ("swi_glu", "swiglu", {}, "x", {"dim": -1}),
         ("quantize", "quantize", {}, "x scales zeroPoints", {"dtype": "torch.qint8"}),

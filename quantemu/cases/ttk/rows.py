@@ -155,5 +155,7 @@ def load_row(path: Path, row: Row, overrides: Overrides, alone: bool) -> Case:
     """`alone` says that no other row is wanted."""
     if row.overflow:
         raise InputError("the row has more cells than the header; put a cell that has commas in double quotes")
+    if not row.cells.keys() & {"api_name", "op_name"}:
+        raise InputError("it names no operator; begin a note with #")
     load = _load_torch_call if "." in row.cells.get("api_name", "") else _load_call
     return load(path, row, data.row_folder(path, row.name, overrides.data, alone), overrides)
