@@ -15,7 +15,7 @@ LAYERS = [
     {"layouts", "tensor", "io"},
     {"ops"},
     {"aclnn", "api", "__init__"},
-    {"cases", "diagnosis", "cli", "torch", "study", "__main__"},
+    {"cases", "diagnosis", "cli", "torch", "study", "capi", "__main__"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 

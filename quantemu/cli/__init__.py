@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import typer
 
+from quantemu.cli.cann_home import cann_home
 from quantemu.cli.compare import compare
 from quantemu.cli.explain import explain
 from quantemu.cli.failures import reporting
@@ -20,6 +21,7 @@ COMMANDS: list[Callable[..., None]] = [
     explain,
     probe,
     study,
+    cann_home,
     info,
 ]
 
