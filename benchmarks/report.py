@@ -46,6 +46,10 @@ def results(timings):
     ]
 
 
+def _digits(value):
+    return f"{value:.3g}" if value < 100 else f"{value:.0f}"
+
+
 def _times(ratio):
     return "" if ratio is None else f"1/{1 / ratio:.0f}" if ratio < 0.1 else f"{ratio:.2f}"
 
@@ -62,11 +66,11 @@ def verdict(result, has_amx):
 def cells(result, peaks, has_amx, with_targets):
     """Return a row's cells by heading. `peaks` holds the CPU's operations per second by kind."""
     _, row, ours, peer = result
-    found = {"Work": row.title, "Ours": ours.label, "ms": f"{ours.seconds * 1e3:.3g}"}
+    found = {"Work": row.title, "Ours": ours.label, "ms": _digits(ours.seconds * 1e3)}
     found |= {"Peer": peer.label if row.peer.is_peer else row.peer.name, "Ratio": _times(result.ratio)}
     if with_targets:
         share = f"{ours.rate / peaks[ours.peak]:.0%} {ours.peak}" if ours.peak in peaks else ""
-        found |= {"Gop/s": f"{ours.rate / 1e9:.4g}", "Of peak": share, "Must": _times(row.must), "Aim": _times(row.aim)}
+        found |= {"Gop/s": _digits(ours.rate / 1e9), "Of peak": share, "Must": _times(row.must), "Aim": _times(row.aim)}
         found["Verdict"] = verdict(result, has_amx)
     return found
 

@@ -129,11 +129,9 @@ def conversion_rows():
             side = single(title, PEER_LAYOUTS[transposed], conversions.convert, name, transposed, **smaller)
             yield Row("conversion", title, side, peer, 0.5, 1)
     side = single("MX quantize", "last axis", workloads.mx_quantize)
-    yield Row(
-        "mx_quantize", "MX quantize", side, single("to_mx", "torchao to_mx", peers.torchao_to_mx, is_peer=True), 8
-    )
+    yield Row("quantize", "MX quantize", side, single("to_mx", "torchao to_mx", peers.torchao_to_mx, is_peer=True), 8)
     peer = single("copy", "torch copy_", peers.torch_copy, is_peer=True)
-    yield Row("mx_quantize", "MX quantize, against a copy", side, peer, aim=1 / 3)
+    yield Row("quantize", "MX quantize, against a copy", side, peer, aim=1 / 3)
 
 
 def small_rows():
