@@ -13,6 +13,7 @@ from quantemu._kernels.product cimport BY_BLOCK, MBlock, Product, block_scales, 
 cdef enum:
     UNIT_SCALE = 127
     NAN_SCALE = 255
+    PACKING_TURNS = 16  # of prefetching; packing a panel takes at least so many
 
 
 cdef int64_t packed_row_size(int64_t k) noexcept nogil:
@@ -24,32 +25,30 @@ cdef size_t state_size(const Product *_product, int rows) noexcept nogil:
     return <size_t>(rows + MR) * PANEL * 4
 
 
-cdef inline void gather_mx_scales(const Product *product, const Array *scales, int64_t problem, int64_t line, int lines,
-                                  int64_t k, int blocks, uint8_t *to, int pitch) noexcept nogil:
-    """Copy a K block's scale bytes as [block][pitch]."""
-    cdef int block, i
-    cdef int64_t stride = scales.stride[1]
-    cdef const char *first
-    memset(to, UNIT_SCALE, KC_BLOCKS * pitch)
-    if scales.data != NULL and product.kind != BY_BLOCK:
-        for block in range(blocks):
-            first = element(scales, problem, line, (k // BLOCK + block) // 2) + block % 2 * scales.stride[3]
-            for i in range(lines):
-                to[block * pitch + i] = first[i * stride]
+cdef inline const char *first_scale(const Product *product, const Array *scales, int64_t problem, int64_t line,
+                                    int64_t k) noexcept nogil:
+    """Where a line's MX scales for the K block at `k` begin, or NULL if there are none."""
+    if scales.data == NULL or product.kind == BY_BLOCK:
+        return NULL
+    return element(scales, problem, line, k // (2 * BLOCK))
 
 
 cdef void pack_rows(const Product *product, const MBlock *m_block, int first, int end) noexcept nogil:
     cdef Matrix a = located(product.a, m_block.a)
     cdef uint8_t scales[KC_BLOCKS]
     cdef PackedRow *packed
-    cdef int row, count
+    cdef int64_t pairs = product.a_scales.stride[2], slots = product.a_scales.stride[3]
+    cdef const char *source
+    cdef int row, count, i
     cdef int64_t k_block, k
     for k_block in range(ceil_div(product.k, FLOAT_KC)):
         k = k_block * FLOAT_KC
         count = <int>min(<int64_t>FLOAT_KC, product.k - k)
         for row in range(first, end):
-            gather_mx_scales(product, &product.a_scales, m_block.problem, m_block.row + row, 1, k,
-                             <int>ceil_div(count, BLOCK), scales, 1)
+            source = first_scale(product, &product.a_scales, m_block.problem, m_block.row + row, k)
+            for i in range(KC_BLOCKS):
+                scales[i] = (source[i // 2 * pairs + i % 2 * slots] if source != NULL and i * BLOCK < count
+                             else UNIT_SCALE)
             packed = <PackedRow *>m_block.packed + k_block * m_block.rows + row
             product.kernels.read_float_row(&a, m_block.row + row, k, count, scales, packed)
             if m_block.kernel.floats.pack_a != NULL:
@@ -57,8 +56,7 @@ cdef void pack_rows(const Product *product, const MBlock *m_block, int first, in
 
 
 cdef void pack_panel(const Product *product, const MBlock *m_block, const Matrix *b, int64_t column, int columns,
-                     int64_t k, int count, void *panel) noexcept nogil:
-    cdef uint8_t scales[KC_BLOCKS * PANEL]
+                     int64_t k, int count, Prefetch *ahead, void *panel) noexcept nogil:
     cdef float weight_scales[KC_BLOCKS * PANEL]
     cdef int block, blocks = <int>ceil_div(count, BLOCK)
     product.kernels.fetch_float_panel(b, column, columns, k, count, panel)
@@ -67,8 +65,9 @@ cdef void pack_panel(const Product *product, const MBlock *m_block, const Matrix
             gather_columns(&product.scales, m_block.problem, k // BLOCK + block, column, columns,
                            &weight_scales[block * PANEL])
         product.kernels.rescale_weights(product.weight_table, weight_scales, product.weight_scale_type, blocks, panel)
-    gather_mx_scales(product, &product.b_scales, m_block.problem, column, columns, k, blocks, scales, PANEL)
-    product.kernels.pack_float_panel(m_block.kernel, &product.cube, scales, blocks, panel)
+    product.kernels.fetch_panel_scales(first_scale(product, &product.b_scales, m_block.problem, column, k),
+                                       &product.b_scales, columns, blocks, panel)
+    product.kernels.pack_float_panel(m_block.kernel, &product.cube, blocks, ahead, panel)
 
 
 cdef inline bint spare_is_nan(const Array *scales, int64_t problem, int64_t line, int64_t k) noexcept nogil:
@@ -129,6 +128,7 @@ cdef void sum_panels(const Product *product, const MBlock *m_block, int64_t colu
     cdef Prefetch ahead
     cdef size_t pitch = state_size(product, m_block.rows) // 4
     cdef int i, count, width, panels = <int>ceil_div(columns, PANEL), following
+    cdef int turns = PACKING_TURNS + m_block.rows // MR
     cdef int64_t first, k = 0, next_k
     cdef bint was_in_range, in_range = False
     while k < product.k:
@@ -138,9 +138,9 @@ cdef void sum_panels(const Product *product, const MBlock *m_block, int64_t colu
             following, next_k = (i + 1) % panels * PANEL, k if i + 1 < panels else k + count
             if k == 0:
                 fill_rows(product, m_block, first, width, state + i * pitch)
-            pack_panel(product, m_block, &b, first, width, k, count, panel)
             plan_prefetch(&ahead, &b, column + following, min(<int>PANEL, columns - following), next_k,
-                          min(count, product.k - next_k), <int>ceil_div(m_block.rows, MR))
+                          min(count, product.k - next_k), turns)
+            pack_panel(product, m_block, &b, first, width, k, count, &ahead, panel)
             in_range &= macro_kernel(product, m_block, first, width, k, count, was_in_range, &ahead, panel,
                                      state + i * pitch)
             if k + count == product.k and product.kind != BY_BLOCK and ceil_div(product.k, BLOCK) % 2:

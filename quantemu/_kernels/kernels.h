@@ -64,14 +64,23 @@ typedef struct {
 
 typedef enum { TRUNCATING, FP32_SUM, ROUNDED } Accumulator;
 
-/* A small float format. */
+/* A small float format.
+
+   A magnitude's "logarithm" is one byte: five bits of exponent above `log_exponent`, and three of fraction. Zero has 0,
+   and 1 to 7 stand for any values that are too tiny for that. With e and i the code's bits 3 to 6 and 0 to 2, and
+   j = i ^ log_flips[e], it is log_starts[e] + j + log_changes[j], where the last is 0 if j has its top bit set.
+   For E4M3 it is simply the magnitude's code c, plus log_changes[min(c, 8)]. */
 typedef struct {
     float values[256];
     uint16_t tagged[256];         /* each code's bfloat16; its two lowest bits count the fraction bits in use */
     uint8_t bytes[2][128];        /* the low and the high bytes of `tagged` */
     uint8_t byte_changes[2][128]; /* each of those, xor the one sixteen before */
     int8_t integers[16];          /* a 4-bit format's values, in units of 2^unit_exponent */
-    int32_t unit_exponent;
+    int8_t log_flips[16], log_starts[16], log_changes[16];
+    int8_t log_offsets[16]; /* by min(logarithm, 8): 64, plus what makes a tiny value's logarithm true; 0 for zero */
+    int32_t unit_exponent;  /* of the smallest value */
+    int32_t log_exponent, largest_log, is_e4m3;
+    int32_t sign_shift; /* from a code's sign to the top of a byte */
 } CodeTable;
 
 typedef struct {
@@ -84,15 +93,18 @@ typedef struct {
 typedef struct {
     float units[KC_BLOCKS];
     int32_t sums[KC_BLOCKS]; /* of an FP4 block's integers */
+    float lifts[KC_BLOCKS];  /* these two, and `fixed`, are explained in micro/fp8_truncating.h */
+    uint8_t depths[KC_BLOCKS];
     uint8_t scales[KC_BLOCKS];
     uint8_t needs_fallback; /* holds values or scales that only the fallback kernel handles */
-    uint8_t padding[27];
+    uint8_t padding[7];
     union {
         float scaled[FLOAT_KC];
         char fp4[2 * FLOAT_KC];
         struct {
             int16_t integers[FLOAT_KC];
             int8_t room[FLOAT_KC];
+            uint8_t gaps[FLOAT_KC];
         } fixed;
     } as;
     uint8_t codes[FLOAT_KC];
@@ -123,9 +135,10 @@ typedef void IntegerTile(const char *packed, int padded, const RowSums *, int ro
 /* Set `state` to the sums over all of k with weights that are read in place: one panel's, then the next one's. */
 typedef void IntegerGemv(const GemvRows *, const Matrix *, int64_t column, int columns, int32_t *state);
 
-/* Pack a row, or one micro-panel, whose codes and scales are in place. Either may set `needs_fallback`. */
+/* Pack a row whose codes and scales are in place. It may set `needs_fallback`. */
 typedef void PackFloatRow(const Cube *, int blocks, PackedRow *);
-typedef void PackFloatPanel(const Cube *, int blocks, int micro_panel, void *panel);
+/* Pack one of the `blocks` blocks of a fetched micro-panel, and return whether it needs the fallback kernel. */
+typedef int PackFloatBlock(const Cube *, int blocks, int block, int micro_panel, void *panel);
 /* Add the blocks of up to `mr` rows and one micro-panel to running sums. */
 typedef void FloatTile(const Cube *, const PackedRow *, int rows, void *panel, int micro_panel, int blocks,
                        float *state);
@@ -147,7 +160,7 @@ typedef struct {
     } integer;
     struct {
         PackFloatRow *pack_a;
-        PackFloatPanel *pack_b;
+        PackFloatBlock *pack_b;
         FloatTile *tile;
     } floats;
 } GemmKernel;
@@ -198,6 +211,8 @@ typedef struct {
 
 typedef enum { SAME_WIDTH, PACK_NIBBLES, UNPACK_NIBBLES } Repacking;
 
+struct Prefetch;
+
 /* One code path. Scratch memory, panels and tiles are aligned to 64 bytes. Each function is described where it is
    defined, under micro/. */
 typedef struct {
@@ -211,7 +226,8 @@ typedef struct {
     void (*read_float_row)(const Matrix *, int64_t row, int64_t k, int count, const uint8_t *scales, PackedRow *);
     void (*fetch_float_panel)(const Matrix *, int64_t column, int columns, int64_t k, int count, void *panel);
     void (*rescale_weights)(const CodeTable *, const float *scales, Encoding, int blocks, void *panel);
-    void (*pack_float_panel)(const GemmKernel *, const Cube *, const uint8_t *scales, int blocks, void *panel);
+    void (*fetch_panel_scales)(const char *first, const Array *, int columns, int blocks, void *panel);
+    void (*pack_float_panel)(const GemmKernel *, const Cube *, int blocks, struct Prefetch *, void *panel);
     int (*float_tiles)(const GemmKernel *, const Cube *, const PackedRow *, int rows, void *panel, int columns,
                        int blocks, int in_range, float *state);
     void (*accumulate_block)(const float *sums, int rows, const float *row_scales, float *state);

@@ -132,6 +132,9 @@ cdef extern from "kernels.h" nogil:
         PACK_NIBBLES
         UNPACK_NIBBLES
 
+    ctypedef struct Prefetch:
+        pass
+
     ctypedef struct Kernels:
         const char *name
         const GemmKernel **gemm
@@ -143,7 +146,8 @@ cdef extern from "kernels.h" nogil:
         void (*read_float_row)(const Matrix *, int64_t, int64_t, int, const uint8_t *, PackedRow *) noexcept nogil
         void (*fetch_float_panel)(const Matrix *, int64_t, int, int64_t, int, void *) noexcept nogil
         void (*rescale_weights)(const CodeTable *, const float *, Encoding, int, void *) noexcept nogil
-        void (*pack_float_panel)(const GemmKernel *, const Cube *, const uint8_t *, int, void *) noexcept nogil
+        void (*fetch_panel_scales)(const char *, const Array *, int, int, void *) noexcept nogil
+        void (*pack_float_panel)(const GemmKernel *, const Cube *, int, Prefetch *, void *) noexcept nogil
         int (*float_tiles)(
             const GemmKernel *, const Cube *, const PackedRow *, int, void *, int, int, int, float *) noexcept nogil
         void (*accumulate_block)(const float *, int, const float *, float *) noexcept nogil
@@ -173,9 +177,6 @@ cdef extern from "fpmode.h" nogil:
 
 
 cdef extern from "prefetch.h" nogil:
-    ctypedef struct Prefetch:
-        pass
-
     void plan_prefetch(Prefetch *, const Matrix *, int64_t, int, int64_t, int64_t, int)
     void prefetch_some(Prefetch *)
 

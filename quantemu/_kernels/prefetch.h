@@ -5,9 +5,11 @@
 
 #include "kernels.h"
 
-typedef struct {
-    uintptr_t run;
-    int64_t runs, run_size, stride, done, per_turn;
+/* The cache lines form a grid. Each pass goes along its longer side: `length` lines, `step` bytes apart. */
+typedef struct Prefetch {
+    uintptr_t next;
+    int64_t step, to_next_pass;
+    int passes, length, left, per_turn;
 } Prefetch;
 
 /* Spread a K block over `turns` calls of prefetch_some. Layouts without dense runs get nothing. */
@@ -17,29 +19,41 @@ static inline void plan_prefetch(Prefetch *plan, const Matrix *matrix, int64_t c
     int64_t outer = matrix->k_is_inner ? column : k, outers = matrix->k_is_inner ? columns : count;
     int64_t inner = matrix->k_is_inner ? k : column, inners = matrix->k_is_inner ? count : columns;
     int64_t block = matrix->block, at = matrix->start + outer * matrix->outer_stride;
-    int per_byte = 8 / matrix->bits;
+    int halved = matrix->bits == 4;
     *plan = (Prefetch){0};
     if (count <= 0 || matrix->inner_stride != 1 || (block && matrix->outer_stride != block))
         return;
     at += block ? inner / block * matrix->block_stride : inner;
-    plan->run = (uintptr_t)matrix->data + (uintptr_t)(at / per_byte);
-    plan->runs = block ? (inners + block - 1) / block : outers;
-    plan->run_size = (block ? outers * block : inners) / per_byte + (int64_t)(plan->run % CACHE_LINE);
-    plan->stride = (block ? matrix->block_stride : matrix->outer_stride) / per_byte;
-    plan->per_turn = plan->runs * ((plan->run_size + CACHE_LINE - 1) / CACHE_LINE) / turns + 1;
+    uintptr_t first = (uintptr_t)matrix->data + (uintptr_t)(at >> halved);
+    int64_t stride = (block ? matrix->block_stride : matrix->outer_stride) >> halved;
+    int64_t run_size = (block ? outers * block : inners) >> halved;
+    /* Along k, the line in which a run begins came with the K block before. */
+    int64_t skipped = matrix->k_is_inner && !block ? (int64_t)(-first % CACHE_LINE) : -(int64_t)(first % CACHE_LINE);
+    int runs = (int)(block ? (inners + block - 1) / block : outers);
+    int lines = (int)((run_size - skipped + CACHE_LINE - 1) / CACHE_LINE);
+    plan->next = first + (uintptr_t)skipped;
+    plan->passes = block ? runs : lines;
+    plan->left = plan->length = block ? lines : runs;
+    plan->step = block ? CACHE_LINE : stride;
+    plan->to_next_pass = (block ? stride : CACHE_LINE) - plan->length * plan->step;
+    plan->per_turn = (runs * lines + turns - 1) / turns;
 }
 
 static inline void prefetch_some(Prefetch *plan)
 {
-    for (int64_t i = 0; i < plan->per_turn && plan->runs; i++) {
-        __builtin_prefetch((const void *)(plan->run + (uintptr_t)plan->done), 0, 2);
-        plan->done += CACHE_LINE;
-        if (plan->done >= plan->run_size) {
-            plan->run += (uintptr_t)plan->stride;
-            plan->runs--;
-            plan->done = 0;
+    uintptr_t next = plan->next;
+    for (int wanted = plan->per_turn; wanted > 0 && plan->passes > 0;) {
+        int count = wanted < plan->left ? wanted : plan->left;
+        for (int i = 0; i < count; i++, next += (uintptr_t)plan->step)
+            __builtin_prefetch((const void *)next, 0, 2);
+        wanted -= count;
+        if ((plan->left -= count) == 0) {
+            next += (uintptr_t)plan->to_next_pass;
+            plan->left = plan->length;
+            plan->passes--;
         }
     }
+    plan->next = next;
 }
 
 #endif

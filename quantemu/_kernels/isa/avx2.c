@@ -30,16 +30,39 @@ INLINE vf multiply_add(vf sums, vf a, vf b) { return _mm256_fmadd_ps(a, b, sums)
 INLINE vi maximum(vi a, vi b) { return (vi)_mm256_max_epi32(AS(a), AS(b)); }
 INLINE vi minimum(vi a, vi b) { return (vi)_mm256_min_epi32(AS(a), AS(b)); }
 INLINE vi minimum_unsigned(vi a, vi b) { return (vi)_mm256_min_epu32(AS(a), AS(b)); }
-INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)_mm256_max_epi16(AS(a), AS(b)); }
+INLINE vi maximum8(vi a, vi b) { return (vi)_mm256_max_epu8(AS(a), AS(b)); }
+INLINE vi minimum8(vi a, vi b) { return (vi)_mm256_min_epu8(AS(a), AS(b)); }
+INLINE vi excess8(vi a, vi b) { return (vi)_mm256_subs_epu8(AS(a), AS(b)); }
+INLINE vi with_signs(vi bytes, vi signs) { return (vi)_mm256_sign_epi8(AS(bytes), AS(signs)); }
 INLINE vf larger_magnitude(vf magnitude, vf value) { return (vf)maximum((vi)magnitude, (vi)value & MAGNITUDE); }
 INLINE int any_bits(vi value) { return !_mm256_testz_si256(AS(value), AS(value)); }
 INLINE int32_t reduce_add(vi value) { return reduce_add256(AS(value)); }
 INLINE int32_t reduce_max(vi value) { return reduce_max256(AS(value)); }
-INLINE int32_t reduce_max_bytes(vi value) { return reduce_max_bytes256(AS(value)); }
 
 INLINE vi look_up_nibbles(const void *table, vi codes)
 {
     return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load128(table)), AS(codes));
+}
+
+/* There is no such shift, so multiply by 2^15 >> count, whose two bytes come from one table. */
+INLINE vi shift_right16(vu16 values, vi counts, int byte)
+{
+    static const uint8_t powers[16] = {0, 0, 0, 0, 0, 0, 0, 0, 128, 64, 32, 16, 8, 4, 2, 1};
+    const vi twice = (vi){0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + 0x02020000 + byte * 0x01010101;
+    vi index = (vi)_mm256_shuffle_epi8(AS(counts), AS(twice)) ^ 0x08000800;
+    return (vi)_mm256_mulhrs_epi16(AS(values), AS(look_up_nibbles(powers, index)));
+}
+
+INLINE void widen_and_shift(vi bytes, vi counts, vi *even, vi *odd)
+{
+    *even = shift_right16((vu16)bytes << 8, counts, 0);
+    *odd = shift_right16((vu16)bytes & 0xFF00, counts, 1);
+}
+
+INLINE void store_byte_maxima(int8_t *to, const vi quads[8])
+{
+    __m256i a = MAXIMA_IN_LANES(_mm256, __m256i, quads), b = MAXIMA_IN_LANES(_mm256, __m256i, quads + 4);
+    store(to, (vi)_mm256_max_epi8(_mm256_permute2x128_si256(a, b, 0x21), _mm256_blend_epi32(a, b, 0xF0)));
 }
 
 /* Gathers are slow. A shuffle gives 0 for a negative index, so a code collects the changes up to its own sixteen. */

@@ -39,7 +39,9 @@ INLINE vf multiply_add(vf sums, vf a, vf b) { return _mm512_fmadd_ps(a, b, sums)
 INLINE vi maximum(vi a, vi b) { return (vi)_mm512_max_epi32(AS(a), AS(b)); }
 INLINE vi minimum(vi a, vi b) { return (vi)_mm512_min_epi32(AS(a), AS(b)); }
 INLINE vi minimum_unsigned(vi a, vi b) { return (vi)_mm512_min_epu32(AS(a), AS(b)); }
-INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)_mm512_max_epi16(AS(a), AS(b)); }
+INLINE vi maximum8(vi a, vi b) { return (vi)_mm512_max_epu8(AS(a), AS(b)); }
+INLINE vi minimum8(vi a, vi b) { return (vi)_mm512_min_epu8(AS(a), AS(b)); }
+INLINE vi excess8(vi a, vi b) { return (vi)_mm512_subs_epu8(AS(a), AS(b)); }
 INLINE vf larger_magnitude(vf magnitude, vf value) { return _mm512_range_ps(magnitude, value, 0xB); }
 INLINE int any_bits(vi value) { return _mm512_test_epi32_mask(AS(value), AS(value)) != 0; }
 
@@ -49,9 +51,23 @@ INLINE __m512i join(__m256i low, __m256i high) { return _mm512_inserti64x4(_mm51
 INLINE int32_t reduce_add(vi value) { return reduce_add256(_mm256_add_epi32(low_half(value), high_half(value))); }
 INLINE int32_t reduce_max(vi value) { return reduce_max256(_mm256_max_epi32(low_half(value), high_half(value))); }
 
-INLINE int32_t reduce_max_bytes(vi value)
+INLINE vi with_signs(vi bytes, vi signs)
 {
-    return reduce_max_bytes256(_mm256_max_epu8(low_half(value), high_half(value)));
+    return (vi)_mm512_mask_sub_epi8(AS(bytes), _mm512_movepi8_mask(AS(signs)), _mm512_setzero_si512(), AS(bytes));
+}
+
+INLINE void widen_and_shift(vi bytes, vi counts, vi *even, vi *odd)
+{
+    *even = (vi)_mm512_srav_epi16(AS((vu16)bytes << 8), AS((vu16)counts & 0xFF));
+    *odd = (vi)_mm512_srav_epi16(AS((vu16)bytes & 0xFF00), AS((vu16)counts >> 8));
+}
+
+INLINE void store_byte_maxima(int8_t *to, const vi quads[8])
+{
+    __m512i a = MAXIMA_IN_LANES(_mm512, __m512i, quads), b = MAXIMA_IN_LANES(_mm512, __m512i, quads + 4);
+    a = _mm512_max_epi8(_mm512_permutex2var_epi64(a, _mm512_setr_epi64(0, 1, 8, 9, 2, 3, 10, 11), b),
+                        _mm512_permutex2var_epi64(a, _mm512_setr_epi64(4, 5, 12, 13, 6, 7, 14, 15), b));
+    _mm256_storeu_si256((void *)to, _mm256_max_epi8(low_half((vi)a), high_half((vi)a)));
 }
 
 INLINE vi look_up_nibbles(const void *table, vi codes)

@@ -39,21 +39,43 @@ INLINE vf multiply_add(vf sums, vf a, vf b) { return (vf)vfmaq_f32((float32x4_t)
 INLINE vi maximum(vi a, vi b) { return (vi)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE vi minimum(vi a, vi b) { return (vi)vminq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE vi minimum_unsigned(vi a, vi b) { return (vi)vminq_u32((uint32x4_t)a, (uint32x4_t)b); }
-INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)vmaxq_s16((int16x8_t)a, (int16x8_t)b); }
+INLINE vi maximum8(vi a, vi b) { return (vi)vmaxq_u8((uint8x16_t)a, (uint8x16_t)b); }
+INLINE vi minimum8(vi a, vi b) { return (vi)vminq_u8((uint8x16_t)a, (uint8x16_t)b); }
+INLINE vi excess8(vi a, vi b) { return (vi)vqsubq_u8((uint8x16_t)a, (uint8x16_t)b); }
+INLINE vi with_signs(vi bytes, vi signs) { return choose((vi)((vi8)signs < 0), (vi)-(vu8)bytes, bytes); }
 INLINE vf larger_magnitude(vf magnitude, vf value) { return (vf)maximum((vi)magnitude, (vi)value & MAGNITUDE); }
 INLINE int any_bits(vi value) { return vmaxvq_u32((uint32x4_t)value) != 0; }
 INLINE int32_t reduce_add(vi value) { return vaddvq_s32((int32x4_t)value); }
 INLINE int32_t reduce_max(vi value) { return vmaxvq_s32((int32x4_t)value); }
 
-INLINE int32_t reduce_max_bytes(vi value)
+/* The instruction shifts left by the low byte of each count, which has a sign. */
+INLINE void widen_and_shift(vi bytes, vi counts, vi *even, vi *odd)
 {
-    uint8x16_t bytes = vmaxq_u8((uint8x16_t)value, vextq_u8((uint8x16_t)value, (uint8x16_t)value, 8));
-    return ((vi)vmaxq_u8(bytes, vextq_u8(bytes, bytes, 4)))[0];
+    vu16 left = (vu16)-(vu8)counts;
+    *even = (vi)vshlq_s16((int16x8_t)((vu16)bytes << 8), (int16x8_t)left);
+    *odd = (vi)vshlq_s16((int16x8_t)((vu16)bytes & 0xFF00), (int16x8_t)(left >> 8));
 }
 
-INLINE int any_greater(const int8_t *a, const int8_t *b)
+/* The largest signed bytes of each two neighbouring words: a's, then b's. */
+INLINE vi merge_words(vi a, vi b)
 {
-    return any_bits((vi)(vcgtq_s8(vld1q_s8(a), vld1q_s8(b)) | vcgtq_s8(vld1q_s8(a + 16), vld1q_s8(b + 16))));
+    int32x4x2_t words = vuzpq_s32((int32x4_t)a, (int32x4_t)b);
+    return (vi)vmaxq_s8((int8x16_t)words.val[0], (int8x16_t)words.val[1]);
+}
+
+INLINE void store_byte_maxima(int8_t *to, const vi quads[8])
+{
+    UNROLLED for (int q = 0; q < 8; q += 4)
+        store(to + 4 * q, merge_words(merge_words(quads[q], quads[q + 1]), merge_words(quads[q + 2], quads[q + 3])));
+}
+
+INLINE uint32_t greater_bytes(const int8_t *a, const int8_t *b)
+{
+    const uint8x16_t bits = (uint8x16_t)vdupq_n_u64(0x8040201008040201);
+    uint8x16_t sums = vpaddq_u8(vcgtq_s8(vld1q_s8(a), vld1q_s8(b)) & bits,
+                                vcgtq_s8(vld1q_s8(a + 16), vld1q_s8(b + 16)) & bits);
+    sums = vpaddq_u8(sums, sums);
+    return ((vu)vpaddq_u8(sums, sums))[0];
 }
 
 INLINE vi look_up_nibbles(const int8_t table[16], vi codes)

@@ -19,7 +19,22 @@ INLINE vf multiply_add(vf sums, vf a, vf b) { return sums + a * b; }
 INLINE vi maximum(vi a, vi b) { return choose(a > b, a, b); }
 INLINE vi minimum(vi a, vi b) { return choose(a < b, a, b); }
 INLINE vi minimum_unsigned(vi a, vi b) { return choose((vu)a < (vu)b, a, b); }
-INLINE vi16 maximum16(vi16 a, vi16 b) { return (vi16)choose((vi)(a > b), (vi)a, (vi)b); }
+
+/* Of unsigned bytes. The excess is a - b, or 0 if that is negative. */
+INLINE vi maximum8(vi a, vi b) { return choose((vi)((vu8)a > (vu8)b), a, b); }
+INLINE vi minimum8(vi a, vi b) { return choose((vi)((vu8)a < (vu8)b), a, b); }
+INLINE vi excess8(vi a, vi b) { return (vi)((vu8)maximum8(a, b) - (vu8)b); }
+
+/* Each byte, negated if that of `signs` is negative. Where that one is 0, so is the byte. */
+INLINE vi with_signs(vi bytes, vi signs) { return choose((vi)((vi8)signs < 0), (vi)-(vu8)bytes, bytes); }
+
+/* The even and the odd signed bytes as int16, times 256 and shifted right by counts from 1 to 32.
+   Where set bits are shifted out, the result may be anything. */
+INLINE void widen_and_shift(vi bytes, vi counts, vi *even, vi *odd)
+{
+    *even = (vi)((vi16)((vu16)bytes << 8) >> ((vi16)counts & 15));
+    *odd = (vi)((vi16)((vu16)bytes & 0xFF00) >> ((vi16)counts >> 8 & 15));
+}
 
 /* The larger of a magnitude and |value|. Neither is NaN. */
 INLINE vf larger_magnitude(vf magnitude, vf value) { return (vf)maximum((vi)magnitude, (vi)value & MAGNITUDE); }
@@ -33,31 +48,33 @@ INLINE int32_t reduce_add(vi value)
     return (int32_t)(((vu)value)[0] + ((vu)value)[1] + ((vu)value)[2] + ((vu)value)[3]);
 }
 
-/* For each of a lane's four bytes, the largest over all lanes. */
-INLINE int32_t reduce_max_bytes(vi value)
+/* to[4q + i] is the largest, over all lanes, of signed byte i of quads[q]. */
+INLINE void store_byte_maxima(int8_t to[BLOCK], const vi quads[8])
 {
-    uint32_t result = 0;
-    for (int shift = 0; shift < 32; shift += 8)
-        result |= (uint32_t)reduce_max(value >> shift & 0xFF) << shift;
-    return (int32_t)result;
+    for (int k = 0; k < BLOCK; k++) {
+        vi8 bytes = (vi8)quads[k / 4];
+        to[k] = (int8_t)most(most(bytes[k % 4], bytes[k % 4 + 4]), most(bytes[k % 4 + 8], bytes[k % 4 + 12]));
+    }
 }
 
-/* Whether a[i] > b[i] anywhere in a block. */
-INLINE int any_greater(const int8_t *a, const int8_t *b)
+/* A bit for each place in a block where a[i] > b[i]. */
+INLINE uint32_t greater_bytes(const int8_t *a, const int8_t *b)
 {
-    int8_t found = 0;
-    for (int i = 0; i < BLOCK; i++)
-        found |= a[i] > b[i];
-    return found;
+    uint32_t bits = 0;
+    UNROLLED for (int at = 0; at < BLOCK; at += VECTOR_BYTES) {
+        vu64 flags = (vu64)((vi8)load(a + at) > (vi8)load(b + at)) & 0x8040201008040201;
+        bits |= (uint32_t)(flags[0] * 0x0101010101010101 >> 56 | flags[1] * 0x0101010101010101 >> 56 << 8) << at;
+    }
+    return bits;
 }
 
-/* table[code] for bytes below 16. */
+/* table[code] for bytes below 16, and 0 for those from 128 on. */
 INLINE vi look_up_nibbles(const int8_t table[16], vi codes)
 {
     vu8 result;
     UNROLLED for (int i = 0; i < VECTOR_BYTES; i++)
-        result[i] = (uint8_t)table[((vu8)codes)[i]];
-    return (vi)result;
+        result[i] = (uint8_t)table[((vu8)codes)[i] & 15];
+    return (vi)result & (vi)((vi8)codes >= 0);
 }
 
 /* table->tagged[code % 128], for the even bytes and for the odd. */

@@ -17,12 +17,17 @@ INLINE __m256i load_pair(const void *low, const void *high)
     }
 REDUCTION(reduce_add256, _mm_add_epi32)
 REDUCTION(reduce_max256, _mm_max_epi32)
-REDUCTION(reduce_max_bytes256, _mm_max_epu8)
 
-INLINE int any_greater(const int8_t *a, const int8_t *b)
+INLINE uint32_t greater_bytes(const int8_t *a, const int8_t *b)
 {
-    return _mm256_movemask_epi8(_mm256_cmpgt_epi8(load256(a), load256(b))) != 0;
+    return (uint32_t)_mm256_movemask_epi8(_mm256_cmpgt_epi8(load256(a), load256(b)));
 }
+
+/* In each 128-bit lane, word i holds the largest signed bytes of the four words that in[i] has there. */
+#define MERGE(prefix, width, a, b) prefix##_max_epi8(prefix##_unpacklo_##width(a, b), prefix##_unpackhi_##width(a, b))
+#define MAXIMA_IN_LANES(prefix, type, in) \
+    MERGE(prefix, epi64, MERGE(prefix, epi32, (type)(in)[0], (type)(in)[1]), \
+          MERGE(prefix, epi32, (type)(in)[2], (type)(in)[3]))
 
 /* Two rounds of unpacking within each 128-bit lane of four vectors. */
 #define UNPACK_TWICE(prefix, type, in, out, first, second)                                                      \

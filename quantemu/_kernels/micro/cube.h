@@ -9,18 +9,19 @@ static void read_float_row(const Matrix *matrix, int64_t line, int64_t k, int co
     row->needs_fallback = 0;
 }
 
-/* Pack a fetched panel. `scales` is [block][PANEL]. */
-static void pack_float_panel(const GemmKernel *kernel, const Cube *cube, const uint8_t *scales, int blocks,
-                             void *memory)
+/* Pack a fetched panel, with one turn of prefetching for each block of a micro-panel. */
+static void pack_float_panel(const GemmKernel *kernel, const Cube *cube, int blocks, Prefetch *ahead, void *memory)
 {
     FloatPanel *panel = memory;
-    for (int block = 0; block < blocks; block++)
-        for (int column = 0; column < PANEL; column++)
-            panel->scales[block][column] = scales[block * PANEL + column];
+    panel->ahead = ahead;
     for (int micro_panel = 0; micro_panel < MICRO_PANELS; micro_panel++) {
-        panel->needs_fallback[micro_panel] = !kernel->floats.pack_b;
-        if (kernel->floats.pack_b)
-            kernel->floats.pack_b(cube, blocks, micro_panel, panel);
+        int needs_fallback = !kernel->floats.pack_b;
+        for (int block = 0; block < blocks && !needs_fallback; block++) {
+            for (int v = 0; v < TILE_VECTORS && kernel != &fp8_gemv; v++)
+                prefetch_some(ahead);
+            needs_fallback = kernel->floats.pack_b(cube, blocks, block, micro_panel, panel);
+        }
+        panel->needs_fallback[micro_panel] = needs_fallback;
     }
 }
 

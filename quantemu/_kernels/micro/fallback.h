@@ -104,7 +104,7 @@ INLINE float add_exactly(float sum, double coarse, double fine)
     return (float)add_to_odd(total, add_to_odd(total_error, term_error));
 }
 
-INLINE void add_block(const Cube *cube, const PackedRow *row, int block, const vu16 *b_pairs, const int32_t *b_scales,
+INLINE void add_block(const Cube *cube, const PackedRow *row, int block, const vu16 *b_pairs, vi b_scales,
                       float *state)
 {
     const float *a_values = cube->a->values;
@@ -140,11 +140,11 @@ static void fallback_tile(const Cube *cube, const PackedRow *rows, int height, v
             vu16 pairs[BLOCK_PAIRS];
             decode_values(cube->b, panel->quads + first_quad(blocks, block, vector), pairs);
             for (int r = 0; r < height; r++)
-                add_block(cube, rows + r, block, pairs, panel->scales[block] + vector * LANES,
+                add_block(cube, rows + r, block, pairs, column_scales(panel, block, vector),
                           state + r * PANEL + vector % TILE_VECTORS * LANES);
         }
 }
 
 static int is_float(const GemmShape *shape) { return !is_integer(shape); }
 
-FLOAT_KERNEL(float_fallback, is_float, .tile = fallback_tile);
+FLOAT_KERNEL(float_fallback, MR, .applies = is_float, .floats.tile = fallback_tile);

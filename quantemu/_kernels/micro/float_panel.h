@@ -2,15 +2,19 @@
 
 enum { VALUE_BITS = 0xFFF0, FRACTION_TAG = 3, NAN_SCALE = 255, UNIT_SCALE = 127 };
 
+enum { MOST_DEEP = NR / 4 };
+
 /* One block of one micro-panel in fixed point; fp8_truncating.h explains the fields. */
 typedef struct {
     vi integers[BLOCK_PAIRS][TILE_VECTORS];
-    vf units[TILE_VECTORS], scales[TILE_VECTORS];
-    int8_t depths[TILE_VECTORS][BLOCK], panel_depths[BLOCK];
-    uint8_t residual_steps[BLOCK_PAIRS];
-    int residual_count;
-    vi residuals[BLOCK_PAIRS][TILE_VECTORS];
-    vu16 values[TILE_VECTORS][BLOCK_PAIRS];
+    vf units[TILE_VECTORS]; /* 0 for a column of zeros */
+    vi tops[TILE_VECTORS];  /* above the table's log_exponent */
+    int8_t depths[TILE_VECTORS][BLOCK], is_decoded[TILE_VECTORS];
+    uint8_t deep_count, deep_k[MOST_DEEP], deep_vector[MOST_DEEP];
+    vi logs[TILE_VECTORS][BLOCK_QUADS];
+    vi tiny[TILE_VECTORS];                  /* not 0 for a column with a tiny value; only for fp8_gemv.h */
+    vf deep[MOST_DEEP];                     /* in the columns' units */
+    vu16 values[TILE_VECTORS][BLOCK_PAIRS]; /* decoded when first needed */
 } FixedBlock;
 
 /* One block of one micro-panel of a 4-bit format, as small integers. */
@@ -27,21 +31,48 @@ typedef struct {
         uint8_t staging[PANEL * MAX_KC];
     } as;
     vi quads[FLOAT_KC / 4 * PANEL_VECTORS];
-    int32_t scales[KC_BLOCKS][PANEL];
+    uint8_t scales[PANEL][KC_BLOCKS];
     int needs_fallback[MICRO_PANELS];
+    Prefetch *ahead;
 } FloatPanel;
 
 enum { FLOAT_SPAN_ROWS = 24 };
 
-#define FLOAT_KERNEL(id, applies_when, ...)                                                                 \
-    static const GemmKernel id = {.name = #id, .applies = applies_when, .mr = MR, .nr = NR, .kc = FLOAT_KC, \
-                                  .span_rows = FLOAT_SPAN_ROWS, .panel_size = sizeof(FloatPanel),           \
-                                  .floats = {__VA_ARGS__}}
+#define FLOAT_KERNEL(id, rows, ...)                                                                          \
+    static const GemmKernel id = {.name = #id, .mr = rows, .nr = NR, .kc = FLOAT_KC, .span_rows = FLOAT_SPAN_ROWS, \
+                                  .panel_size = sizeof(FloatPanel), __VA_ARGS__}
 
 static void fetch_float_panel(const Matrix *matrix, int64_t column, int columns, int64_t k, int count, void *memory)
 {
     FloatPanel *panel = memory;
     fetch_panel(matrix, column, columns, k, count, CODES, panel->as.staging, panel->quads);
+}
+
+/* Copy a K block's MX scales, of which `first` is the first; NULL gives scales of 1. */
+static void fetch_panel_scales(const char *first, const Array *scales, int columns, int blocks, void *memory)
+{
+    FloatPanel *panel = memory;
+    const ptrdiff_t across = scales->stride[1], pairs = scales->stride[2], slots = scales->stride[3];
+    int is_whole = first && columns == PANEL && blocks > 2 && slots == 1;
+    if (is_whole && across == 2) {
+        UNROLLED for (int at = 0; at < PANEL; at += LANES)
+            store(panel->scales[at], load16(first + 2 * at) | (vi)((vu)load16(first + pairs + 2 * at) << 16));
+        UNROLLED for (int line = 0; line < 4; line++) /* the next K block's */
+            __builtin_prefetch((const void *)((uintptr_t)first + (2 + line / 2) * pairs + line % 2 * CACHE_LINE));
+    } else if (is_whole && pairs == 2) {
+        for (int column = 0; column < PANEL; column++)
+            memcpy(panel->scales[column], first + column * across, KC_BLOCKS);
+    } else {
+        memset(panel->scales, UNIT_SCALE, sizeof panel->scales);
+        for (int column = 0; first && column < columns; column++)
+            for (int block = 0; block < blocks; block++)
+                panel->scales[column][block] = (uint8_t)first[column * across + block / 2 * pairs + block % 2 * slots];
+    }
+}
+
+INLINE vi column_scales(const FloatPanel *panel, int block, int vector)
+{
+    return load(panel->scales[vector * LANES]) >> 8 * block & 0xFF;
 }
 
 /* The first of a block's quads for one vector of columns; the rest follow TILE_VECTORS apart. */

@@ -24,28 +24,27 @@ static void pack_fp4_row(const Cube *cube, int blocks, PackedRow *row)
     }
 }
 
-static void pack_fp4_micro_panel(const Cube *cube, int blocks, int micro_panel, void *memory)
+static int pack_fp4_block(const Cube *cube, int blocks, int b, int micro_panel, void *memory)
 {
     const CodeTable *table = cube->b;
     FloatPanel *panel = memory;
     vi needs_fallback = {0};
-    for (int b = 0; b < blocks; b++)
-        for (int v = 0; v < TILE_VECTORS; v++) {
-            Fp4Block *block = &panel->as.fp4[micro_panel][b];
-            int vector = micro_panel * TILE_VECTORS + v;
-            const vi *quads = panel->quads + first_quad(blocks, b, vector);
-            vi scales = load(panel->scales[b] + vector * LANES), bits = {0};
-            for (int q = 0; q < BLOCK_QUADS; q++) {
-                vi integers = look_up_nibbles(table->integers, quads[q * TILE_VECTORS]);
-                bits |= integers;
-                put_weights(INT4_FORM, weight_bias(INT4_FORM, LARGEST_FP4), integers,
-                            (vi *)block->integers + q * TILE_VECTORS + v);
-            }
-            vi units = scales + table->unit_exponent, in_range = (units >= RANGE_LOWEST) & (units <= HIGHEST_UNIT);
-            block->units[v] = (vf)(choose(in_range, units, splat(UNIT_SCALE)) << 23);
-            needs_fallback |= (scales == NAN_SCALE) | ((bits != 0) & ~in_range);
+    for (int v = 0; v < TILE_VECTORS; v++) {
+        Fp4Block *block = &panel->as.fp4[micro_panel][b];
+        int vector = micro_panel * TILE_VECTORS + v;
+        const vi *quads = panel->quads + first_quad(blocks, b, vector);
+        vi scales = column_scales(panel, b, vector), bits = {0};
+        for (int q = 0; q < BLOCK_QUADS; q++) {
+            vi integers = look_up_nibbles(table->integers, quads[q * TILE_VECTORS]);
+            bits |= integers;
+            put_weights(INT4_FORM, weight_bias(INT4_FORM, LARGEST_FP4), integers,
+                        (vi *)block->integers + q * TILE_VECTORS + v);
         }
-    panel->needs_fallback[micro_panel] = any_bits(needs_fallback);
+        vi units = scales + table->unit_exponent, in_range = (units >= RANGE_LOWEST) & (units <= HIGHEST_UNIT);
+        block->units[v] = (vf)(choose(in_range, units, splat(UNIT_SCALE)) << 23);
+        needs_fallback |= (scales == NAN_SCALE) | ((bits != 0) & ~in_range);
+    }
+    return any_bits(needs_fallback);
 }
 
 INLINE void add_fp4_block(const int height, int truncating, const PackedRow *rows, int b, const Fp4Block *block,
@@ -56,7 +55,8 @@ INLINE void add_fp4_block(const int height, int truncating, const PackedRow *row
              BLOCK, 0, weight_bias(INT4_FORM, LARGEST_FP4), rows->sums + b, sizeof *rows / sizeof(int32_t), sums);
 #define STATE state[r * PANEL_VECTORS + v]
     if (truncating) {
-        FOR_STATE(height, r, v) STATE = add_in_range(STATE, to_float(sums[r][v]) * rows[r].units[b] * block->units[v]);
+        FOR_STATE(height, r, v)
+            STATE = add_in_range(24, STATE, to_float(sums[r][v]) * rows[r].units[b] * block->units[v]);
     } else {
         FOR_STATE(height, r, v) STATE = multiply_add(STATE, to_float(sums[r][v]) * rows[r].units[b], block->units[v]);
     }
@@ -76,4 +76,4 @@ static void fp4_tile(const Cube *cube, const PackedRow *rows, int height, void *
 
 static int suits_fp4(const GemmShape *shape) { return shape->operands == FP4_OPERANDS && shape->cube->bits == 24; }
 
-FLOAT_KERNEL(fp4, suits_fp4, pack_fp4_row, pack_fp4_micro_panel, fp4_tile);
+FLOAT_KERNEL(fp4, MR, .applies = suits_fp4, .floats = {pack_fp4_row, pack_fp4_block, fp4_tile});

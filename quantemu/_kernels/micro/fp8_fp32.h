@@ -2,7 +2,7 @@
 
 enum { SCALABLE_LOWEST = UNIT_SCALE - 52, SCALABLE_HIGHEST = UNIT_SCALE + 44 };
 
-INLINE void pack_scaled_block(const CodeTable *table, int block, PackedRow *row)
+INLINE void pack_scaled_row_block(const CodeTable *table, int block, PackedRow *row)
 {
     int scale = row->scales[block], bits = 0;
     float multiplier = float_of(scale << 23);
@@ -17,28 +17,27 @@ INLINE void pack_scaled_block(const CodeTable *table, int block, PackedRow *row)
 static void pack_scaled_row(const Cube *cube, int blocks, PackedRow *row)
 {
     for (int block = 0; block < blocks; block++)
-        pack_scaled_block(cube->a, block, row);
+        pack_scaled_row_block(cube->a, block, row);
 }
 
-static void pack_scaled_micro_panel(const Cube *cube, int blocks, int micro_panel, void *memory)
+static int pack_scaled_block(const Cube *cube, int blocks, int block, int micro_panel, void *memory)
 {
     const CodeTable *table = cube->b;
     FloatPanel *panel = memory;
     vi needs_fallback = {0};
-    for (int block = 0; block < blocks; block++)
-        for (int v = 0; v < TILE_VECTORS; v++) {
-            int vector = micro_panel * TILE_VECTORS + v;
-            vi scales = load(panel->scales[block] + vector * LANES), bits = {0};
-            vu16 pairs[BLOCK_PAIRS];
-            decode_values(table, panel->quads + first_quad(blocks, block, vector), pairs);
-            UNROLLED for (int k = 0; k < BLOCK; k++)
-                panel->as.scaled[micro_panel][block * BLOCK + k][v] = value_at(pairs, k) * (vf)(scales << 23);
-            for (int step = 0; step < BLOCK_PAIRS; step++)
-                bits |= (vi)(pairs[step] & 0x7FFF);
-            needs_fallback |=
-                (scales == NAN_SCALE) | ((bits != 0) & ((scales < SCALABLE_LOWEST) | (scales > SCALABLE_HIGHEST)));
-        }
-    panel->needs_fallback[micro_panel] = any_bits(needs_fallback);
+    for (int v = 0; v < TILE_VECTORS; v++) {
+        int vector = micro_panel * TILE_VECTORS + v;
+        vi scales = column_scales(panel, block, vector), bits = {0};
+        vu16 pairs[BLOCK_PAIRS];
+        decode_values(table, panel->quads + first_quad(blocks, block, vector), pairs);
+        UNROLLED for (int k = 0; k < BLOCK; k++)
+            panel->as.scaled[micro_panel][block * BLOCK + k][v] = value_at(pairs, k) * (vf)(scales << 23);
+        for (int step = 0; step < BLOCK_PAIRS; step++)
+            bits |= (vi)(pairs[step] & 0x7FFF);
+        needs_fallback |=
+            (scales == NAN_SCALE) | ((bits != 0) & ((scales < SCALABLE_LOWEST) | (scales > SCALABLE_HIGHEST)));
+    }
+    return any_bits(needs_fallback);
 }
 
 INLINE void add_scaled_blocks(const int height, const PackedRow *rows, const vf (*weights)[TILE_VECTORS], int blocks,
@@ -72,4 +71,4 @@ static int suits_scaled(const GemmShape *shape)
     return shape->operands == FP8_OPERANDS && shape->cube->accumulator == FP32_SUM;
 }
 
-FLOAT_KERNEL(fp8_fp32, suits_scaled, pack_scaled_row, pack_scaled_micro_panel, scaled_tile);
+FLOAT_KERNEL(fp8_fp32, MR, .applies = suits_scaled, .floats = {pack_scaled_row, pack_scaled_block, scaled_tile});

@@ -1,35 +1,35 @@
-/* The truncating accumulator as 16-bit integer dot products.
+/* The truncating accumulator as 16-bit integer dot products, with sparse corrections.
 
-   In a block, `top` is the exponent of the largest element, and an element's `depth` is how far its last set bit lies
-   below `top`. No product reaches 2^(top_a + top_b + 2), so one whose depths add up to at most EXACT_DEPTH keeps
-   every bit when it is cut. If all 32 do, the block's sum is an exact dot product.
+   An element's `depth` is how far its last set bit lies below its block's top. No product reaches
+   2^(top_a + top_b + 2), so one whose depths add up to at most bits - 2 loses nothing when it is cut. Each block of a
+   row or column becomes int16, and a cell's sum is their dot product, but for two kinds of k:
 
-   - A column's block is fixed point with its last bit at EXACT_DEPTH. The upper 14 bits are its `integers`. The lower
-     RESIDUAL_BITS are rarely set; the steps that have any are listed, and multiplied first.
-   - A row's block takes the finest unit that keeps the dot product inside int32, and has no residuals.
-   - `depths` is the greatest depth in a vector of columns, and `room` what each element of a row leaves of
-     EXACT_DEPTH. Where a depth exceeds the room, or the row doesn't fit its unit, that vector is redone in two passes.
-     `panel_depths` clears a whole micro_panel at once.
-
-   Everything that is not `needs_fallback` stays a multiple of 2^-100 and below 2^120, so nothing here overflows or underflows.
-   A term is below 2^87, so it cannot move a sum that has reached 2^110: sums that were tame remain so. */
+   - A *deep* k is one where some column of a vector is too deep for int16. It is left out, and added as floats.
+   - A *suspect* is one where the deepest of those columns exceeds the `room` that a row's element leaves, or where
+     that element is itself too deep. Its products are taken out of the sum, cut as the definition says, and added. */
 
 enum {
-    EXACT_DEPTH = 22,
-    RESIDUAL_BITS = 10,
-    COLUMN_DEPTH = EXACT_DEPTH - RESIDUAL_BITS,
-    ROW_DEPTH = 14,                     /* the most that int16 holds */
-    ROW_WEIGHT = 1 << (30 - COLUMN_DEPTH), /* a row's magnitudes must sum to less */
-    RANGE_LOWEST = 127 - 50,             /* biased exponents of a scaled block's last bit and top */
-    RANGE_HIGHEST = 127 + 40
+    ROW_DEPTH = 14,                                      /* the most that int16 holds */
+    ROW_WEIGHT = INT32_MAX / (16 << (COLUMN_DEPTH - 3)), /* a row's magnitudes may sum to this */
+    ALWAYS_SUSPECT = 64,                                 /* as a depth */
+    MOST_SUSPECTS = 6                                    /* with more, redoing the whole cell is faster */
 };
 
 enum { HALF_BLOCK_VECTORS = BLOCK_PAIRS / LANES, BLOCK_VECTORS = BLOCK / LANES };
 
-/* `tagged` holds the block's elements in the order of pairs. */
-INLINE void pack_fixed_block(const vi tagged[BLOCK_VECTORS], int block, PackedRow *row)
+/* Store a block's bytes, given in the order of pairs, in the order of k. */
+INLINE void store_in_order(void *to, const vi bytes[BLOCK_VECTORS])
 {
-    vi fixed[BLOCK_VECTORS], room[BLOCK_VECTORS], largest = {0}, deepest = {0}, weights = {0};
+    UNROLLED for (int i = 0; i < HALF_BLOCK_VECTORS; i++) {
+        vi halves = narrow_to_halves((bytes[i] & 0xFF) | (bytes[HALF_BLOCK_VECTORS + i] & 0xFF) << 8, (vi){0});
+        memcpy((char *)to + 2 * i * LANES, &halves, 2 * LANES);
+    }
+}
+
+/* `tagged` holds the block's elements in the order of pairs. For fp8_gemv.h they are stored `lifted`, as bfloat16. */
+INLINE void pack_row_block(int lifted, int bits, const vi tagged[BLOCK_VECTORS], int block, PackedRow *row)
+{
+    vi fixed[BLOCK_VECTORS], room[BLOCK_VECTORS], gaps[BLOCK_VECTORS], largest = {0}, deepest = {0}, weights = {0};
     UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++)
         largest = maximum(largest, tagged[i] & 0x7FFF);
     int top = reduce_max(largest) >> 7, scale = row->scales[block];
@@ -40,204 +40,195 @@ INLINE void pack_fixed_block(const vi tagged[BLOCK_VECTORS], int block, PackedRo
     if (top == 0) /* all zero, so any top and scale will do */
         top = scale = row->scales[block] = UNIT_SCALE;
 
-    float to_fixed = float_of((254 + ROW_DEPTH - top) << 23);
     UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) {
-        vi exponent = tagged[i] >> 7 & 0xFF, depth = top - exponent + (tagged[i] & FRACTION_TAG);
-        deepest = maximum(deepest, depth & (exponent != 0));
-        room[i] = choose(exponent != 0, EXACT_DEPTH - depth, splat(INT8_MAX)) & 0xFF;
-        fixed[i] = to_integer((vf)((vu)(tagged[i] & VALUE_BITS) << 16) * to_fixed);
+        vf value = (vf)((vu)(tagged[i] & VALUE_BITS) << 16);
+        fixed[i] = to_integer(value * float_of((254 + ROW_DEPTH - top) << 23));
         weights += maximum(fixed[i], -fixed[i]);
     }
-    int depth = reduce_max(deepest), weight = reduce_add(weights);
-    int coarser = (weight >= ROW_WEIGHT) + (weight >= 2 * ROW_WEIGHT), scaled_top = top + scale - UNIT_SCALE;
-    if (scaled_top > RANGE_HIGHEST || scaled_top - depth < RANGE_LOWEST) {
+    int weight = reduce_add(weights), coarser = 0, scaled_top = top + scale - UNIT_SCALE;
+    UNROLLED for (int i = 0; i < 4; i++)
+        coarser += weight > ROW_WEIGHT << i;
+
+    UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) {
+        vi exponent = tagged[i] >> 7 & 0xFF, fraction = tagged[i] >> 4 & 7;
+        vi depth = (top - exponent + (tagged[i] & FRACTION_TAG)) & (exponent != 0);
+        deepest = maximum(deepest, depth);
+        room[i] = (bits - 2 - depth) | (depth > ROW_DEPTH - coarser);
+        room[i] = choose(exponent != 0, maximum(room[i], splat(-1)), splat(INT8_MAX));
+        /* With this nudge, two fractions sum to 8 or more exactly when the significands multiply to 2 or more. */
+        fraction -= (fraction >= 2) & (fraction <= 5);
+        gaps[i] = minimum(8 * (top - exponent) + 7 - fraction, splat(UINT8_MAX));
+        fixed[i] = lifted ? ((tagged[i] & VALUE_BITS) + (127 + LIFT - top) * 128) & (exponent != 0) : fixed[i] >> coarser;
+    }
+    if (scaled_top > RANGE_HIGHEST || scaled_top - reduce_max(deepest) < RANGE_LOWEST) {
         row->needs_fallback = 1;
         return;
     }
-    UNROLLED for (int i = 0; i < HALF_BLOCK_VECTORS; i++) {
-        int at = block * BLOCK + 2 * i * LANES;
-        vi rooms = narrow_to_halves(room[i] | room[HALF_BLOCK_VECTORS + i] << 8, (vi){0});
-        memcpy(row->as.fixed.room + at, &rooms, 2 * LANES);
-        store(row->as.fixed.integers + at,
-              narrow_to_halves(fixed[2 * i] >> coarser & 0xFFFF, fixed[2 * i + 1] >> coarser & 0xFFFF));
-    }
+    store_in_order(row->as.fixed.room + block * BLOCK, room);
+    store_in_order(row->as.fixed.gaps + block * BLOCK, gaps);
+    UNROLLED for (int i = 0; i < HALF_BLOCK_VECTORS; i++)
+        store(row->as.fixed.integers + block * BLOCK + 2 * i * LANES,
+              narrow_to_halves(fixed[2 * i] & 0xFFFF, fixed[2 * i + 1] & 0xFFFF));
     row->units[block] = float_of((scaled_top - ROW_DEPTH + coarser) << 23);
-    if (depth > ROW_DEPTH - coarser)
-        row->as.fixed.room[block * BLOCK] = -1;
+    row->lifts[block] = float_of((254 + LIFT - top) << 23);
+    row->depths[block] = (uint8_t)(ROW_DEPTH - coarser);
 }
 
-static void pack_fixed_row(const Cube *cube, int blocks, PackedRow *row)
+NOINLINE void pack_truncating_row(int lifted, const Cube *cube, int blocks, PackedRow *row)
 {
-    const CodeTable *table = cube->a;
     vu16 halves[2][FLOAT_KC / VECTOR_BYTES];
     for (int i = 0; i < FLOAT_KC / VECTOR_BYTES; i++)
-        decode(table, load(row->codes + i * VECTOR_BYTES), &halves[0][i], &halves[1][i]);
+        decode(cube->a, load(row->codes + i * VECTOR_BYTES), &halves[0][i], &halves[1][i]);
     for (int block = 0; block < blocks; block++) {
         vi tagged[BLOCK_VECTORS];
         UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++)
             tagged[i] = load16((const uint16_t *)halves[i / HALF_BLOCK_VECTORS] + block * BLOCK_PAIRS +
                                i % HALF_BLOCK_VECTORS * LANES);
-        pack_fixed_block(tagged, block, row);
+        pack_row_block(lifted, cube->bits, tagged, block, row);
     }
 }
 
-INLINE vi larger_half(vi16 pairs) { return maximum((vi)pairs & 0xFFFF, (vi)pairs >> 16); }
+static void pack_fixed_row(const Cube *cube, int blocks, PackedRow *row) { pack_truncating_row(0, cube, blocks, row); }
 
-/* Prepare one vector of a block, mark the steps that have residuals, and return a mask of the needs_fallback columns. */
-INLINE vi pack_fixed_vector(const CodeTable *table, const vi *quads, vi scales, int v, FixedBlock *block,
-                               unsigned *residual_steps)
+/* Element k of each column, as fp8_gemv.h makes it from its logarithm but 2^8 times as large, and tiny values too. */
+INLINE vf log_value(const CodeTable *table, const vi *logs, const vi *quads, unsigned k)
 {
-    vu16 *pairs = block->values[v];
-    decode_block(table, quads, pairs);
-    vi16 largest = {0}, deepest = {0};
-    for (int step = 0; step < BLOCK_PAIRS; step++)
-        largest = maximum16(largest, (vi16)(pairs[step] & 0x7FFF));
-    vi top = larger_half(largest) >> 7, needs_fallback = (top == 0xFF) | (scales == NAN_SCALE);
-    vi idle = (top == 0) | needs_fallback;
-    top = choose(idle, splat(UNIT_SCALE), top);
-    scales = choose(idle, splat(UNIT_SCALE), scales);
+    vi log = logs[k / 4] >> k % 4 * 8 & 0xFF;
+    log += look_up_nibbles(table->log_offsets, minimum(log, splat(8)));
+    return (vf)(log << 20 | sign_of((vi)((vu)quads[k / 4 * TILE_VECTORS] << (24 - k % 4 * 8 + table->sign_shift))));
+}
 
-    vi16 tops = (vi16)(top | top << 16);
-    vf to_fixed = (vf)((254 + EXACT_DEPTH - top) << 23);
-    for (int q = 0; q < BLOCK_QUADS; q++) {
-        vi16 depths[2];
-        UNROLLED for (int odd = 0; odd < 2; odd++) {
-            int step = odd * BLOCK_QUADS + q;
-            vu16 tagged = pairs[step] & ~(vu16)needs_fallback;
-            vi16 exponent = (vi16)(tagged >> 7 & 0xFF);
-            depths[odd] = (tops - exponent + (vi16)(tagged & FRACTION_TAG)) & (exponent != 0);
-            deepest = maximum16(deepest, depths[odd]);
-
-            pairs[step] = tagged & VALUE_BITS;
-            vu low = (vu)to_integer(low_value(pairs[step]) * to_fixed);
-            vu high = (vu)to_integer(high_value(pairs[step]) * to_fixed);
-            vi residuals = (vi)((low & 0xFFFF) | high << 16) & ((1 << RESIDUAL_BITS) - 1) * 0x10001;
-            block->integers[step][v] =
-                (vi)((low >> RESIDUAL_BITS & 0xFFFF) | (high << (16 - RESIDUAL_BITS) & 0xFFFF0000));
-            block->residuals[step][v] = residuals;
-            *residual_steps |= (unsigned)any_bits(residuals) << step;
+/* Take the deep k out of a vector's integers, and list them. */
+INLINE void list_deep(const CodeTable *table, const vi *quads, int v, FixedBlock *block)
+{
+    static const int8_t limits[BLOCK] = {[0 ... BLOCK - 1] = COLUMN_DEPTH};
+    for (uint32_t deep = greater_bytes(block->depths[v], limits); deep; deep &= deep - 1) {
+        unsigned k = (unsigned)__builtin_ctz(deep), at = (unsigned)pair_position((int)k);
+        if (block->deep_count == MOST_DEEP) {
+            block->depths[v][k] = ALWAYS_SUSPECT;
+            continue;
         }
-        int32_t four_depths = reduce_max_bytes((vi)((vu16)depths[0] | (vu16)depths[1] << 8));
-        memcpy(block->depths[v] + 4 * q, &four_depths, 4);
+        block->integers[at / 2][v] &= (int32_t)(0xFFFF0000 >> at % 2 * 16);
+        block->deep_k[block->deep_count] = (uint8_t)k;
+        block->deep_vector[block->deep_count] = (uint8_t)v;
+        vf to_units = (vf)((2 * 127 - 8 - LIFT + COLUMN_DEPTH - block->tops[v]) << 23);
+        block->deep[block->deep_count++] = log_value(table, block->logs[v], quads, k) * 0x1p60f * to_units;
     }
-    vi scaled_top = top + scales - UNIT_SCALE;
-    block->units[v] = (vf)((vu)(scaled_top - COLUMN_DEPTH) << 23);
-    block->scales[v] = (vf)(scales << 23);
-    return needs_fallback | (scaled_top > RANGE_HIGHEST) | (scaled_top - larger_half(deepest) < RANGE_LOWEST);
 }
 
-static void pack_fixed_micro_panel(const Cube *cube, int blocks, int micro_panel, void *memory)
+INLINE vi pack_fixed_vector(const int is_e4m3, const CodeTable *table, const vi *quads, vi scales, int v,
+                            FixedBlock *block)
 {
-    const CodeTable *table = cube->b;
+    /* By a logarithm below 8, or by 8 plus its fraction. Zero has no depth, and tiny values are always suspects. */
+    static const int8_t significands[16] = {0, 0, 0, 0, 0, 0, 0, 0, 64, 72, 80, 88, 96, 104, 112, 120};
+    static const int8_t fraction_bits[16] = {-64, [1 ... 7] = ALWAYS_SUSPECT, -1, 2, 1, 2, 0, 2, 1, 2};
+    vi needs_fallback = pack_logs(is_e4m3, table, quads, scales, v, block), depths[BLOCK_QUADS];
+    vu8 ceilings = (vu8)((vu)(8 * block->tops[v] + 7) * 0x01010101);
+    UNROLLED for (int q = 0; q < BLOCK_QUADS; q++) {
+        vi logs = block->logs[v][q], signs = signs_of(is_e4m3, table, quads[q * TILE_VECTORS]);
+        vi shifts = add_bytes((vi)((vu)(ceilings - (vu8)logs) >> 3) & each_byte(31), each_byte(1));
+        vi index = minimum8(logs, (logs & each_byte(7)) | each_byte(8));
+        depths[q] = add_bytes(shifts, look_up_nibbles(fraction_bits, index));
+        widen_and_shift(with_signs(look_up_nibbles(significands, index), signs), shifts, &block->integers[q][v],
+                        &block->integers[BLOCK_QUADS + q][v]);
+    }
+    store_byte_maxima(block->depths[v], depths);
+    return needs_fallback;
+}
+
+PACK_BLOCK(pack_fixed_integers, pack_fixed_vector)
+
+static int pack_fixed_block(const Cube *cube, int blocks, int b, int micro_panel, void *memory)
+{
     FloatPanel *panel = memory;
-    vi needs_fallback = {0};
-    for (int b = 0; b < blocks; b++) {
-        FixedBlock *block = &panel->as.fixed[micro_panel][b];
-        unsigned steps = 0;
-        for (int v = 0; v < TILE_VECTORS; v++) {
-            int vector = micro_panel * TILE_VECTORS + v;
-            needs_fallback |= pack_fixed_vector(table, panel->quads + first_quad(blocks, b, vector),
-                                         load(panel->scales[b] + vector * LANES), v, block, &steps);
-        }
-        for (int k = 0; k < BLOCK; k++) {
-            int8_t deepest = block->depths[0][k];
-            UNROLLED for (int v = 1; v < TILE_VECTORS; v++)
-                deepest = block->depths[v][k] > deepest ? block->depths[v][k] : deepest;
-            block->panel_depths[k] = deepest;
-        }
-        for (block->residual_count = 0; steps; steps &= steps - 1)
-            block->residual_steps[block->residual_count++] = (uint8_t)__builtin_ctz(steps);
-    }
-    panel->needs_fallback[micro_panel] = any_bits(needs_fallback);
+    int needs_fallback = pack_fixed_integers(cube, blocks, b, micro_panel, panel);
+    for (int v = 0; v < TILE_VECTORS; v++)
+        list_deep(cube->b, panel->quads + first_quad(blocks, b, micro_panel * TILE_VECTORS + v), v,
+                  &panel->as.fixed[micro_panel][b]);
+    return needs_fallback;
 }
 
-/* Whether running sums are zero, or large enough to be multiples of 2^-100 and far from overflow. */
-INLINE int sums_in_range(const float *state, int height)
+/* Return a bit for each cell that has suspects, the first cell's lowest. */
+INLINE uint32_t multiply_block(const int height, const PackedRow *rows, int b, const FixedBlock *block, Cells *cells)
 {
-    vi needs_fallback = {0};
-    for (int r = 0; r < height; r++)
-        UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-            vi magnitude = load(state + r * PANEL + v * LANES) & MAGNITUDE;
-            needs_fallback |= (magnitude > bits_of(0x1p110f)) | ((vu)magnitude - 1 < (uint32_t)bits_of(0x1p-77f));
-        }
-    return !any_bits(needs_fallback);
-}
-
-/* cut(u, u), where u = cut(sum, lead) + cut(term, lead). Needs TRUNCATING_MODE. */
-INLINE vf add_in_range(vf sum, vf term)
-{
-    vi lead = maximum((vi)sum & EXPONENT, (vi)term & EXPONENT);
-    vf to_steps = (vf)((277u << 23) - (vu)lead);
-    return to_float(to_integer(sum * to_steps) + to_integer(term * to_steps)) * 0x1p-23f * (vf)lead;
-}
-
-typedef vf Terms[MR][TILE_VECTORS];
-
-INLINE void fixed_block_terms(const int height, const PackedRow *rows, int b, const FixedBlock *block, Terms terms)
-{
-    const char *packed = (const char *)(rows->as.fixed.integers + b * BLOCK);
     Sums sums;
     FOR_TILE(height, r, v) sums[r][v] = (vi){0};
-    if (block->residual_count) {
-        const uint8_t *step = block->residual_steps, *end = step + block->residual_count;
-        FOR_TILE(height, r, v) PIN(sums[r][v]);
-        NOT_UNROLLED do
-            dot_step(PAIRS, height, packed + 4 * *step, sizeof *rows, block->residuals[*step], sums);
-        while (++step != end);
-        FOR_TILE(height, r, v) PIN(sums[r][v]);
-        FOR_TILE(height, r, v) sums[r][v] >>= RESIDUAL_BITS;
-    }
     FOR_TILE(height, r, v) PIN(sums[r][v]);
-    dot_steps(PAIRS, height, packed, sizeof *rows, block->integers[0], BLOCK, 0, sums);
-    FOR_TILE(height, r, v) terms[r][v] = to_float(sums[r][v]) * rows[r].units[b] * block->units[v];
-}
-
-/* Replace one row's terms for a block wherever a product may have been cut. */
-NOINLINE void redo_terms(const Cube *cube, const PackedRow *row, int b, const FixedBlock *block, vf *terms)
-{
-    unsigned vectors = 0;
-    UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-        vectors |= (unsigned)any_greater(block->depths[v], row->as.fixed.room + b * BLOCK) << v;
-    for (; vectors; vectors &= vectors - 1) {
-        int v = __builtin_ctz(vectors);
-        vf sum = truncated_block_sum(24, cube->a->values, row->codes + b * BLOCK, block->values[v]);
-        terms[v] = sum * float_of(row->scales[b] << 23) * block->scales[v];
+    dot_steps(PAIRS, height, (const char *)(rows->as.fixed.integers + b * BLOCK), sizeof *rows, block->integers[0],
+              BLOCK, 0, sums);
+    FOR_TILE(height, r, v) {
+        cells->sums[r][v] = sums[r][v];
+        cells->terms[r][v] = to_float(sums[r][v]) * rows[r].units[b] * block->units[v];
     }
+    for (int i = 0; i < block->deep_count; i++) {
+        int k = block->deep_k[i], v = block->deep_vector[i];
+        UNROLLED for (int r = 0; r < height; r++) {
+            int is_safe = block->depths[v][k] <= rows[r].as.fixed.room[b * BLOCK + k];
+            vi element = splat(rows[r].as.fixed.integers[b * BLOCK + pair_position(k)] & -is_safe);
+            cells->sums[r][v] = wrapping_add(cells->sums[r][v], to_integer(to_float(element) * block->deep[i]));
+            cells->terms[r][v] = to_float(cells->sums[r][v]) * rows[r].units[b] * block->units[v];
+        }
+    }
+    uint32_t found = 0;
+    UNROLLED for (int r = height - 1; r >= 0; r--)
+        UNROLLED for (int v = TILE_VECTORS - 1; v >= 0; v--)
+            found += found + (greater_bytes(block->depths[v], rows[r].as.fixed.room + b * BLOCK) != 0);
+    return found;
 }
 
-static void fixed_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panel,
-                       int count, float *state)
+/* The term of a cell that has suspects, from its dot product. */
+INLINE vf correct_cell(const Cube *cube, const PackedRow *row, FloatPanel *panel, int micro_panel, int blocks, int b,
+                       int v, vi sum)
 {
-    const FixedBlock *blocks = ((FloatPanel *)memory)->as.fixed[micro_panel];
-    Terms terms[KC_BLOCKS];
-    for (int b = 0; b < count; b++) {
-#define CALL(constant) fixed_block_terms(constant, rows, b, blocks + b, terms[b])
-        FOR_TILE_HEIGHT(height, CALL)
+    const FixedBlock *block = &panel->as.fixed[micro_panel][b];
+    const vi *quads = panel->quads + first_quad(blocks, b, micro_panel * TILE_VECTORS) + v;
+    uint32_t suspects = greater_bytes(block->depths[v], row->as.fixed.room + b * BLOCK);
+    if (__builtin_popcount(suspects) > MOST_SUSPECTS)
+        return redo_cell(cube, row, panel, blocks, b, micro_panel * TILE_VECTORS + v);
+    Cut cut = find_cut(cube->bits, row, b, block, v);
+    if (any_bits(cut.unknown))
+        return redo_cell(cube, row, panel, blocks, b, micro_panel * TILE_VECTORS + v);
+    vf to_steps = cut.to_steps * 0x1p-8f;
+    vi steps = {0};
+    do {
+        unsigned k = (unsigned)__builtin_ctz(suspects), at = k % 2 * BLOCK_PAIRS + k / 2;
+        float element = cube->a->values[row->codes[b * BLOCK + k]] * row->lifts[b];
+        steps += to_integer(element * log_value(cube->b, block->logs[v], quads, k) * to_steps);
+        uint32_t negated = (uint32_t)(uint16_t)-row->as.fixed.integers[b * BLOCK + at] << at % 2 * 16;
+        sum = dot_pairs(sum, block->integers[at / 2][v], splat((int32_t)negated));
+    } while (suspects &= suspects - 1);
+    /* What is left of the dot product is a whole number of steps. */
+    vi right = maximum(cut.shift, (vi){0});
+    return term_of(steps + (vi)((vu)(sum >> right) << (vu)(right - cut.shift)), cut.shift, row, b, block, v);
+}
+
+static void fixed_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panel, int blocks,
+                       float *state)
+{
+    /* Cells with suspects are gathered as bits, without a branch, since which ones they are is as good as random. */
+    enum { BLOCK_BITS = 8 * TILE_VECTORS, WORD_BLOCKS = 64 / BLOCK_BITS };
+    FloatPanel *panel = memory;
+    Cells cells[KC_BLOCKS];
+    for (int first = 0; first < blocks; first += WORD_BLOCKS) {
+        uint64_t found = 0;
+        for (int b = first; b < least(first + WORD_BLOCKS, blocks); b++) {
+#define CALL(constant) \
+    found |= (uint64_t)multiply_block(constant, rows, b, &panel->as.fixed[micro_panel][b], cells + b) << (b - first) * BLOCK_BITS
+            FOR_TILE_HEIGHT(height, CALL)
 #undef CALL
+        }
+        for (; found; found &= found - 1) {
+            unsigned cell = (unsigned)__builtin_ctzll(found), v = cell % TILE_VECTORS;
+            unsigned b = first + cell / BLOCK_BITS, r = cell % BLOCK_BITS / TILE_VECTORS;
+            cells[b].terms[r][v] = correct_cell(cube, rows + r, panel, micro_panel, blocks, b, v, cells[b].sums[r][v]);
+        }
     }
-
-    /* Listed without a branch, since which ones need redoing is as good as random. */
-    unsigned redo = 0;
-    for (int r = 0; r < height; r++)
-        for (int b = 0; b < count; b++)
-            redo |= (unsigned)any_greater(blocks[b].panel_depths, rows[r].as.fixed.room + b * BLOCK)
-                    << (r * KC_BLOCKS + b);
-    for (; redo; redo &= redo - 1) {
-        int r = __builtin_ctz(redo) / KC_BLOCKS, b = __builtin_ctz(redo) % KC_BLOCKS;
-        redo_terms(cube, rows + r, b, blocks + b, terms[b][r]);
-    }
-
-    for (int b = 0; b < count; b++)
-        for (int r = 0; r < height; r++)
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-                vf *sum = (vf *)(state + r * PANEL) + v;
-                *sum = add_in_range(*sum, terms[b][r][v]);
-            }
+    add_terms(cube->bits, cells, height, blocks, state);
 }
 
 static int suits_fixed(const GemmShape *shape)
 {
-    return shape->operands == FP8_OPERANDS && shape->cube->accumulator == TRUNCATING && shape->cube->bits == 24;
+    return shape->operands == FP8_OPERANDS && shape->cube->accumulator == TRUNCATING;
 }
 
-FLOAT_KERNEL(fp8_truncating, suits_fixed, pack_fixed_row, pack_fixed_micro_panel, fixed_tile);
+FLOAT_KERNEL(fp8_truncating, MR, .applies = suits_fixed, .floats = {pack_fixed_row, pack_fixed_block, fixed_tile});

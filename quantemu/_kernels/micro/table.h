@@ -9,7 +9,9 @@
 
 #include "float_panel.h"
 #include "fallback.h"
+#include "logs.h"
 #include "fp8_truncating.h"
+#include "fp8_gemv.h"
 #include "fp4.h"
 #include "fp8_fp32.h"
 #include "cube.h"
@@ -44,7 +46,8 @@ static double peak_loop(int integers, int64_t rounds)
 
 /* The first entry that applies and pays is used. A path's own come first, so each overrides any of the same name. */
 static const GemmKernel *const gemm_kernels[] = {
-    OWN_KERNELS &int8_gemv_k_major, &int8_gemv_n_major, &int8, &fp4, &fp8_truncating, &fp8_fp32, &float_fallback, NULL};
+    OWN_KERNELS &int8_gemv_k_major, &int8_gemv_n_major, &int8, 
+    &fp4, &fp8_gemv, &fp8_truncating, &fp8_fp32, &float_fallback, NULL};
 
 #define QUOTED(name) #name
 #define NAME_OF(path) QUOTED(path)
@@ -60,6 +63,7 @@ const Kernels TABLE_OF(PATH) = {
     .read_float_row = read_float_row,
     .fetch_float_panel = fetch_float_panel,
     .rescale_weights = rescale_weights,
+    .fetch_panel_scales = fetch_panel_scales,
     .pack_float_panel = pack_float_panel,
     .float_tiles = float_tiles,
     .accumulate_block = accumulate_block,

@@ -13,6 +13,7 @@
 
 #include "../fpmode.h"
 #include "../kernels.h"
+#include "../prefetch.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
@@ -42,6 +43,7 @@ typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint64_t vu64 __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t vi16 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t vu16 __attribute__((vector_size(VECTOR_BYTES)));
+typedef int8_t vi8 __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint8_t vu8 __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE vi splat(int32_t value) { return (vi){0} + value; }
@@ -79,6 +81,7 @@ INLINE vi load(const void *from)
 INLINE void store(void *to, vi value) { memcpy(to, &value, sizeof value); }
 INLINE vi choose(vi mask, vi yes, vi no) { return (mask & yes) | (~mask & no); }
 INLINE vi wrapping_add(vi a, vi b) { return (vi)((vu)a + (vu)b); }
+INLINE vi add_bytes(vi a, vi b) { return (vi)((vu8)a + (vu8)b); }
 INLINE vi sign_of(vi bits) { return bits & ~MAGNITUDE; }
 INLINE vf to_float(vi value) { return __builtin_convertvector(value, vf); }
 INLINE vi to_integer(vf value) { return __builtin_convertvector(value, vi); }

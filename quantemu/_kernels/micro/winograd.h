@@ -40,8 +40,6 @@ INLINE void sum_column_terms(const vi *weights, int blocks, ColumnTerms terms)
         }
 }
 
-INLINE vi add_bytes(vi a, vi b) { return (vi)((vu8)a + (vu8)b); }
-
 /* As dot_tile, for up to WINOGRAD_MR rows. `terms` starts at the first block. */
 INLINE void winograd_tile(const int rows, const char *packed, ptrdiff_t pitch, const vi *weights, int count,
                          ptrdiff_t ahead, int bias, const RowSums *row_sums, const vi (*terms)[WINOGRAD_VECTORS],
