@@ -100,8 +100,10 @@ def compare(
         raise InputError(f"DUMP, --third, --tensor and --map are for one case, but {path} has {wanted}; use --case")
 
     def compare_one(case: Case) -> diagnosis.Comparison:
+        # The cases of one csv need not have the same outputs.
+        left_out = [name for name in ignore or () if wanted == 1 or name in case.outputs]
         comparison = diagnosis.compare(
-            case, given, verdict=verdict, third=others, causes=causes, ignore=ignore or (), **settings
+            case, given, verdict=verdict, third=others, causes=causes, ignore=left_out, **settings
         )
         if map_file:
             comparison.save_map(map_file, force=force)

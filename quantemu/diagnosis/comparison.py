@@ -59,20 +59,9 @@ class Comparison:
         return any(cause.complete for cause in self.causes)
 
     def to_dict(self) -> dict[str, Any]:
-        record = {
-            **case_record(self.case),
-            "exact": self.exact,
-            "verdict": self.verdict,
-            "match": self.match,
-            "outputs": {name: _output_record(output) for name, output in self.outputs.items()},
-            "missing": self.missing,
-            "explained": self.explained,
-            "causes": self.causes,
-            "tried": self.tried,
-            "split_k": self.split_k,
-            "notes": self.notes,
-        }
-        return dict(plain(record))
+        names = ("exact", "verdict", "match", "outputs", "missing", "explained", "causes", "tried", "split_k", "notes")
+        record = case_record(self.case) | {name: getattr(self, name) for name in names}
+        return dict(plain(record | {"outputs": {name: _output_record(each) for name, each in self.outputs.items()}}))
 
     def save_map(self, path: StrPath, *, force: bool = False) -> None:
         """Draw where the outputs differ, as a PNG. An earlier map is replaced, and another file only with `force`."""
@@ -213,12 +202,8 @@ def compare(
         if causes and any(difference.mismatches for difference in differences.values()):
             sizes = {name: written[name] for name in differences}
             found = find_causes(pipeline, [golden[name] for name in sizes], read, sizes)
-    absent = [name for name in case.outputs if name not in named and written.get(name, 1)]
-    missing = tuple(name for name in absent if name not in ignore)
-    notes = [
-        f"{name} was not compared, " + ("as asked." if name in ignore else "since it has no dump.") for name in absent
-    ]
+    missing = tuple(name for name in case.outputs if name not in (*named, *ignore) and written.get(name, 1))
+    notes = [f"{name} has no dump, and was not compared." for name in missing]
+    notes += [*(f"{name} was not compared, as asked." for name in ignore), *_notes(case, rule, read, written)]
     files = filter(None, map(file_of, (*given[0].values(), *given[1].values())))
-    return Comparison(
-        case, rule, differences, missing, *found, (*notes, *_notes(case, rule, read, written)), tuple(files)
-    )
+    return Comparison(case, rule, differences, missing, *found, tuple(notes), tuple(files))

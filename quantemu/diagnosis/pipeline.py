@@ -61,7 +61,7 @@ class Pipeline:
         """List a case's jobs. `what_if` is as in `Plan.jobs`."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", QuantemuWarning)  # the user's own call gives them
-            plan = case.plan()[0]
+            plan = case.check()
             arrays = [
                 result.allocate(zeros=True) if at or first_output is None else first_output
                 for at, result in enumerate(plan.results.values())
@@ -199,7 +199,8 @@ def take_rows(job: _Job, rows: Indices) -> _Job:
     if job.row_ends is not None:
         fields["row_ends"] = np.searchsorted(rows, job.row_ends).astype(np.int64)
     if isinstance(job.store, MxQuantize | RowQuantize):
-        fields["store"] = job.store._replace(scales=job.store.scales.take(rows, axis=1))
+        scales: NDArray[Any] = job.store.scales.take(rows, axis=1)
+        fields["store"] = job.store._replace(scales=scales)
     if isinstance(job, ConvertJob):
         fields["x"] = job.x.take(rows, axis=1)
     else:

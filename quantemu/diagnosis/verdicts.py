@@ -78,7 +78,7 @@ class ErrorStats:
         wanted, got = golden[different], dump[different]
         # In int8, as the vendor has it: a pure sign flip differs by -128, whose absolute value wraps to -128 again.
         far = np.abs(got.codes.astype(np.int8) - wanted.codes.astype(np.int8)) > 1
-        other_scale = np.not_equal(wanted.scales, got.scales)  # type: ignore[call-overload]
+        other_scale = np.asarray(wanted.scales != got.scales)
         self._count(mismatches=different, far_codes=far | other_scale, other_scales=other_scale)
         if dump.unrounded is None:  # equal elements add no error, so most figures need only the others
             self._add_equal(golden[~different].values())

@@ -77,7 +77,7 @@ def test_the_other_chip_cuts_a_per_tensor_scale():
     assert list(whole_causes(case, dump.astype(BF16))) == ["other chip", "untruncated scale"]
 
 
-def test_the_other_chip_in_a_quantizer():
+def test_the_other_chip_in_a_quantizer_is_found():
     case = new_case("dynamic-quant", soc=A2, m=64, k=1024)
     x = array(case, "x").astype(F32)
     scale = np.abs(x).max(axis=1) * (1 / F32(127))
@@ -93,7 +93,7 @@ def test_the_other_chip_in_a_quantizer():
         (A5, 96, lambda acc, s1, s2: acc * (s1 * s2), "sum * (x1Scale * x2Scale)", False),
     ],
 )
-def test_the_other_scale_order(soc, m, order, detail, possible):
+def test_the_other_scale_order_is_found(soc, m, order, detail, possible):
     case = per_token_case(soc, m=m, n=2048)
     sums = plain.int_sums(array(case, "x1"), array(case, "x2"))
     dump = order(sums, array(case, "x1Scale")[:, None], array(case, "x2Scale")).astype(np.float16)
@@ -104,7 +104,7 @@ def test_the_other_scale_order(soc, m, order, detail, possible):
 
 @pytest.mark.parametrize("known", ["in the word", "before packing", "lost"])
 @pytest.mark.parametrize("mode", ["int8-static", "int8-requant"])
-def test_an_untruncated_scale(mode, known, rng):
+def test_an_untruncated_scale_is_found(mode, known, rng):
     case = new_case(mode, soc=A2, m=64, k=64, n=128)
     words = array(case, "x2Scale")
     whole = words | rng.integers(0, 2**13, words.shape).astype(words.dtype)
@@ -120,25 +120,25 @@ def test_an_untruncated_scale(mode, known, rng):
     only_cause(case, dump, "untruncated scale", "fitted" if known == "lost" else "all 23")
 
 
-def test_a_scale_word_that_was_not_truncated():
+def test_a_scale_word_that_was_not_truncated_is_found():
     case = new_case("trans-quant-param", soc=A2, dtypes={"offset": None})
     only_cause(case, array(case, "scale").view(np.uint32) + np.uint64(1 << 46), "untruncated scale", "all 23")
 
 
-def test_a_scale_that_was_truncated_needlessly():
+def test_a_scale_that_was_truncated_needlessly_is_found():
     case = new_case("int8-bf16", soc=A2, dtypes={"x2Scale": "float32"})
     scale = (array(case, "x2Scale").view(np.uint32) >> 13 << 13).view(F32)
     only_cause(case, (plain.int_sums(array(case, "x1"), array(case, "x2")) * scale).astype(BF16), "truncated scale")
 
 
-def test_a_scale_that_was_truncated_before_premultiplying():
+def test_a_scale_that_was_truncated_before_premultiplying_is_found():
     case = per_token_case(A2, n=64)
     scale = (array(case, "x2Scale").view(np.uint32) >> 13 << 13).view(F32)
     dump = plain.int_sums(array(case, "x1"), array(case, "x2")) * (array(case, "x1Scale")[:, None] * scale)
     only_cause(case, dump.astype(np.float16), "truncated scale")
 
 
-def test_float16_overflow_to_infinity():
+def test_float16_overflow_to_infinity_is_found():
     case = new_case("int8-static", soc=A2)
     case = case.with_inputs(x2Scale=CaseTensor.from_array(np.full(64, F32(4).view(np.uint32), np.uint64)))
     with np.errstate(over="ignore"):
@@ -147,18 +147,18 @@ def test_float16_overflow_to_infinity():
 
 
 @pytest.mark.parametrize("accumulator", ["fp32", "rounded"])
-def test_another_accumulator(accumulator):
+def test_another_accumulator_is_found(accumulator):
     case, a, b = mx_case()
     assert only_cause(case, plain.cube(a, b, accumulator), "accumulator", accumulator).possible_on_chip
 
 
-def test_no_bfloat16_step(grouped):
+def test_a_missing_bfloat16_step_is_found(grouped):
     case, activations = grouped
     only_cause(case, plain.mxfp8(activations), "no bf16 step")
 
 
 @pytest.mark.parametrize(("name", "fault"), [("MX group size", {"group": 64}), ("other scaleAlg", {"ceiling": True})])
-def test_other_mx_scales(grouped, name, fault):
+def test_other_mx_scales_are_found(grouped, name, fault):
     case, activations = grouped
     only_cause(case, plain.mxfp8(activations.astype(BF16), **fault), name)
     case = new_case("dynamic-mx-quant")
@@ -172,20 +172,20 @@ def test_a_kernel_written_from_the_manual_has_two_causes(grouped):
 
 
 @pytest.mark.parametrize("operand", ["x1", "x2"])
-def test_swapped_nibbles(operand):
+def test_swapped_nibbles_are_found(operand):
     case = per_token_case(n=64, dtypes={"x1": "int4", "x2": "int4"})
     dump = plain.per_token(case, **{operand: plain.swap_pairs(array(case, operand))})
     only_cause(case, dump.astype(np.float16), "swapped nibbles", f"{operand} was read")
 
 
-def test_swapped_nibbles_in_carriers():
+def test_swapped_nibbles_in_carriers_are_found():
     case = new_case("a8w4-group")
     data = case.inputs["x2"].data
     dump = case.with_inputs(x2=replace(case.inputs["x2"], data=data >> 4 | data << 4)).run()
     only_cause(case, dump, "swapped nibbles", "x2 was read")
 
 
-def test_swapped_nibbles_in_an_output():
+def test_swapped_nibbles_in_an_output_are_found():
     case = new_case("int4-pack", soc=A2)
     weight = array(case, "weight") & 15
     packed = (weight[:, ::2] << 4 | weight[:, 1::2]).astype(np.uint8).view(np.int32)
@@ -193,13 +193,13 @@ def test_swapped_nibbles_in_an_output():
 
 
 @pytest.mark.parametrize(("dtype", "c0"), [("int8", 32), ("int4", 64)])
-def test_nd_read_as_nz(dtype, c0):
+def test_nd_read_as_nz_is_found(dtype, c0):
     case = per_token_case(n=128, dtypes={"x1": dtype, "x2": dtype})
     dump = plain.per_token(case, x2=plain.as_if_nz(array(case, "x2"), c0))
     only_cause(case, dump.astype(np.float16), "ND read as NZ", f"blocks of {c0}")
 
 
-def test_nz_read_as_nd():
+def test_nz_read_as_nd_is_found():
     case = per_token_case(n=128, nz=True)
     dump = plain.per_token(case, x2=case.inputs["x2"].data.view(np.int8).reshape(64, 128))
     only_cause(case, dump.astype(np.float16), "NZ read as ND")
@@ -207,14 +207,14 @@ def test_nz_read_as_nd():
 
 @pytest.mark.parametrize("batch", [None, (3,)])
 @pytest.mark.parametrize("operand", ["x1", "x2"])
-def test_a_transposed_operand(operand, batch):
+def test_a_transposed_operand_is_found(operand, batch):
     case = per_token_case(n=48, batch=batch)
     *batch, rows, columns = (stored := array(case, operand)).shape
     dump = plain.per_token(case, **{operand: stored.reshape(*batch, columns, rows).swapaxes(-1, -2)})
     only_cause(case, dump.astype(np.float16), "transposed operand", f"{operand} was read")
 
 
-def test_a_transposed_mx_operand_with_its_scales():
+def test_a_transposed_mx_operand_with_its_scales_is_found():
     case, _, _ = mx_case()
     x2, scale = case.inputs["x2"], case.inputs["x2Scale"]
     x2, scale = (t.with_array(t.codes().reshape(32, -1, *t.shape[2:]).swapaxes(0, 1)) for t in (x2, scale))
@@ -222,7 +222,7 @@ def test_a_transposed_mx_operand_with_its_scales():
     only_cause(case, dump, "transposed operand", "x2 and its scales")
 
 
-def test_a_transposed_output():
+def test_a_transposed_output_is_found():
     case = per_token_case(n=48)
     only_cause(case, plain.per_token(case).T.reshape(96, 48).astype(np.float16), "transposed output")
 
@@ -235,7 +235,7 @@ def test_a_transposed_output():
         ("float32", lambda acc, s1, s2, bias: (acc * s2 + bias) * s1, "before the multiply by x1Scale"),
     ],
 )
-def test_bias_on_the_wrong_side_of_the_scale(dtype, formula, detail):
+def test_bias_on_the_wrong_side_of_the_scale_is_found(dtype, formula, detail):
     case = per_token_case(n=64, dtypes={"bias": dtype})
     sums = plain.int_sums(array(case, "x1"), array(case, "x2"))
     dump = formula(sums, array(case, "x1Scale")[:, None], array(case, "x2Scale"), array(case, "bias").astype(F32))
@@ -243,7 +243,7 @@ def test_bias_on_the_wrong_side_of_the_scale(dtype, formula, detail):
         assert not only_cause(case, dump.astype(np.float16), "bias position", detail).possible_on_chip
 
 
-def test_a_bias_between_scales_that_the_chip_premultiplies():
+def test_a_bias_between_scales_that_the_chip_premultiplies_is_found():
     case = per_token_case(A2, n=64, dtypes={"bias": "float32"})
     scaled = plain.int_sums(array(case, "x1"), array(case, "x2")) * array(case, "x2Scale")
     dump = (scaled + array(case, "bias")) * array(case, "x1Scale")[:, None]
@@ -263,7 +263,7 @@ def sensitive():
 
 
 @pytest.mark.parametrize("function", ["exp_ulps", "divide_ulps"])
-def test_one_ulp_in_gelu(sensitive, function, rng):
+def test_one_ulp_in_gelu_is_found(sensitive, function, rng):
     case, sums = sensitive
     activations = plain.gelu(sums, **{function: rng.integers(-1, 2, sums.shape)})
     assert only_cause(case, plain.mxfp8(activations.astype(BF16)), LAST_BIT).possible_on_chip
@@ -286,7 +286,7 @@ def test_one_ulp_in_a_quantizers_divide_is_excused_and_no_more(ulps, rng):
     assert (comparison.causes[0].name, comparison.explained) == (LAST_BIT, ulps == 1)
 
 
-def test_one_ulp_in_the_reciprocal_of_ascend910b(rng):
+def test_one_ulp_in_the_reciprocal_of_ascend910b_is_found(rng):
     case = new_case("dynamic-quant", soc=A2, m=64, k=1024)
     x = array(case, "x").astype(F32)
     amax = np.abs(x).max(axis=1)
@@ -435,7 +435,7 @@ def test_the_search_runs_whole_only_what_fits_a_sample(monkeypatch):
 
 
 @pytest.mark.parametrize("mode", ["pertoken-bf16", "pertoken-fp16"])
-def test_an_output_cut_toward_zero(mode):
+def test_an_output_cut_toward_zero_is_found(mode):
     case = new_case(mode, soc=A5, m=48, k=64, n=96)
     dropped = 16 if mode == "pertoken-bf16" else 13
     exact = plain.per_token(case).astype(F32)
@@ -448,7 +448,7 @@ def test_an_output_cut_toward_zero(mode):
 @pytest.mark.parametrize(
     ("mode", "soc"), [("int8-static", A2), ("int8-int32", A2), ("pertoken-bf16", A2), ("int8-block", A2), ("mx", A5)]
 )
-def test_a_missing_bias(mode, soc):
+def test_a_missing_bias_is_found(mode, soc):
     case = new_case(mode, soc=soc, bias=True)
     zeros = case.inputs["bias"].with_array(np.zeros_like(array(case, "bias")))
     only_cause(case, case.with_inputs(bias=zeros).run(), "missing bias")

@@ -9,6 +9,8 @@ from quantemu.diagnosis.mismatch_map import draw, png
 from quantemu.diagnosis.outputs import CodedArray, decode, ulp_distance
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, E8M0, ELEMENTS, FP16, FP32, HIF8, INT4, INT8
 
+FAULTS = [np.s_[0, 0], (777,), np.s_[512:640, 1024:1280]]
+
 
 @pytest.mark.parametrize("dtype", [FP16, BF16, E4M3, E5M2, HIF8, E8M0, E2M1, E1M2, INT8, INT4])
 def test_every_value_is_one_ulp_from_the_next(dtype):
@@ -20,7 +22,7 @@ def test_every_value_is_one_ulp_from_the_next(dtype):
     assert ulp_distance(rising[:1], rising[-1:]) == rising.codes.size - 1
 
 
-def test_histogram_and_worst_elements():
+def test_the_histogram_and_the_worst_elements_go_by_ulp():
     golden = np.ones((2, 3, 4), np.float32)
     golden[0, 0, :2] = 0, np.nan
     dump = golden.copy()
@@ -62,7 +64,7 @@ def test_mx_distance_takes_element_and_scale_together():
     assert ulp_distance(golden, dump).tolist() == [0, 1, 8, 0, np.inf]
 
 
-@pytest.mark.parametrize("fault", [np.s_[1999, 2047], np.s_[0, 0], np.s_[777], np.s_[512:640, 1024:1280]])
+@pytest.mark.parametrize("fault", [np.s_[1999, 2047], *(pytest.param(at, marks=pytest.mark.slow) for at in FAULTS)])
 def test_map_colours_the_fault_and_nothing_else(fault):
     golden = np.full((2000, 2048), 0x3C00, np.uint16)
     dump = golden.copy()

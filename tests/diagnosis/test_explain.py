@@ -43,7 +43,7 @@ def test_a_trace_ends_in_the_bits_that_the_kernel_stores(mode, soc, choices, rng
         json.dumps(explanation.to_dict(), allow_nan=False)
 
 
-def test_both_scale_orders_step_by_step():
+def test_both_scale_orders_are_shown_step_by_step():
     case = scale_order_probe(A2, 16).case
     head = [("sum of the products", "0x00000A0F"), ("as int32", "0x00000A0F"), ("as float32", "0x4520F000")]
     assert steps(case, 1, 2) == [

@@ -52,7 +52,7 @@ def test_the_first_answers_are_what_the_operators_compute(played, soc):
 
 
 def _is_long(key):
-    return key.startswith("hif8.") or key in ("mx.width", "fp8.width")
+    return key.startswith(("fp8.", "hif8.")) or key == "mx.width"
 
 
 @pytest.mark.parametrize("key", [pytest.param(key, marks=[pytest.mark.slow] * _is_long(key)) for key in QUESTIONS])
@@ -66,9 +66,9 @@ def test_each_candidate_is_recognised_and_blames_no_other_question(key, tmp_path
         assert [each for each in found.values() if each.status not in AGREES] == [], answer
 
 
-@pytest.mark.parametrize("kind", ["mx", "fp8"])
+@pytest.mark.parametrize("kind", ["mx", pytest.param("fp8", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("width", ["27 bits", "19-bit products", "16 bits"])
-def test_a_chip_that_differs_in_many_ways(kind, width, tmp_path):
+def test_many_differences_of_one_chip_are_all_recognised(kind, width, tmp_path):
     answers = {"width": width, "carries": "rounded", "signs": "toward minus infinity", "alignment": "by operands"}
     answers |= {"bias": "last", "subnormals": "kept", "spare_slot": "ignored"} if kind == "mx" else {"block": "8"}
     answers = {f"{kind}.{name}": answer for name, answer in answers.items()}
@@ -153,7 +153,7 @@ def test_candidates_give_the_values_worked_out_on_paper(key, answer, cell, dtype
     assert np.frombuffer(results(tmp_path)[f"{key}.out.bin"], dtype)[cell] == value
 
 
-def test_a_result_that_fits_none_and_one_that_is_missing(tmp_path):
+def test_an_unknown_result_and_a_missing_one_are_reported(tmp_path):
     write_probes(tmp_path, A2, only=["req8.*", "int32.*"])
     play_probes(tmp_path)
     (tmp_path / "results/req8.clamp.out.bin").write_bytes(b"\x2a" * 1024)
@@ -202,6 +202,10 @@ def test_the_device_script_gives_the_emulators_results_on_the_stand_in(played, t
     for soc, folder in played.items():
         assert results(tmp_path / soc) == results(folder)
     assert check_probes(tmp_path / A2).device["emulated_by"] == "quantemu.torch"
+    record = tmp_path / "wrong/results/run.json"
+    with pytest.raises(CaseError, match="but ran on Ascend910B"):
+        findings(tmp_path / "wrong")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"device": {}}))
     refused = findings(tmp_path / "wrong")
     assert (refused["req8.clamp"].status, refused["mx.width"].status) == ("as emulated", "not run")
     assert refused["mx.width"].error

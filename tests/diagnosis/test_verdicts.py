@@ -65,7 +65,7 @@ def output(dtype, base, changed=0, to=0, size=10000):
         ("ttk", HIF8, 8, 10000, 9, "pass"),
     ],
 )
-def test_rule(rule, dtype, base, changed, to, outcome):
+def test_each_rule_passes_within_its_limit_and_fails_beyond_it(rule, dtype, base, changed, to, outcome):
     assert measure(output(dtype, base), output(dtype, base, changed, to)).verdicts[rule].outcome == outcome
 
 

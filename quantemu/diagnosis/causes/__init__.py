@@ -12,7 +12,7 @@ from quantemu.diagnosis.causes.arithmetic import arithmetic_faults
 from quantemu.diagnosis.causes.last_bit import last_bit
 from quantemu.diagnosis.causes.layout import operand_faults, output_faults
 from quantemu.diagnosis.causes.scale_words import untruncated_scales
-from quantemu.diagnosis.causes.search import Candidate, Cause, Sample, candidate, search
+from quantemu.diagnosis.causes.search import Candidate, Cause, RowSample, candidate, search
 from quantemu.diagnosis.causes.split_k import could_split, split_note, splits
 from quantemu.diagnosis.outputs import CodedArray
 from quantemu.diagnosis.pipeline import Pipeline
@@ -47,14 +47,14 @@ def find_causes(
 
     Return the causes, the names of all that were tried, and a remark on split-K if that remains an open question.
     """
-    whole = Sample(golden, dump, {name: size for name, size in sizes.items() if size}, pipeline.row_shape)
+    whole = RowSample(golden, dump, {name: size for name, size in sizes.items() if size}, pipeline.row_shape)
     options = {name for name in ("scale_order", "mx_output_group") if pipeline.matmul and _has_option(pipeline, name)}
 
     def faults(base: Pipeline) -> Iterator[Candidate]:
         if base.jobs:
             yield from arithmetic_faults(base, options)
             yield from operand_faults(base)
-            yield from last_bit(base, may_vary_scales=base is pipeline)
+            yield from last_bit(base, is_unchanged=base is pipeline)
 
     candidates = [
         *_other_chips(pipeline),

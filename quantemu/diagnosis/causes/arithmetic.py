@@ -34,6 +34,7 @@ from quantemu.jobs import (
 from quantemu.layouts import ceil_div
 from quantemu.ops.mx_rules import SCALE_ALGS, mx_rule
 from quantemu.ops.operator import TensorRole
+from quantemu.ops.plan import constant_step
 from quantemu.ops.scale_words import cut_scale
 from quantemu.reference.activations import gelu_quotient
 
@@ -41,18 +42,13 @@ _SCALES = (Role.WEIGHT_SCALE, Role.TOKEN_SCALE, Role.BOTH_SCALES)
 _MINUS_ZERO = np.full((1, 1, 1), -0.0, np.float32)
 _LOOKALIKES = {FP16: BF16, BF16: FP16, E4M3: E5M2, E5M2: E4M3}
 
-
-def _constant(op: Op, value: float) -> tuple[Step]:
-    return (Step(f"{value:g}", op, np.full((1, 1, 1), value, np.float32)),)
-
-
 # How else a cast to a quantized dtype may round, and the steps before the cast that it takes.
 _ROUNDINGS: dict[str, tuple[Rounding, tuple[Step, ...]]] = {
     "rounded ties to even": (Rounding.NEAREST_EVEN, ()),
     "rounded ties away from zero, as roundf does": (Rounding.NEAREST_AWAY, ()),
-    "rounded ties toward zero": (Rounding.NEAREST_AWAY, _constant(Op.MULTIPLY, 1 - 2**-24)),
-    "rounded ties up, as floor(x + 0.5) does": (Rounding.DOWN, _constant(Op.ADD, 0.5)),
-    "rounded ties down, as ceil(x - 0.5) does": (Rounding.UP, _constant(Op.ADD, -0.5)),
+    "rounded ties toward zero": (Rounding.NEAREST_AWAY, (constant_step(Op.MULTIPLY, 1 - 2**-24),)),
+    "rounded ties up, as floor(x + 0.5) does": (Rounding.DOWN, (constant_step(Op.ADD, 0.5),)),
+    "rounded ties down, as ceil(x - 0.5) does": (Rounding.UP, (constant_step(Op.ADD, -0.5),)),
     "rounded toward zero": (Rounding.TOWARD_ZERO, ()),
     "rounded down": (Rounding.DOWN, ()),
     "rounded up": (Rounding.UP, ()),
@@ -81,7 +77,7 @@ def _scale_orders(pipeline: Pipeline, job: MatmulJob, has_option: bool) -> Itera
     weight, token, rest = scales
     both = weight._replace(name=f"{token.name} * {weight.name}", factor=token.values)
     for option, formula, steps in (
-        ("sequential", f"(sum * {weight.name}) * {token.name}", (weight, *_constant(Op.ADD, 0), token)),
+        ("sequential", f"(sum * {weight.name}) * {token.name}", (weight, constant_step(Op.ADD, 0), token)),
         ("premultiplied", f"sum * ({both.name})", (both,)),
         (None, f"(sum * {token.name}) * {weight.name}", (token, weight)),
     ):

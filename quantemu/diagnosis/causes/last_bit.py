@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from quantemu.diagnosis.causes.search import LAST_BIT, Candidate, Outputs, Sample
+from quantemu.diagnosis.causes.search import LAST_BIT, Candidate, Outputs, RowSample
 from quantemu.diagnosis.outputs import CodedArray, Mask, as_codes, differing, pieces, ulp_distance
 from quantemu.diagnosis.pipeline import (
     Pipeline,
     Points,
+    RowJob,
     all_steps,
     before_store,
     epilogue_of,
@@ -24,6 +25,7 @@ from quantemu.reference.activations import ChipMath, exp32
 from quantemu.reference.mx import quantize_blocks
 from quantemu.reference.run import encode, stepped
 from quantemu.reference.steps import apply_steps
+from quantemu.reference.trace import Indices
 
 _T = TypeVar("_T")
 
@@ -79,7 +81,7 @@ def _reachable(job: ConvertJob, at: Sequence[Any], wanted: CodedArray, spare_exa
     matrices, rows, columns = (index[:, None] for index in at)
     group = np.minimum(columns - columns % store.group + np.arange(store.group), job.x.shape[2] - 1)
     largest = np.abs(stepped(job, Points.of(job, matrices, rows, group))).argmax(axis=1)
-    anchors = _possible_values(job, Points.of(job, *at[:2], group[np.arange(len(group)), largest]), spare_exact)
+    anchors = _possible_values(job, Points.of(job, at[0], at[1], group[np.arange(len(group)), largest]), spare_exact)
     # Beside its group's largest value, an element is quantized as it is in the whole group.
     pairs = np.stack(np.broadcast_arrays(values[:, None], anchors), axis=-1)
     codes, scales = quantize_blocks(pairs, 2, store.rule, Quantize(store.dtype))
@@ -96,8 +98,7 @@ def _fits(job: ConvertJob, dump: CodedArray, spare_exact: bool) -> Mask:
             at = np.unravel_index(places[piece], wrong.shape)
             near = ulp_distance(result[at], dump[at]) <= (16 if result.dtype is FP32 else 2)
             at = tuple(index[near] for index in at)
-            reached = _reachable(job, at, dump[at], spare_exact)
-            wrong[at] = ~reached
+            wrong[at] = ~_reachable(job, at, dump[at], spare_exact)
     shared = job.store.group if isinstance(job.store, MxQuantize) else 1
     for step in job.steps:
         if step.role in (Role.QUANT_SCALE, Role.MULTIPLIER):
@@ -106,11 +107,16 @@ def _fits(job: ConvertJob, dump: CodedArray, spare_exact: bool) -> Mask:
 
 
 def _with_row_scales(job: ConvertJob, spare_exact: bool) -> Iterator[tuple[ConvertJob, Floats]]:
-    """Yield each set of row scales that a `RowQuantize` may find, and the job that then quantizes the rows."""
+    """Yield each set of row scales that a `RowQuantize` may find, and the job that then quantizes the rows.
+
+    A job with another store comes back as it is.
+    """
     store = job.store
-    assert isinstance(store, RowQuantize)
+    if not isinstance(store, RowQuantize):
+        return iter([(job, np.empty(0, np.float32))])
     largest = np.abs(before_store(job)).argmax(axis=2, keepdims=True)
-    points = Points.of(job, *np.indices(largest.shape)[:2], largest)
+    matrices, rows, _ = np.indices(largest.shape)
+    points = Points.of(job, matrices, rows, largest)
 
     def find(math: ChipMath) -> tuple[ConvertJob, Floats]:
         amax = np.abs(stepped(job, points, math=math))
@@ -124,65 +130,53 @@ def _with_row_scales(job: ConvertJob, spare_exact: bool) -> Iterator[tuple[Conve
     return _under_each_error(find, spare_exact)
 
 
-def _adopt(result: CodedArray, dump: CodedArray, where: Any, fits: Mask) -> None:
+def _adopt(result: CodedArray, dump: CodedArray, where: Any, fits: Mask) -> int:
+    """Give `result` the dump's bits in a part of it, wherever they fit. Return how many elements that changes."""
+    changed = int(np.count_nonzero(differing(result[where], dump[where]) & fits))
     for ours, theirs in ((result.codes, dump.codes), (result.scales, dump.scales)):
         if ours is not None and theirs is not None:
             ours[where] = np.where(fits, theirs[where], ours[where])
+    return changed
 
 
-def _adopt_rows(job: ConvertJob, result: list[CodedArray], dump: list[CodedArray], spare_exact: bool) -> None:
-    """Give `result`, a job's codes and any dumped row scales, the dump's bits wherever the job can have them."""
-    if not isinstance(job.store, RowQuantize):
-        _adopt(result[0], dump[0], ..., _fits(job, dump[0], spare_exact))
-        return
-    pending = np.any([differing(*pair).any(axis=2, keepdims=True) for pair in zip(result, dump, strict=True)], axis=0)
-    for fixed, scales in _with_row_scales(job, spare_exact):
-        rows = np.flatnonzero((pending & (len(dump) == 1 or as_codes(scales) == dump[1].codes)).any(axis=(0, 2)))
-        if rows.size:
-            fits = _fits(take_rows(fixed, rows), dump[0][:, rows], spare_exact)[..., :1]
-            fits &= len(dump) == 1 or (as_codes(scales) == dump[1].codes)[:, rows]
-            pending[:, rows] &= ~fits
-            for ours, theirs in zip(result, dump, strict=True):
-                _adopt(ours, theirs, np.s_[:, rows], fits)
+def _adopt_rows(job: RowJob, rows: Indices, pairs: list[tuple[CodedArray, CodedArray]], spare_exact: bool) -> int:
+    """Adopt what some rows of a job can have. `pairs` are the result and dump of its codes, then of any row scales."""
+    pending = np.any([differing(*pair).any(axis=2, keepdims=True) for pair in pairs], axis=0)
+    bad, adopted = np.flatnonzero(pending.any(axis=(0, 2))), 0
+    for fixed, scales in _with_row_scales(epilogue_of(take_rows(job, rows[bad])), spare_exact) if bad.size else ():
+        trying = pending[:, bad] & (len(pairs) == 1 or as_codes(scales) == pairs[1][1].codes[:, bad])
+        if (tried := np.flatnonzero(trying.any(axis=(0, 2)))).size:
+            where = np.s_[:, bad[tried]]
+            fits = _fits(take_rows(fixed, tried), pairs[0][1][where], spare_exact) & trying[:, tried]
+            adopted += sum(_adopt(ours, theirs, where, fits[..., : ours.codes.shape[2]]) for ours, theirs in pairs)
+            pending[where] &= ~fits.all(axis=2, keepdims=True)
         if not pending.any():
-            return
+            break
+    return adopted
 
 
 def _nearest_to_dump(
-    pipeline: Pipeline, sample: Sample, may_vary_scales: bool, spare_exact: bool
+    pipeline: Pipeline, sample: RowSample, is_unchanged: bool, spare_exact: bool
 ) -> tuple[Outputs, int]:
     """Return the pipeline's result with the dump's bits wherever a correct chip may have them, and how many that is."""
-    first, *others = sample.sizes
-    result = sample.run(pipeline)
+    (first, *others), result, adopted = sample.sizes, sample.run(pipeline), 0
     result |= {name: replace(result[name], codes=result[name].codes.copy()) for name in others}
     by_rows = [first, *others] if isinstance(pipeline.jobs[-1].store, RowQuantize) else [first]
     variants = _under_each_error(lambda math: pipeline.variant(divide=math.divide), spare_exact)
-    adopted = 0
-    for variant in variants if may_vary_scales and pipeline.extremes else [pipeline]:
+    for variant in variants if is_unchanged and pipeline.extremes else [pipeline]:
         job = variant.jobs[-1]
         assert not isinstance(job, MxJob)
-        for name, output in sample.view(variant.outputs()).items() if pipeline.extremes else ():
-            if name != first:  # scales that were worked out between the jobs
-                fits = differing(result[name], sample.dump[name]) & ~differing(output, sample.dump[name])
-                adopted += int(np.count_nonzero(fits))
-                _adopt(result[name], sample.dump[name], ..., fits)
+        for name in others if pipeline.extremes else ():  # scales that were worked out between the jobs
+            fits = ~differing(sample.view(variant.outputs())[name], sample.dump[name])
+            adopted += _adopt(result[name], sample.dump[name], ..., fits)
         for piece, rows in pipeline.row_blocks(sample.rows):
-            ours, theirs = ([outputs[name][:, piece] for name in by_rows] for outputs in (result, sample.dump))
-            wrong = [differing(*pair) for pair in zip(ours, theirs, strict=True)]
-            bad = np.flatnonzero(np.any([mask.any(axis=(0, 2)) for mask in wrong], axis=0))
-            if bad.size:
-                parts, wanted = [each[:, bad] for each in ours], [each[:, bad] for each in theirs]
-                _adopt_rows(epilogue_of(take_rows(job, rows[bad])), parts, wanted, spare_exact)
-                for whole, part in zip(ours, parts, strict=True):
-                    adopted += int(np.count_nonzero(differing(whole[:, bad], part)))
-                    whole.codes[:, bad] = part.codes
-                    if whole.scales is not None:
-                        whole.scales[:, bad] = part.scales
+            pairs = [(result[name][:, piece], sample.dump[name][:, piece]) for name in by_rows]
+            adopted += _adopt_rows(job, rows, pairs, spare_exact)
     return result, adopted
 
 
-def last_bit(pipeline: Pipeline, *, may_vary_scales: bool) -> Iterator[Candidate]:
-    """`may_vary_scales` says that the jobs are still the case's own, so that they can be listed anew."""
+def last_bit(pipeline: Pipeline, *, is_unchanged: bool) -> Iterator[Candidate]:
+    """`is_unchanged` says that the jobs are still the case's own, so that they can be listed anew."""
     job = pipeline.jobs[-1]
     if isinstance(job, MxJob) or pipeline.run_last:
         return
@@ -190,14 +184,14 @@ def last_bit(pipeline: Pipeline, *, may_vary_scales: bool) -> Iterator[Candidate
     if not is_inexact and not isinstance(job.store, RowQuantize):
         return
 
-    def predict(sample: Sample) -> Outputs:
+    def predict(sample: RowSample) -> Outputs:
         if next(iter(pipeline.case.outputs)) not in sample.sizes:
             return sample.run(pipeline)
         # No device has been seen to get an exact quotient wrong. A dump that needs only that has misrounded its ties.
-        result, adopted = _nearest_to_dump(pipeline, sample, may_vary_scales, spare_exact=True)
+        result, adopted = _nearest_to_dump(pipeline, sample, is_unchanged, spare_exact=True)
         if not adopted or all(output.has_bits_of(sample.dump[name]) for name, output in result.items()):
             return result
-        return _nearest_to_dump(pipeline, sample, may_vary_scales, spare_exact=False)[0]
+        return _nearest_to_dump(pipeline, sample, is_unchanged, spare_exact=False)[0]
 
     detail = "an exp or a divide was off by one unit in the last place"
     yield Candidate((LAST_BIT,), detail, predict, possible_on_chip=True)

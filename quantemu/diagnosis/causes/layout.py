@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.diagnosis.causes.search import Candidate, Sample, candidate
+from quantemu.diagnosis.causes.search import Candidate, RowSample, candidate
 from quantemu.diagnosis.outputs import CodedArray
 from quantemu.diagnosis.pipeline import Pipeline
 from quantemu.formats import ELEMENTS
@@ -109,11 +109,11 @@ def operand_faults(pipeline: Pipeline) -> Iterator[Candidate]:
         yield from _swapped_halves(pipeline, pipeline.jobs[-1])
 
 
-def output_faults(golden: Sequence[CodedArray], whole: Sample) -> Iterator[Candidate]:
+def output_faults(golden: Sequence[CodedArray], whole: RowSample) -> Iterator[Candidate]:
     first, *others = golden
 
     def written(name: str, detail: str, codes: NDArray[Any]) -> Candidate:
-        def predict(sample: Sample) -> dict[str, CodedArray]:
+        def predict(sample: RowSample) -> dict[str, CodedArray]:
             return sample.view([replace(first, codes=codes.reshape(first.codes.shape)), *others])
 
         return Candidate((name,), f"{first.name} was written {detail}", predict)

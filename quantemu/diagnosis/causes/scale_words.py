@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu.cases import Case
-from quantemu.diagnosis.causes.search import Candidate, Outputs, Sample, candidate
+from quantemu.diagnosis.causes.search import Candidate, Outputs, RowSample, candidate
 from quantemu.diagnosis.outputs import CodedArray, as_codes, decode, differing
 from quantemu.diagnosis.pipeline import Pipeline, Points, before_store, evaluate, take_rows
 from quantemu.formats import INT64, UINT64
@@ -70,7 +70,7 @@ def _raise_to_fit(job: MatmulJob, step: Step, dump: CodedArray, low_bits: Indice
     np.maximum.at(low_bits.reshape(-1), owners, np.minimum(short + 1, 2**_LOST_BITS))
 
 
-def _fitted(pipeline: Pipeline, job: MatmulJob, whole: Sample) -> Iterator[Candidate]:
+def _fitted(pipeline: Pipeline, job: MatmulJob, whole: RowSample) -> Iterator[Candidate]:
     """Recover the lost bits from the dump, where the case has only the word."""
     if len(pipeline.jobs) > 1 or len(job.steps) != 1 or whole.mismatches < _LEAST_MISMATCHES:
         return
@@ -79,7 +79,7 @@ def _fitted(pipeline: Pipeline, job: MatmulJob, whole: Sample) -> Iterator[Candi
     if is_unsigned or whole.sizes[name] < _LEAST_OUTPUTS * step.values.size:
         return
 
-    def predict(sample: Sample) -> Outputs:
+    def predict(sample: RowSample) -> Outputs:
         low_bits = np.zeros(step.values.shape, np.int64)
         for piece, rows in pipeline.row_blocks(sample.rows):
             _raise_to_fit(take_rows(job, rows), step, sample.dump[name][:, piece], low_bits)
@@ -93,7 +93,7 @@ def _given(detail: str, output: CodedArray) -> Candidate:
     return Candidate((_NAME,), detail, lambda sample: {output.name: output})
 
 
-def untruncated_scales(pipeline: Pipeline, whole: Sample) -> Iterator[Candidate]:
+def untruncated_scales(pipeline: Pipeline, whole: RowSample) -> Iterator[Candidate]:
     case, job = pipeline.case, pipeline.matmul
     is_fixpipe = job is not None and any(step.fixpipe for step in job.steps)
     if is_fixpipe or (job and isinstance(job.sum, SplitSum | ChainSum)):

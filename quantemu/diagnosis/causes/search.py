@@ -35,7 +35,7 @@ class Cause(NamedTuple):
 class Candidate(NamedTuple):
     names: tuple[str, ...]  # several for a combination
     detail: str
-    predict: Callable[["Sample"], Outputs]  # in the form of `Sample.view`
+    predict: Callable[["RowSample"], Outputs]  # in the form of `RowSample.view`
     pipeline: Pipeline | None = None  # if other causes can be added to it
     possible_on_chip: bool = False  # because our rule is inferred, or the chip promises less than we give
     fitted: bool = False  # it was fitted to the dump, so that matching a part of it says little
@@ -72,7 +72,7 @@ class Score(NamedTuple):
         )
 
 
-class Sample:
+class RowSample:
     """The golden and the dump on some rows of a pipeline, or on all."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Sample:
                 changed += int(np.count_nonzero(differing(predicted[piece], golden[piece])))
         return Score(self.mismatches - unexplained, unexplained, wrong - unexplained, changed)
 
-    def few_rows(self) -> "Sample":
+    def few_rows(self) -> "RowSample":
         """Return a few of the rows that have mismatches, from the sample of all rows."""
         count, in_row = max(_SAMPLE_ROWS // self.row_shape[0], 2), np.zeros(self.row_shape[1], np.int64)
         for name in filter(self._has_rows, self.sizes):
@@ -130,7 +130,7 @@ class Sample:
             return self
         rows = bad[np.linspace(0, len(bad) - 1, count).astype(int)]
         rows[count // 2] = in_row.argmax()  # one ruined row must not hide among many that are a last bit off
-        return Sample(self.golden.values(), self.dump.values(), self.sizes, self.row_shape, np.unique(rows))
+        return RowSample(self.golden.values(), self.dump.values(), self.sizes, self.row_shape, np.unique(rows))
 
 
 Trial = tuple[Candidate, Score]
@@ -150,7 +150,7 @@ def _join(first: Candidate, more: Candidate) -> Candidate:
     )
 
 
-def _combinations(trials: Sequence[Trial], sample: Sample, extend: Extend) -> list[Trial]:
+def _combinations(trials: Sequence[Trial], sample: RowSample, extend: Extend) -> list[Trial]:
     """Add to each of the best candidates whichever further cause helps most, for as long as one does."""
     helpful = [trial for trial in trials if trial[0].pipeline and trial[1].wrong < 0.95 * sample.mismatches]
     combined = []
@@ -167,7 +167,9 @@ def _combinations(trials: Sequence[Trial], sample: Sample, extend: Extend) -> li
     return combined
 
 
-def search(candidates: Iterable[Candidate], whole: Sample, extend: Extend) -> tuple[tuple[Cause, ...], tuple[str, ...]]:
+def search(
+    candidates: Iterable[Candidate], whole: RowSample, extend: Extend
+) -> tuple[tuple[Cause, ...], tuple[str, ...]]:
     """Return the causes that reproduce the dump, or failing that part of it, and the names of all that were tried."""
     sample = whole.few_rows()
     trials = [(each, sample.score(each)) for each in candidates]

@@ -8,7 +8,7 @@ import numpy as np
 
 from quantemu import _kernels
 from quantemu.chips import ASCEND_950, SOCS
-from quantemu.diagnosis.causes.search import Candidate, Sample, candidate
+from quantemu.diagnosis.causes.search import Candidate, RowSample, candidate
 from quantemu.diagnosis.outputs import pieces, ulp_distance
 from quantemu.diagnosis.pipeline import Pipeline, before_store, epilogue_of
 from quantemu.jobs import MX_BLOCK, CastFloat, CubeSum, IntegerSum, MatmulJob, Op, Operand, Requantize
@@ -69,7 +69,7 @@ def splits(pipeline: Pipeline) -> Iterator[Candidate]:
             yield candidate("split-K", detail, in_parts, possible_on_chip=True)._replace(pipeline=None)
 
 
-def split_note(pipeline: Pipeline, whole: Sample) -> str:
+def split_note(pipeline: Pipeline, whole: RowSample) -> str:
     (name,) = whole.sizes
     golden, dump, different = whole.golden[name].flat(), whole.dump[name].flat(), whole.different[name]
     magnitudes = (np.abs(golden[piece].values()) for piece in pieces(different.size))

@@ -16,7 +16,7 @@ from quantemu.chips import SOCS
 from quantemu.diagnosis.probes.inputs import Probe
 from quantemu.diagnosis.probes.questions import QUESTIONS
 from quantemu.io import StrPath
-from quantemu.io.atomic import write_files
+from quantemu.io.atomic import Content, write_files
 from quantemu.io.dtypes import dtype_name
 from quantemu.io.errors import InputError, about, unknown
 from quantemu.io.schema import Schema, read_json
@@ -71,7 +71,9 @@ def write_probes(
     soc = chosen_soc(soc)
     if soc is None:
         raise InputError("each chip has its own probes: pass --soc Ascend910B or --soc Ascend950")
-    files = {SCRIPT: resources.files("quantemu.diagnosis.probes").joinpath("device_script.py").read_bytes()}
+    files: dict[str, Content] = {
+        SCRIPT: resources.files("quantemu.diagnosis.probes").joinpath("device_script.py").read_bytes()
+    }
     entries: list[dict[str, Any]] = []
     for key in _chosen(soc, [only] if isinstance(only, str) else only):
         question = QUESTIONS[key]

@@ -127,73 +127,38 @@ def _scale_order_question(m: int) -> Question:
 
 
 # In the order that they are settled: a question's outputs may depend on the answers before it.
+# fmt: off
 _QUESTIONS = (
     *_unit_questions("mx", (1, 3, 2, 4), 32),
     Question(5, "mx.bias", ("first", "last"), _cube("mx", [Terms({0: _HALF_ULP, 32: _HALF_ULP}, bias=1)])),
-    Question(
-        5,
-        "mx.infinities",
-        ("NaN", "the bias", "the product"),
-        _cube("mx", [Terms({0: inf}, bias=-inf), Terms({0: -inf}, bias=inf)]),
-    ),
+    Question(5, "mx.infinities", ("NaN", "the bias", "the product"),
+             _cube("mx", [Terms({0: inf}, bias=-inf), Terms({0: -inf}, bias=inf)])),
     Question(6, "mx.subnormals", ("flushed", "kept"), _cube("mx", [Terms({0: 1}, [-127]), Terms({0: 1}, [-126])])),
-    Question(
-        6,
-        "mx.overflow",
-        ("each term", "only the sum", "saturates"),
-        _cube("mx", [Terms({0: 1}, [128]), Terms({0: -1, 32: 1}, [127, 128])]),
-    ),
+    Question(6, "mx.overflow", ("each term", "only the sum", "saturates"),
+             _cube("mx", [Terms({0: 1}, [128]), Terms({0: -1, 32: 1}, [127, 128])])),
     Question(6, "mx.spare_slot", ("read", "ignored"), _cube("mx", [Terms({0: 1, 64: 1})], 96, spare_slot=255)),
-    Question(
-        6,
-        "mxfp4.carries",
-        _CARRIES,
-        _cube("mxfp4", [Terms({0: 1, 32: (3, 1), 64: 1}, [0, -s]) for s in range(23, 14, -1)], 128),
-    ),
+    Question(6, "mxfp4.carries", _CARRIES,
+             _cube("mxfp4", [Terms({0: 1, 32: (3, 1), 64: 1}, [0, -s]) for s in range(23, 14, -1)], 128)),
     *_plain_questions("fp8"),
     *_plain_questions("hif8"),
-    Question(
-        8,
-        "int32.overflow",
-        ("saturates", "wraps"),
-        _integers(INT32, Column(2**31 - 1, product=1), Column(-(2**31), product=-1)),
-        _BOTH,
-    ),
-    Question(
-        9, "deqf16.rounding", ("twice", "once"), _integers(FP16, Column(16785409, 2**-14), Column(81413, 0.3)), _BOTH
-    ),
-    Question(
-        9,
-        "deqf16.overflow",
-        ("saturates", "infinity"),
-        _integers(FP16, Column(70000), Column(-70000)),
-        _BOTH,
-        options={"saturates": {"fixpipe_overflow": "saturate"}, "infinity": {"fixpipe_overflow": "inf"}},
-    ),
-    Question(
-        10, "req8.order", ("round first", "offset first"), _integers(INT8, Column(1, 0.5, 1), Column(3, 0.5, 1)), _BOTH
-    ),
-    Question(
-        10,
-        "req8.clamp",
-        ("9-bit clamp", "no 9-bit clamp"),
-        _integers(INT8, Column(600, 0.5, -200), Column(-600, 0.5, 200)),
-        _BOTH,
-    ),
+    Question(8, "int32.overflow", ("saturates", "wraps"),
+             _integers(INT32, Column(2**31 - 1, product=1), Column(-(2**31), product=-1)), _BOTH),
+    Question(9, "deqf16.rounding", ("twice", "once"),
+             _integers(FP16, Column(16785409, 2**-14), Column(81413, 0.3)), _BOTH),
+    Question(9, "deqf16.overflow", ("saturates", "infinity"), _integers(FP16, Column(70000), Column(-70000)), _BOTH,
+             options={"saturates": {"fixpipe_overflow": "saturate"}, "infinity": {"fixpipe_overflow": "inf"}}),
+    Question(10, "req8.order", ("round first", "offset first"),
+             _integers(INT8, Column(1, 0.5, 1), Column(3, 0.5, 1)), _BOTH),
+    Question(10, "req8.clamp", ("9-bit clamp", "no 9-bit clamp"),
+             _integers(INT8, Column(600, 0.5, -200), Column(-600, 0.5, 200)), _BOTH),
     *map(_scale_order_question, (16, 128, 256, 512)),
     # GELU is the identity from about 6 on. These sums scale to 456, 480 and 496.
     Question(12, "fp8_cast.overflow", ("saturates", "NaN above 448", "NaN above 464"), _gelu(14.25, 15, 15.5)),
     Question(12, "fp8_cast.nan", ("becomes 0", "stays NaN"), _gelu(np.nan, 8)),
     Question(12, "gelu.last_bit", tuple(GELU_ERRORS), _gelu(), may_vary=True),
     Question(13, "divide.ties", tuple(DIVIDE_ERRORS), divide_probe, _BOTH, may_vary=True),
-    Question(
-        13,
-        "divide.scales",
-        tuple(DIVIDE_ERRORS),
-        partial(divide_probe, grouped=True),
-        (ASCEND_910B,),
-        may_vary=True,
-        output=1,
-    ),
+    Question(13, "divide.scales", tuple(DIVIDE_ERRORS), partial(divide_probe, grouped=True), (ASCEND_910B,),
+             may_vary=True, output=1),
 )
+# fmt: on
 QUESTIONS = {question.key: question for question in _QUESTIONS}
