@@ -24,7 +24,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_the_pages():
-    assert run_page("cases.md") == [0, 2, 0, 0, 0]
+    assert run_page("cases.md") + run_page("tensor-files.md") + run_page("ops-test-kit.md") == [0, 0, 0, 0, 2, 0]
     Path("demo").rename("earlier")
     assert run_page("cli.md") == [0, 0, 0, 0]
     for command in COMMANDS:
