@@ -56,7 +56,7 @@ class _CaseFile(Schema):
                     raise InputError(f"{key} belongs {f'under [{home}]' if home else 'at the top, before any table'}")
         if not isinstance(document.get("inputs"), dict):
             return document
-        inputs = {}
+        inputs: dict[str, Any] = {}
         for name, value in document["inputs"].items():
             members = value if isinstance(value, list) and all(isinstance(v, str | dict) for v in value) else [value]
             inputs |= dict(zip(member_names(name, len(members)), members, strict=True))

@@ -65,7 +65,7 @@ def _value(item: Any) -> Any:
         return validate(_Listed, item)
     value = item.get("value") if item else _LOST
     if item.get("type") == "torch.dtype" and (str(value).isdecimal() or value == "None"):
-        return None if value == "None" else int(value)
+        return None if value == "None" else int(str(value))
     return value
 
 

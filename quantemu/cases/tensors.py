@@ -125,7 +125,7 @@ class CaseTensor:
             return self.tensor().array("the tensor")
         storage = describe(self.dtype, layouts.nz_shape(self.stored_shape, self.c0), None, self.offset)
         blocks = Tensor(storage, self.data).array("the tensor")
-        matrices = layouts.nz_to_nd(blocks, *self.stored_shape[-2:])
+        matrices = layouts.nz_to_nd(blocks, self.stored_shape[-2], self.stored_shape[-1])
         return matrices.swapaxes(-1, -2) if self.is_transposed else matrices
 
     def codes(self) -> NDArray[Any]:

@@ -18,13 +18,13 @@ from quantemu.formats import ELEMENTS, HIF8, INT64, UINT64, DType
 from quantemu.io.arrays import Stored, to_torch
 from quantemu.io.dtypes import code_type, dtype_name, find_dtype
 from quantemu.io.errors import InputError, unknown
-from quantemu.jobs import Job
+from quantemu.jobs import Bytes, Job
 from quantemu.ops.operator import Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.registry import OPERATORS
 from quantemu.tensor import Tensor
 from quantemu.torch.calls import Translation
-from quantemu.torch.descriptors import new_output, storage_bytes
+from quantemu.torch.descriptors import new_output
 from quantemu.torch.dtypes import ACL_BASE
 from quantemu.torch.library import FUNCTIONS
 from quantemu.torch.nz_tags import tag_as_nz
@@ -85,15 +85,20 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def _memory(tensor: torch.Tensor) -> Bytes:
+    """Return the bytes of a tensor's whole storage."""
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+
+
 def _own_form(tensor: torch.Tensor) -> CaseTensor:
     dtype = find_dtype("uint8" if tensor.dtype is torch.float4_e2m1fn_x2 else str(tensor.dtype))
-    data = storage_bytes(tensor.untyped_storage())
+    data = _memory(tensor)
     return CaseTensor(dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), data=data)
 
 
 def codes_of(tensor: torch.Tensor) -> NDArray[Any]:
     """Return a tensor's bit patterns, on its own memory."""
-    size, memory = tensor.element_size(), storage_bytes(tensor.untyped_storage())
+    size, memory = tensor.element_size(), _memory(tensor)
     strides = [size * stride for stride in tensor.stride()]
     return np.ndarray(tuple(tensor.shape), f"u{size}", memory, size * int(tensor.storage_offset()), strides)
 
@@ -101,12 +106,8 @@ def codes_of(tensor: torch.Tensor) -> NDArray[Any]:
 def copy_bytes(source: CaseTensor, target: torch.Tensor) -> torch.Tensor:
     """Put the buffer of an ND tensor into the storage of one that is laid out alike."""
     assert source.data is not None
-    storage_bytes(target.untyped_storage())[: source.nbytes] = source.data[: source.nbytes]
+    _memory(target)[: source.nbytes] = source.data[: source.nbytes]
     return target
-
-
-def _address(data: Any) -> int:
-    return int(data.ctypes.data)
 
 
 class TorchCall:
@@ -179,8 +180,8 @@ class TorchCall:
 
     def input_of(self, name: str) -> str | None:
         """Return the operator's input that is this tensor's own memory. A scale that is packed on the way has none."""
-        start = self.tensors[name].untyped_storage().data_ptr()
-        return next((key for key, tensor in self.inputs.items() if start and _address(tensor.data) == start), None)
+        memory = _memory(self.tensors[name])
+        return next((key for key, tensor in self.inputs.items() if np.may_share_memory(tensor.data, memory)), None)
 
     def torch_name(self, name: str) -> str:
         """Return the function's name for a tensor that goes by the function's or the operator's."""

@@ -36,7 +36,7 @@ def _spread(value: Any, count: int, column: str) -> list[Any]:
 
 def _by_tensor(value: Any, members: Members, column: str, tuples: bool = False) -> dict[str, Any]:
     """Return each tensor's item. A list has one more level of brackets. With `tuples`, an item is a tuple itself."""
-    found = {}
+    found: dict[str, Any] = {}
     for names, item in zip(members.values(), _spread(value, len(members), column), strict=True):
         is_list = (_is_nested(item) or item in ((None,), [None])) if tuples else _is_sequence(item)
         found |= dict(
@@ -118,8 +118,8 @@ def tolerances(row: Row, outputs: Members) -> dict[str, Tolerance]:
         return [*numbers, None, None]
 
     absolutes = _by_tensor(row.literal("absolute_precision"), outputs, "absolute_precision")
-    found = {
-        name: Tolerance(*limits(pair, "precision_tolerances")[:2], limits(absolutes[name], "absolute_precision")[0])
-        for name, pair in _tuples(row, "precision_tolerances", outputs).items()
-    }
+    found = {}
+    for name, pair in _tuples(row, "precision_tolerances", outputs).items():
+        rtol, ptol, *_ = limits(pair, "precision_tolerances")
+        found[name] = Tolerance(rtol, ptol, limits(absolutes[name], "absolute_precision")[0])
     return {name: tolerance for name, tolerance in found.items() if tolerance != Tolerance()}

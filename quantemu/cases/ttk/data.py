@@ -40,7 +40,7 @@ def _files_of(folder: Path, kind: str) -> dict[int, Path | None]:
 
 def input_files(folder: Path, members: Members, lists: Collection[str]) -> dict[str, Path]:
     """Return the files of a row's tensors. Each takes a position, and so does an absent one."""
-    files, found, position = _files_of(folder, "input"), {}, 0
+    files, found, position = _files_of(folder, "input"), dict[str, Path](), 0
     spare = max(files, default=0) + 1 - sum(max(len(names), 1) for names in members.values())
     for parameter, names in members.items():
         if not names and (file := files.get(position)):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,8 +93,9 @@ def _with_scalars(scale: float, offset: float, case: Case) -> Case:
     if SOCS[case.soc][0] is not ASCEND_950:
         raise InputError(f"on {case.soc} this kernel computes in float16, and no emulated call reaches it")
     with exact_arithmetic():
-        factor = np.float32([scale]) ** 2 if case.attributes["sqrtMode"] else np.float32([scale])  # as its tiling does
-        arrays = {"x": case.inputs["x"].array().astype(np.float32), "scale": factor, "offset": np.float32([offset])}
+        scales, offsets = np.array([[scale], [offset]], np.float32)
+        scales = scales * scales if case.attributes["sqrtMode"] else scales  # as its tiling does
+    arrays = {"x": case.inputs["x"].array().astype(np.float32), "scale": scales, "offset": offsets}
     inputs = {name: CaseTensor.from_array(array) for name, array in arrays.items()}
     return replace(case, inputs=inputs).with_attributes(sqrtMode=False)
 
@@ -138,4 +140,4 @@ def kernel_call(row: Row) -> RowCall:
     if not all(type(scalar) in (int, float) for scalar in scalars):
         raise InputError(f"the attributes scale and offset must be numbers, got {scalars[0]!r} and {scalars[1]!r}")
     specs["scale"], attributes["scale"] = InputSpec(dtype=specs["x"].dtype, shape=(1,)), 1
-    return RowCall(operator, inputs, outputs, specs, attributes, lambda case: _with_scalars(*scalars, case))
+    return RowCall(operator, inputs, outputs, specs, attributes, partial(_with_scalars, *scalars))

@@ -80,7 +80,8 @@ class Row:
 
     def known_attributes(self, known: Iterable[str], owner: str) -> dict[str, Any]:
         """Merge the columns of attributes; the later win. TTK ignores unknown ones, so only a slip is an error."""
-        merged, names = {}, {name.lower().replace("_", ""): name for name in known}
+        merged: dict[str, Any] = {}
+        names = {name.lower().replace("_", ""): name for name in known}
         for column in ATTRIBUTE_COLUMNS:
             table = self.literal(column) or {}
             if not isinstance(table, dict):
