@@ -191,7 +191,7 @@ class SeparateExperts:
         for expert in ids.unique().tolist():
             tokens, slots = torch.where(ids == expert)
             up, down = self._products[expert]
-            hidden = self._gate(up.multiply(up.quantize(as_array(x[tokens]))))
-            y = down.multiply(down.quantize(as_array(hidden)))
+            hidden = self._gate(as_tensor(up.apply(as_array(x[tokens]))[1]))
+            y = as_tensor(down.apply(as_array(hidden))[1])
             total.index_add_(0, tokens, y.float() * weights[tokens, slots, None].to(x.dtype))
         return total.to(x.dtype)

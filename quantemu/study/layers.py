@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from quantemu.formats import INT8
+from quantemu.jobs import MX_BLOCK
 from quantemu.ops.grouped.gelu_quant import N_MULTIPLE as GELU_MULTIPLE
 from quantemu.study.discovery import WeightMatrix, swiglu_limit, weight_of
 from quantemu.study.errors import StudyError, reading
@@ -19,7 +20,7 @@ from quantemu.study.records import Layer, Tally
 from quantemu.study.schemes import Method
 from quantemu.study.settings import Settings, layer_dtype
 from quantemu.study.watch import ParameterWatch
-from quantemu.study.weights import Weight, joined, round_weight
+from quantemu.study.weights import Array, Weight, joined, round_weight
 from quantemu.torch import NpuError
 from quantemu.torch.bridge import as_array, as_tensor
 from quantemu.torch.tracing import untraced
@@ -100,11 +101,10 @@ class EmulatedLayer(Generic[_Prepared]):
             saturated, underflowed = np.sum(losses, axis=0) / (self.matrix.k * self.matrix.n)
             self._figures |= {"weight_saturation": saturated, "weight_underflow": underflowed}
 
-    def rows_of(self, x: Tensor) -> Tensor:
+    def check_input(self, x: Tensor) -> None:
         k = self.matrix.k
-        if x.shape[-1:] != (k,) or not x.is_floating_point():
+        if not (x.ndim and x.shape[-1] == k and x.is_floating_point()):
             raise StudyError(f"{self.matrix.name} takes floats of shape (..., {k}), got {x.dtype} {tuple(x.shape)}")
-        return x.reshape(-1, k)
 
     def _tally(self, y: Tensor, exact: Callable[[], Tensor], **counts: int) -> None:
         """Add one call to the open tallies. A checkpoint has no float layer to compare with."""
@@ -135,29 +135,26 @@ class EmulatedLinear(EmulatedLayer[Product]):
         (x,) = (*args, *kwargs.values())
         return _by_rows(self.run, x, self, self.matrix.n)
 
-    def run(self, rows: Tensor) -> Tensor:
-        product = self.prepared()
-        quantized, y = self.settings.on_chip(_quantize_and_multiply, product, as_array(rows.to(self.dtype)))
+    def narrow(self, x: Tensor) -> Array:
+        """Return the input as 16-bit rows. Each step that NumPy can take costs less there than in PyTorch."""
+        return as_array(x.to(self.dtype)).reshape(-1, self.matrix.k)
+
+    def run(self, x: Tensor) -> Array:
+        quantized, y = self.settings.on_chip(self.prepared().apply, self.narrow(x))
         if _open_tallies.get():
-            self.measure(rows, quantized, y)
+            self.measure(x, quantized, y)
         return y
 
-    def measure(self, rows: Tensor, quantized: Activations, y: Tensor) -> None:
-        """Tally one call: `rows` became `quantized`, and gave `y`."""
+    def measure(self, x: Tensor, quantized: Activations, y: Array) -> None:
+        """Tally one call: `x` became `quantized`, and gave `y`."""
+        rows, module = x.reshape(-1, self.matrix.k), self.module
 
         def exact() -> Tensor:
-            bias = self.module.bias
-            return nn.functional.linear(
-                rows.float(), weight_of(self.module).float(), bias if bias is None else bias.float()
-            )
+            bias = None if module.bias is None else module.bias.float()
+            return nn.functional.linear(rows.float(), weight_of(module).float(), bias)
 
         saturated, underflowed = self.prepared().count_losses(as_array(rows.to(self.dtype).float()), quantized)
-        self._tally(y, exact, inputs=rows.numel(), saturated=saturated, underflowed=underflowed)
-
-
-def _quantize_and_multiply(product: Product, x: Any) -> tuple[Activations, Tensor]:
-    quantized = product.quantize(x)
-    return quantized, product.multiply(quantized)
+        self._tally(as_tensor(y), exact, inputs=rows.numel(), saturated=saturated, underflowed=underflowed)
 
 
 class EmulatedExperts(EmulatedLayer[Callable[[Tensor, Tensor, Tensor], Tensor]]):
@@ -195,13 +192,14 @@ class EmulatedExperts(EmulatedLayer[Callable[[Tensor, Tensor, Tensor], Tensor]])
     @untraced
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, experts = hidden_states, self.prepared()
-        rows = self.rows_of(x).detach()
-        if not len(rows):
+        self.check_input(x)
+        if not x.numel():
             return torch.empty_like(x)
+        rows = x.detach().reshape(-1, self.matrix.k)
         y = self.settings.on_chip(experts, rows.to(self.dtype), top_k_index, top_k_weights.detach())
         if _open_tallies.get():
             self._tally(y, lambda: type(self.module).forward(self.module, rows, top_k_index, top_k_weights))
-        return _like_input(y, x)
+        return _like_input(as_array(y), x)
 
 
 class _GeluLinear(EmulatedLinear):
@@ -222,18 +220,18 @@ class EmulatedGeluMlp:
         (x,) = (*args, *kwargs.values())
         return _by_rows(self._run, x, self.layers[0], self.layers[1].matrix.n)
 
-    def _run(self, rows: Tensor) -> Tensor:
+    def _run(self, x: Tensor) -> Array:
         up, down = self.layers
         product, on_chip = up.prepared(), up.settings.on_chip
         assert isinstance(product, GeluProduct)
-        quantized = on_chip(product.quantize, as_array(rows.to(up.dtype)))
+        quantized = on_chip(product.quantize, up.narrow(x))
         hidden = on_chip(product.activate, quantized)
         y = on_chip(down.prepared().multiply, hidden)
         if _open_tallies.get():
             # The fused operator never shows its sums, so they are computed again to measure the halves apart.
             sums = on_chip(product.multiply, quantized)
-            up.measure(rows, quantized, sums)
-            down.measure(nn.functional.gelu(sums, approximate="tanh"), hidden, y)
+            up.measure(x, quantized, sums)
+            down.measure(nn.functional.gelu(as_tensor(sums), approximate="tanh"), hidden, y)
         return y
 
 
@@ -249,22 +247,25 @@ class EmulatedSharedExpert:
         (x,) = (*args, *kwargs.values())
         return _by_rows(self._run, x, self.layers[0], self.layers[2].matrix.n)
 
-    def _run(self, rows: Tensor) -> Tensor:
+    def _run(self, x: Tensor) -> Array:
         gate, up, down = self.layers
         products = [layer.prepared() for layer in self.layers]
-        hidden, y = gate.settings.on_chip(self._calls, as_array(rows.to(gate.dtype)), *products)
+        hidden, y = gate.settings.on_chip(self._calls, gate.narrow(x), *products)
         if _open_tallies.get():
-            down.measure(nn.functional.silu(gate.run(rows).float()) * up.run(rows), hidden, y)
+            down.measure(nn.functional.silu(as_tensor(gate.run(x)).float()) * as_tensor(up.run(x)), hidden, y)
         return y
 
-    def _calls(self, x: Any, gate: Product, up: Product, down: Product) -> tuple[Activations, Tensor]:
+    def _calls(self, x: Array, gate: Product, up: Product, down: Product) -> tuple[Activations, Array]:
         quantized = gate.quantize(x)
         if gate.method.weights is INT8:
             sums, scales = zip(gate.integer_sums(quantized), up.integer_sums(quantized), strict=True)
             token_scale = as_tensor(np.asarray(quantized[1]))
             codes, scale = swiglu_to_int8(torch.cat(sums, 1), torch.cat(scales), token_scale, self._limit)
         else:
-            halves = [nn.functional.pad(half.multiply(quantized), (0, -down.k % 64)) for half in (gate, up)]
+            halves = [
+                nn.functional.pad(as_tensor(half.multiply(quantized)), (0, -down.k % (2 * MX_BLOCK)))
+                for half in (gate, up)
+            ]
             codes, scale = swiglu_to_mxfp8(torch.cat(halves, 1), self._limit)
         hidden = as_array(codes)[:, : down.k], as_array(scale)
         return hidden, down.multiply(hidden)
@@ -282,16 +283,18 @@ class _NoGradient(torch.autograd.Function):
         raise StudyError("an emulated layer has no gradient; undo the swap to train")
 
 
-def _by_rows(run: Callable[[Tensor], Tensor], x: Tensor, first: EmulatedLinear, outputs: int) -> Tensor:
-    """Apply a function of a matrix, whose first layer is `first`, to the last axis of x."""
-    rows, most = first.rows_of(x), first.settings.rows_per_call
-    if not rows.shape[0]:
+def _by_rows(run: Callable[[Tensor], Array], x: Tensor, first: EmulatedLinear, outputs: int) -> Tensor:
+    """Apply layers, of which `first` reads the input, along the last axis of x."""
+    first.check_input(x)
+    if not x.numel():
         return x.new_empty((*x.shape[:-1], outputs))
-    return _like_input(torch.cat([run(some) for some in rows.split(most)]) if most else run(rows), x)
+    if most := first.settings.rows_per_call:
+        return _like_input(np.concatenate([run(rows) for rows in x.reshape(-1, x.shape[-1]).split(most)]), x)
+    return _like_input(run(x), x)
 
 
-def _like_input(y: Tensor, x: Tensor) -> Tensor:
-    y = y.to(x.dtype).contiguous().view(*x.shape[:-1], y.shape[1])
+def _like_input(rows: Array, x: Tensor) -> Tensor:
+    y = as_tensor(np.ascontiguousarray(rows).reshape(*x.shape[:-1], -1)).to(x.dtype)
     if torch.is_grad_enabled():
         y = _NoGradient.apply(y.requires_grad_(), x)  # type: ignore[no-untyped-call]
     return y

@@ -13,7 +13,7 @@ from torch import Tensor
 import quantemu
 from quantemu import _kernels
 from quantemu.chips import ASCEND_910B, Chip
-from quantemu.formats import BF16, E2M1, FP16, FP32, INT4, DType
+from quantemu.formats import BF16, E2M1, FP16, FP32, HIF8, INT4, DType
 from quantemu.jobs import MX_BLOCK, OFFSET_GROUP, SCALE_BLOCK, Floats
 from quantemu.layouts import CARRIED, nz_block_width, pair_mx_scales
 from quantemu.ops.grouped.gelu_quant import N_MULTIPLE as GELU_MULTIPLE
@@ -46,6 +46,7 @@ class Product:
         self.method, self.dtype = method, dtype
         self.notes: list[str] = []
         self._output_dtype: DType = FP16 if method.float16_output else _OUTPUT_DTYPES[dtype]
+        self._code_dtype = HIF8 if method.activations is HIF8 else None  # the one that an array cannot tell
         self._outputs, inputs = weight.codes.shape
         self.n, self.k, longest_k = _legal_shape(method, chip, self._outputs, inputs, multiple)
         if (self.n, self.k) != weight.codes.shape:
@@ -128,31 +129,33 @@ class Product:
             return int(saturated), int(np.count_nonzero((codes[:, : x.shape[1]] == offset) & (x != 0)))
         return count_losses(x, codes, scales, self.method.activations, self.method.scaling)
 
-    def multiply(self, x: Activations) -> Tensor:
+    def apply(self, x: Array) -> tuple[Activations, Array]:
+        quantized = self.quantize(x)
+        return quantized, self.multiply(quantized)
+
+    def multiply(self, x: Activations) -> Array:
         codes, scales = x
         if self._token_factor is not None and scales is not None:
             with _kernels.ieee_mode():
                 scales = scales[:, None] * self._token_factor
-        terms = [
-            as_tensor(
-                quantemu.quant_matmul(
-                    codes[:, part.columns],
-                    part.weight,
-                    part.scales,
-                    x1_scale=scales,
-                    bias=self._bias,
-                    out_dtype=self._output_dtype,
-                    x1_dtype=self.method.activations,
-                )[:, : self._outputs]
-            )
-            for part in self.parts
+        first, *others = [
+            quantemu.quant_matmul(
+                codes[:, columns],
+                weight,
+                weight_scales,
+                x1_scale=scales,
+                bias=self._bias,
+                out_dtype=self._output_dtype,
+                x1_dtype=self._code_dtype,
+            )[:, : self._outputs]
+            for columns, weight, weight_scales in self.parts
         ]
-        y = terms[0] if len(terms) == 1 else sum(terms[1:], terms[0].float())
+        if not others and self._late_bias is None and not self.method.float16_output:
+            return first
+        y = sum(map(as_tensor, others), as_tensor(first).float()) if others else as_tensor(first)
         if self.method.float16_output:
             y = y.to(self.dtype)
-        if self._late_bias is not None:
-            y = y + self._late_bias
-        return y if y.dtype is self.dtype else y.to(self.dtype)
+        return as_array((y if self._late_bias is None else y + self._late_bias).to(self.dtype))
 
     def integer_sums(self, x: Activations) -> tuple[Tensor, Tensor]:
         """Return an INT8 product unscaled, and the weight's scales as float32."""
