@@ -4,12 +4,16 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from quantemu._kernels.micro cimport (
-    PACK_NIBBLES, PANEL, SAME_WIDTH, UNPACK_NIBBLES, Array, Kernels, Repacking, Source, ceil_div, element, round_up
+    CACHE_LINE, PACK_NIBBLES, PANEL, SAME_WIDTH, UNPACK_NIBBLES, Array, Kernels, Repacking, Source,
+    ceil_div, element, round_up
 )
 from quantemu._kernels.records cimport gathered_pitch
 from quantemu._kernels.runtime cimport current_kernels, run_tasks, threads_for
 
 cnp.import_array()
+
+cdef extern from * nogil:
+    void prefetch "__builtin_prefetch"(const void *)
 
 # A task is large, so that it touches long runs of memory on both sides.
 cdef enum:
@@ -47,11 +51,13 @@ cdef void join_rows(const Work *work, int64_t problem, int64_t row, int rows, in
                     char *to) noexcept nogil:
     """Make dense rows of part of x."""
     cdef Source x
-    cdef int count
+    cdef int count, line
     x.row_stride, x.column_stride, x.width = work.x.array.stride[2], work.x.array.stride[3], work.width
     while unit < end:
         x.data, count = locate(&work.x, problem, row, unit), left_in_strip(&work.x, unit, end)
         if x.column_stride == x.width:
+            for line in range(rows * count * work.unit_size // CACHE_LINE if unit + count < end else 0):
+                prefetch(x.data + work.x.array.stride[1] + line * CACHE_LINE)  # the next strip is far away
             work.kernels.copy_rows(SAME_WIDTH, x.data, x.row_stride, rows, count * work.unit_size, to, work.pitch)
         else:
             work.kernels.gather(&x, rows, count * work.x.per_unit, to, work.pitch)
