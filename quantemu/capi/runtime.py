@@ -14,6 +14,7 @@ from quantemu.chips import current_target
 from quantemu.errors import AclnnError
 from quantemu.formats import ELEMENTS
 from quantemu.jobs import Bytes
+from quantemu.tensor.data import LARGEST_SIZE
 
 _runtime = partial(exported, "acl/acl_rt.h", "aclError")
 
@@ -147,7 +148,7 @@ def _span(address: int, count: int, name: str, on_device: bool | None) -> Bytes:
     elif (block := _host_blocks.get(address)) is not None:
         data = block
     else:
-        data = np.frombuffer((ctypes.c_char * count).from_address(address), np.uint8)
+        data = np.frombuffer((ctypes.c_char * min(count, LARGEST_SIZE)).from_address(address), np.uint8)
     if count > len(data):
         raise AclnnError(f"count is {count} bytes, but the allocation has {len(data)} from {name} on")
     return data[:count]
@@ -166,7 +167,7 @@ def _copy(dst: int, most: int, src: int, count: int, kind: int, stream: int = 0)
         raise AclnnError(f"count must be at most destMax = {most}, got {count}")
     if count:
         to_device, from_device = (None, None) if kind == MemcpyKind.ACL_MEMCPY_DEFAULT else (kind & 1 > 0, kind & 2 > 0)
-        _span(dst, count, "dst", to_device)[...] = _span(src, count, "src", from_device)
+        np.copyto(_span(dst, count, "dst", to_device), _span(src, count, "src", from_device))
 
 
 _FILL = "void* devPtr, size_t maxCount, int32_t value, size_t count"

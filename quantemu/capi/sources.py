@@ -12,6 +12,7 @@ from quantemu.formats import DType, Format
 
 _HERE = Path(__file__).parent
 _NOTICE = "// Written by `quantemu cann-home`.\n"
+_WEIGHT_ONLY = "quantemu has no weight-only matmul, because the chip's 16-bit sums are known only roughly"
 
 # CANN has these too. No operator here takes them, but a program may name them.
 _MORE_DTYPES = {"STRING": 13, "COMPLEX64": 16, "COMPLEX128": 17, "UINT1": 30, "COMPLEX32": 33}
@@ -58,6 +59,14 @@ _FIXED: dict[str, tuple[list[str], list[str]]] = {
     ),
     "aclnn/aclnn_base.h": (["aclnn/acl_meta.h"], []),
     "aclnn/opdev/op_errno.h": (["aclnn/aclnn_base.h"], [f"#define {code.name} {code:d}" for code in Status]),
+    # Some programs include this one and never use it. One that does is told why it can't be built.
+    "aclnnop/aclnn_weight_quant_batch_matmul_v2.h": (
+        ["aclnn/aclnn_base.h"],
+        [
+            f'__attribute__((error("{_WEIGHT_ONLY}")))\naclnnStatus aclnnWeightQuantBatchMatmulV2{phase}(const void*, ...);'
+            for phase in ("GetWorkspaceSize", "")
+        ],
+    ),
 }
 
 
