@@ -1,8 +1,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from numpy.typing import NDArray
-
 from quantemu.jobs import Job
 
 class Unbindable(Exception): ...
@@ -13,6 +11,6 @@ class Template:
         jobs: Iterable[Job],
         inputs: list[Any],
         outputs: list[Any],
-        widened: list[tuple[NDArray[Any], NDArray[Any]]],
+        derived: list[tuple[Any, ...]],
     ) -> None: ...
     def bind(self, inputs: list[Any], outputs: list[Any]) -> tuple[Job, ...]: ...

@@ -5,11 +5,7 @@ from cpython.object cimport PyTypeObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_SET_ITEM
 
-import numpy as np
-
 cnp.import_array()
-
-cdef object FLOAT32 = np.dtype(np.float32)
 
 cdef extern from "numpy/arrayobject.h":
     object PyArray_NewFromDescr(PyTypeObject *, cnp.dtype, int, cnp.npy_intp *, cnp.npy_intp *, void *, int, object)
@@ -74,8 +70,9 @@ cdef class View(Hole):
         if reach(buffer)[0] > self.first or reach(buffer)[1] < self.end:
             raise Unbindable
         Py_INCREF(self.dtype)  # NumPy steals it
+        cdef int flags = cnp.PyArray_FLAGS(buffer) & cnp.NPY_ARRAY_WRITEABLE
         view = PyArray_NewFromDescr(<PyTypeObject *>cnp.ndarray, self.dtype, self.ndim, self.shape, self.strides,
-                                    buffer.data + self.offset, cnp.PyArray_FLAGS(buffer) & cnp.NPY_ARRAY_WRITEABLE, None)
+                                    buffer.data + self.offset, flags, None)
         cnp.set_array_base(view, buffer)
         return view
 
@@ -132,19 +129,23 @@ cdef list with_outputs(list inputs, list outputs):
 
 
 cdef class Template:
-    """Jobs whose arrays are all constants, or views of the inputs, the outputs or the float32 copies in `widened`.
+    """Jobs whose arrays are all constants, or views of the inputs, the outputs or what was derived from those.
 
-    `widened` pairs each view that was converted with its copy. A template keeps no reference to any of these.
+    `derived` lists (function, view, the array or None that it returned). A template keeps none of these arrays.
     """
 
     cdef Hole jobs
-    cdef list sources
+    cdef list derivations
     cdef Py_ssize_t count
 
-    def __init__(self, jobs, list inputs, list outputs, list widened):
+    def __init__(self, jobs, list inputs, list outputs, list derived):
         buffers = with_outputs(inputs, outputs)
-        self.count, self.sources = len(buffers), [View(source, buffers) for source, _ in widened]
-        self.jobs = hollow(tuple(jobs), buffers + [copy for _, copy in widened])
+        self.count, self.derivations = len(buffers), []
+        for function, source, result in derived:
+            self.derivations.append((function, View(source, buffers), result is None))
+            if result is not None:
+                buffers.append(result)
+        self.jobs = hollow(tuple(jobs), buffers)
 
     def bind(self, list inputs, list outputs):
         """Return the jobs on other arrays of the same layouts."""
@@ -152,6 +153,10 @@ cdef class Template:
         buffers = with_outputs(inputs, outputs)
         if len(buffers) != self.count:
             raise Unbindable
-        for source in self.sources:
-            buffers.append(source.fill(buffers).astype(FLOAT32))
+        for function, source, gave_none in self.derivations:
+            result = function(source.fill(buffers))
+            if (result is None) != gave_none:
+                raise Unbindable
+            if result is not None:
+                buffers.append(result)
         return self.jobs.fill(buffers)

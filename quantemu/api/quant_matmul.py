@@ -74,7 +74,13 @@ def _as_row(tensor: Tensor | None, name: str) -> Tensor | None:
 def check_words(scale: Tensor, name: str) -> None:
     """Refuse plain integers, which have the words' dtypes too, and as words would scale everything to nothing."""
     words = scale.array(name).view(np.int64)
-    if words.any() and words.min() > -_SMALLEST_WORD and words.max() < _SMALLEST_WORD:
+    if (
+        words.size
+        and abs(words.item(0)) < _SMALLEST_WORD
+        and words.any()
+        and words.min() > -_SMALLEST_WORD
+        and words.max() < _SMALLEST_WORD
+    ):
         raise AclnnError(
             f"{name} must be floats, or the 64-bit words that trans_quant_param makes, "
             f"got plain integers such as {words[words != 0][0]}"

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from math import prod
+from operator import methodcaller
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +22,12 @@ from quantemu.layouts import Shape, unpack_nibbles
 from quantemu.tensor import OutputBuffer, Tensor, TensorDesc
 from quantemu.tensor.data import LARGEST_SIZE
 
+T = TypeVar("T")
 Array = NDArray[Any]
 Divide = Callable[[Any, Any], Any]
 
 _FLOAT32 = np.dtype(np.float32)
+_as_float32: Callable[[Array], Floats] = methodcaller("astype", _FLOAT32)
 _SMALL_WORKSPACE = 1 << 16  # up to here, allocating costs less than testing for overlap
 
 
@@ -57,7 +60,7 @@ class Result(NamedTuple):
 class Run:
     """The data of one run, by key. Every input that is read is known to fit its buffer."""
 
-    __slots__ = ("cut_scales", "divide", "inputs", "outputs", "widened")
+    __slots__ = ("cut_scales", "derived", "divide", "inputs", "outputs")
 
     def __init__(
         self, inputs: dict[str, Any], outputs: dict[str, Array], divide: Divide = np.divide, cut_scales: bool = True
@@ -66,7 +69,7 @@ class Run:
         self.outputs = outputs  # in the form of `Result.allocate`
         # Diagnosis asks what if: a divide that works out a scale were off, or Fixpipe kept all of a scale's bits.
         self.divide, self.cut_scales = divide, cut_scales
-        self.widened: list[tuple[Array, Floats]] = []
+        self.derived: list[tuple[Any, ...]] = []
 
     def array(self, key: str) -> Array:
         array: Array = self.inputs[key].array(key)
@@ -76,11 +79,13 @@ class Run:
         return self.widen(self.array(key))
 
     def widen(self, array: Array) -> Floats:
-        """Return a view of an input as float32, in a way that a template can repeat."""
-        if array.dtype is _FLOAT32:
-            return array
-        self.widened.append((array, array.astype(_FLOAT32)))
-        return self.widened[-1][1]
+        return array if array.dtype is _FLOAT32 else self.derive(_as_float32, array)
+
+    def derive(self, function: Callable[[Array], T], array: Array) -> T:
+        """Apply a pure function, which returns a new array or None, in a way that a template can repeat."""
+        result = function(array)
+        self.derived.append((function, array, result))
+        return result
 
 
 def no_jobs(run: Run) -> Iterable[Job]:
@@ -100,7 +105,7 @@ class Schedule(NamedTuple):
     writes_all: bool = True  # False if some elements may keep their bytes, as in rows that no expert owns
     contiguous: bool = True  # False if outputs need only have a dense last axis
     # True if `jobs` only returns a list, and no data decides anything in it but through an array. Then a repeated call
-    # binds a template instead, provided that the arrays are views of its tensors or read-only constants.
+    # binds a template instead, provided that the arrays are views of its tensors, constants or from `Run.derive`.
     static: bool = False
 
 
@@ -216,7 +221,8 @@ class Plan:
         checked = self.checked
         if checked.template is not None:
             try:
-                jobs = checked.template.bind([tensor.data for tensor in inputs.values()], outputs)
+                with _kernels.ieee_mode():
+                    jobs = checked.template.bind([tensor.data for tensor in inputs.values()], outputs)
             except Unbindable:
                 pass
             else:
@@ -229,7 +235,7 @@ class Plan:
             listed = checked.schedule.jobs(run)
             if checked.schedule.static and checked.runs == 2:
                 with suppress(Unbindable):
-                    checked.template = Template(listed, [t.data for t in inputs.values()], outputs, run.widened)
+                    checked.template = Template(listed, [t.data for t in inputs.values()], outputs, run.derived)
             for job in listed:
                 _kernels.run_job(job, workspace)
 

@@ -42,11 +42,11 @@ class Words(NamedTuple):
     def signed(self) -> NDArray[np.int32]:
         return self.high.view(np.int32) >> 14 & 1
 
-    @property
-    def shifts(self) -> NDArray[np.int32] | None:
-        """The right shift that each word asks of the sum, if any does."""
-        shifted = self.high & _SHIFT_ON
-        return np.where(shifted, (self.high & 15) + 1, 0).astype(np.int32) if np.count_nonzero(shifted) else None
+
+def word_shifts(high: NDArray[np.uint32]) -> NDArray[np.int32] | None:
+    """Return the right shift that each word's high half asks of the sum, if any does."""
+    shifted = high & _SHIFT_ON
+    return np.where(shifted, (high & 15) + 1, 0).astype(np.int32) if np.count_nonzero(shifted) else None
 
 
 def cut_scale(bits: NDArray[Any]) -> NDArray[np.float32]:

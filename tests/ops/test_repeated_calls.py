@@ -5,7 +5,7 @@ import weakref
 import numpy as np
 import pytest
 from support import pinned_calls
-from support.quant_matmul import A2, BF16, F16, F32, descriptor
+from support.quant_matmul import A2, BF16, F16, F32, descriptor, words
 
 import quantemu
 from quantemu import AclnnError
@@ -44,7 +44,16 @@ def test_a_template_gives_the_bits_of_a_first_call(wrap):
         assert got == wanted, (name, chip, plan.mode)
         if plan.checked.template:
             bound.add(plan.mode or name)
-    assert bound >= {"pertoken-bf16", "fp8-dynamic", "mx", "aclnnDynamicQuant", "aclnnDynamicMxQuant", "aclnnQuantize"}
+    assert bound >= {
+        "int8-static",
+        "int8-bf16",
+        "pertoken-bf16",
+        "fp8-dynamic",
+        "mx",
+        "aclnnDynamicQuant",
+        "aclnnDynamicMxQuant",
+        "aclnnQuantize",
+    }
 
 
 def per_token(x1_scale, x2_scale):
@@ -68,6 +77,16 @@ def test_read_only_inputs_and_widened_copies_are_neither_reused_nor_kept():
         references = [weakref.ref(token), weakref.ref(channel)]
         del token, channel
         assert [reference() for reference in references] == [None, None]
+
+
+def test_a_shift_in_the_words_is_seen_whenever_it_comes():
+    x, plain = np.full((1, 8), 4, np.int8), words([1.0])
+    shifted = plain | np.uint64(1 << 36)
+    with quantemu.soc(A2):
+        for order in ([plain] * 3 + [shifted, plain], [shifted] * 3 + [plain, shifted]):
+            operator._cache.clear()
+            got = [quantemu.quant_matmul(x, x.copy().T, scale, out_dtype=F16).item() for scale in order]
+            assert got == [128 if scale is plain else 64 for scale in order]
 
 
 def test_a_longer_or_shorter_buffer_is_judged_anew():

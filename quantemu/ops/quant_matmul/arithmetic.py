@@ -119,6 +119,11 @@ def integer_words(problem: Problem, inputs: Inputs) -> Recipe:
     return total, (fixpipe_step(inputs.called("x2Scale"), inputs.cut(words.low)),), store
 
 
+def _plus_zero(values: Floats) -> Floats:
+    with np.errstate(invalid="ignore"):
+        return values + _ZERO.reshape(())
+
+
 def integer_float_scale(problem: Problem, inputs: Inputs) -> Recipe:
     total, scale, bias = integer_sum(inputs), inputs.floats("x2Scale"), bias_step(inputs)
     if problem.target.chip is not ASCEND_910B:
@@ -127,7 +132,7 @@ def integer_float_scale(problem: Problem, inputs: Inputs) -> Recipe:
     elif bias:
         bias = (_ADD_ZERO, *bias)
     elif scale.size == 1 or problem.descs["x2Scale"].dtype is not BF16:
-        scale = scale + np.float32(0)
+        scale = inputs.run.derive(_plus_zero, scale)
     return total, (weight_step(inputs, scale), *bias), CAST[BF16]
 
 

@@ -117,8 +117,9 @@ def _check(call: Call) -> Schedule:
         total, steps, store = mode.recipe(problem, Inputs(problem, run))
         return [MatmulJob(left, right, m, n, k, total, steps, store, run.outputs["out"].reshape(count, m, n))]
 
+    static = mode.y_offset == (None,)  # A8W4 looks at the values of its yOffset
     workspace_size = _kernels.workspace_size(x1.dtype, count * m, k) if feasible else 0
-    return Schedule(jobs, workspace_size, mode.name, contiguous=len(batch) > 1, static=True)
+    return Schedule(jobs, workspace_size, mode.name, contiguous=len(batch) > 1, static=static)
 
 
 QUANT_MATMUL = Operator(

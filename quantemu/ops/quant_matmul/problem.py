@@ -13,7 +13,7 @@ from quantemu.jobs import Floats, Ints, Operand
 from quantemu.layouts import Shape
 from quantemu.ops.operands import MatrixLayout
 from quantemu.ops.plan import Run
-from quantemu.ops.scale_words import Words, cut_scale
+from quantemu.ops.scale_words import Words, cut_scale, word_shifts
 from quantemu.tensor import TensorDesc
 
 
@@ -87,7 +87,7 @@ class Inputs:
 
     def cut(self, bits: NDArray[Any]) -> Floats:
         """Return float32 bit patterns as Fixpipe holds them, with ten fraction bits."""
-        return cut_scale(bits) if self.run.cut_scales else bits.view(np.float32)
+        return self.run.derive(cut_scale, bits) if self.run.cut_scales else bits.view(np.float32)
 
     def shifts(self, words: Words) -> Ints | None:
-        return words.shifts if self.problem.target.chip is ASCEND_910B else None
+        return self.run.derive(word_shifts, words.high) if self.problem.target.chip is ASCEND_910B else None
