@@ -8,9 +8,23 @@ import numpy as np
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, E4M3, E5M2, E8M0, ELEMENTS, FP16, FP32, HIF8, INT4, INT8, INT32, INT64, DType
-from quantemu.jobs import CastFloat, ConvertJob, Job, MxQuantize, MxRule, Op, Quantize, Role, Rounding, ScaleRule, Step
+from quantemu.jobs import (
+    MX_BLOCK,
+    CastFloat,
+    ConvertJob,
+    Job,
+    MxQuantize,
+    MxRule,
+    Op,
+    Quantize,
+    Role,
+    Rounding,
+    ScaleRule,
+    Step,
+)
 from quantemu.layouts import Shape, ceil_div
 from quantemu.ops.checks import check_choice, check_dtype, check_rank, check_shape, check_unblocked, not_emulated
+from quantemu.ops.grouped.group_list import COUNTS, ENDS, PAIRS
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Array, Result, Run, Schedule, constant_step
 from quantemu.ops.quantizers.codes import FLOAT_INPUTS, X, code_rows, nearest
@@ -18,9 +32,9 @@ from quantemu.ops.swiglu.arithmetic import RowRule
 from quantemu.tensor import required
 
 _COPY, _STATIC_HIF8 = -1, 7
-_LEFT_OUT = (0, 4, 5, 11, 12, 14, 15)  # static INT8, and FP8 in groups of 128
-_ENDS, _COUNTS, _PAIRS = 0, 1, 2
+_LEFT_OUT = {ASCEND_910B: (0,), ASCEND_950: (0, 4, 5, 11, 12, 14, 15)}  # static INT8, and FP8 in groups of 128
 _MOST_EXPERTS = 10240
+_BLOCK_ELEMENTS = 2**18  # of the products that are summed at a time, so that they stay in the cache
 _CLAMPED_AMAX = float.fromhex("0x1.A4p-14")  # 0.0001 in bfloat16
 
 
@@ -74,7 +88,7 @@ def _routing_results(call: Call) -> dict[str, Result]:
         "expandedX": Result((quantizer or x).dtype, (rows, width)),
         "expandedRowIdx": Result(INT32, (tokens * call["expertIdx"].shape[1],)),
         "expertTokens": Result(
-            INT64, (call["expertNum"], 2) if call["expertTokensNumType"] == _PAIRS else (last - first,)
+            INT64, (call["expertNum"], 2) if call["expertTokensNumType"] == PAIRS else (last - first,)
         ),
         "expandedScale": scales,
     }
@@ -83,7 +97,7 @@ def _routing_results(call: Call) -> dict[str, Result]:
 def _check_experts(call: Call) -> None:
     experts, bounds = call["expertNum"], _expert_range(call)
     if (
-        check_choice(call["expertTokensNumType"], "expertTokensNumType", (_ENDS, _COUNTS, _PAIRS)) == _PAIRS
+        check_choice(call["expertTokensNumType"], "expertTokensNumType", (ENDS, COUNTS, PAIRS)) == PAIRS
         and experts <= 0
     ):
         raise AclnnError(f"expertNum must be positive with expertTokensNumType 2, got {experts}")
@@ -140,11 +154,33 @@ def _gather(source: Array, rows: Array, out: Array) -> None:
     out.view(patterns)[len(rows) :] = 0
 
 
+def _sort(call: Call, run: Run) -> tuple[Array, Array]:
+    """Write the row indices and the counts. Return the slot of each row, and its expert counted from the first."""
+    (first, last), row_index, listed = _expert_range(call), run.outputs["expandedRowIdx"], run.outputs["expertTokens"]
+    experts = run.array("expertIdx").reshape(-1).astype(np.int64) - first
+    experts[experts < 0] = 2**32  # an expert outside the range sorts last
+    order = experts.argsort(kind="stable")
+    counts = np.bincount(experts[experts < last - first], minlength=last - first)
+    slots = order[: counts.sum()]
+    if call["rowIdxType"]:
+        row_index[:] = order
+    else:
+        row_index[:] = -1
+        row_index[slots] = np.arange(len(slots))
+    listed[...] = 0
+    if call["expertTokensNumFlag"] and call["expertTokensNumType"] == PAIRS:
+        (busy,) = counts.nonzero()
+        listed[: len(busy)] = np.stack([busy + first, counts[busy]], 1)
+    elif call["expertTokensNumFlag"]:
+        listed[:] = counts if call["expertTokensNumType"] == COUNTS else counts.cumsum()
+    return slots, experts[slots]
+
+
 def _check_routing(call: Call) -> Schedule:
     x, ids, mode = call["x"], call["expertIdx"], call["quantMode"]
-    if mode in _LEFT_OUT or check_choice(call["dropPadMode"], "dropPadMode", (0, 1)):
-        what = f"quantMode {mode}" if mode in _LEFT_OUT else "dropPadMode 1"
-        raise not_emulated(what, "no framework that we follow uses it")
+    pads = check_choice(call["dropPadMode"], "dropPadMode", (0, 1))
+    if pads or mode in _LEFT_OUT[call.chip]:
+        raise not_emulated("dropPadMode 1" if pads else f"quantMode {mode}", "no framework that we follow uses it")
     quantizer = QUANTIZERS.get(check_choice(mode, "quantMode", _QUANT_MODES[call.chip], f"on {call.chip}"))
     if quantizer:
         inputs = (FP16, BF16) if quantizer.mx_rule else (BF16, FP32) if quantizer.dtype is INT4 else FLOAT_INPUTS
@@ -163,47 +199,32 @@ def _check_routing(call: Call) -> Schedule:
         raise AclnnError(f"activeNum must be -1 or more, got {call['activeNum']}")
     _check_experts(call)
     _check_routing_scale(call, quantizer)
-    scatters = check_choice(call["rowIdxType"], "rowIdxType", (0, 1))
-    (first, last), reads_scale = _expert_range(call), "scale" not in call.layouts
+    check_choice(call["rowIdxType"], "rowIdxType", (0, 1))
+    reads_scale = "scale" not in call.layouts
     if ids.size and not width:
         raise AclnnError(f"the rows of x must not be empty, got shape {x.shape}")
 
     def jobs(run: Run) -> Iterator[Job]:
-        out, row_index, listed, out_scale = run.outputs.values()
-        experts = run.array("expertIdx").reshape(-1).astype(np.int64) - first
-        experts[experts < 0] = 2**32  # an expert outside the range sorts last
-        order = experts.argsort(kind="stable")
-        counts = np.bincount(experts[experts < last - first], minlength=last - first)
-        routed = order[: counts.sum()]
-        if scatters:
-            row_index[:] = order
-        else:
-            row_index[:] = -1
-            row_index[routed] = np.arange(len(routed))
-        listed[...] = 0
-        if call["expertTokensNumFlag"] and call["expertTokensNumType"] == _PAIRS:
-            (busy,) = counts.nonzero()
-            listed[: len(busy)] = np.stack([busy + first, counts[busy]], 1)
-        elif call["expertTokensNumFlag"]:
-            listed[:] = counts if call["expertTokensNumType"] == _COUNTS else counts.cumsum()
-
-        values, rows = run.array("x"), routed[: len(out)] // k
-        scales = run.array("scale") if reads_scale else None
-        if quantizer and len(rows):
-            smoothing = scales
-            if scales is not None and len(scales) > 1:  # each expert has its own, so a token's copies differ
-                values, smoothing, rows = values[rows], scales[experts[routed[: len(rows)]]], np.arange(len(rows))
-            steps = () if smoothing is None else (Step("scale", Op.MULTIPLY, smoothing, role=Role.SMOOTHING),)
+        out, out_scale = run.outputs["expandedX"], run.outputs["expandedScale"]
+        slots, experts = (each[: len(out)] for each in _sort(call, run))
+        values, rows, scales = run.array("x"), slots // k, run.array("scale") if reads_scale else None
+        if not len(rows):
+            values, scales = out, None
+        elif quantizer:  # once for each token, if its copies are alike
+            if scales is not None and len(scales) > 1:
+                values, scales, rows = values[rows], scales[experts], np.arange(len(rows))
+            steps = () if scales is None else (Step("scale", Op.MULTIPLY, scales, role=Role.SMOOTHING),)
             codes, scales = (np.zeros((len(values), *each.shape[1:]), each.dtype) for each in (out, out_scale))
             yield _quantize(call.chip, quantizer, values, steps, codes, scales)
             if quantizer.lowest_scale:
-                used = scales.view(np.uint8).reshape(len(scales), -1)[:, : ceil_div(width, 32)]
+                used = scales.view(np.uint8).reshape(len(scales), -1)[:, : ceil_div(width, MX_BLOCK)]
                 np.maximum(used, quantizer.lowest_scale, out=used)
             values = codes
-        elif quantizer:
-            values, scales = out, None
         _gather(values, rows, out)
-        _gather(out_scale if scales is None else scales, rows[: 0 if scales is None else None], out_scale)
+        if scales is None:
+            out_scale.view(np.uint8)[...] = 0
+        else:
+            _gather(scales, rows, out_scale)
 
     return Schedule(jobs) if ids.size else Schedule()
 
@@ -249,6 +270,7 @@ def _check_unpermute(call: Call) -> Schedule:
     tokens, k = probs.shape if probs else (indices.size, 1)
     check_shape(indices, "sortedIndices", (tokens * k,), "(the size of probs,)")
     (count, width), is_a2 = rows.shape, call.chip is ASCEND_910B
+    block = ceil_div(_BLOCK_ELEMENTS, k * width or 1)
 
     def jobs(run: Run) -> Iterator[Job]:
         picks = run.array("sortedIndices").reshape(tokens, k).T
@@ -258,15 +280,18 @@ def _check_unpermute(call: Call) -> Schedule:
             raise AclnnError(f"sortedIndices must name one of permutedTokens' {count} rows, got {picks[outside][0]}")
         # A skipped term becomes -0, which changes no sum. Ascend910B starts from its first term, if it has one.
         weights[skipped] = -0.0
-        start = np.where(skipped[0] | (not is_a2), np.float32(0), np.float32(-0.0)).reshape(1, tokens, 1)
-        source, term = run.array("permutedTokens"), np.empty((1, tokens, width), rows.array_type)
-        sums, total = np.empty((2, 1, tokens, width), np.float32), start
-        for j in range(k):
-            _gather(source, picks[j], term[0])
-            term[0, skipped[j]] = 0
-            steps = Step("probs", Op.MULTIPLY, weights[j, None, :, None]), Step("sum", Op.ADD, total)
-            total, dtype = (run.outputs["out"][None], rows.dtype) if j == k - 1 else (sums[j % 2], FP32)
-            yield ConvertJob(term, steps, CastFloat(dtype), total)
+        weights[0, skipped[0]] = 0.0
+        source = run.array("permutedTokens").view(f"u{rows.bits // 8}")
+        for start in range(0, tokens, block):
+            part = slice(start, start + block)
+            terms = source[np.where(skipped[:, part], 0, picks[:, part])]
+            terms[skipped[:, part]] = 0
+            weighting, products = Step("probs", Op.MULTIPLY, weights[:, part, None]), np.empty(terms.shape, np.float32)
+            yield ConvertJob(terms.view(rows.array_type), (weighting,), CastFloat(FP32), products)
+            total = products[:1] if is_a2 else products[:1] + np.float32(0)
+            for product in products[1:]:
+                total += product
+            yield ConvertJob(total, (), CastFloat(rows.dtype), run.outputs["out"][None, part])
 
     return Schedule(jobs) if indices.size and rows.size else Schedule()
 

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
+from quantemu.chips import ASCEND_950, current_target
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, E2M1, E4M3, E5M2, FP16, FP32, INT4
+from quantemu.formats import E2M1, E4M3, E5M2, INT4, INT32
 from quantemu.ops.checks import check_choice, not_emulated
 from quantemu.ops.grouped.matmul.operator import GROUPED_MATMUL, GROUPED_MATMUL_NZ, GROUPED_MATMUL_V4
+from quantemu.ops.quantizers.codes import FLOAT_INPUTS
 from quantemu.ops.routing import INIT_ROUTING, TOKEN_UNPERMUTE
 from quantemu.torch.calls import Translation
 from quantemu.torch.descriptors import (
@@ -151,9 +153,9 @@ def npu_grouped_matmul(
         "out": out,
     }
     if nz:
-        if first.dtype not in (FP16, BF16, FP32):  # those modes are refused for a better reason
-            for matrices in weights:
-                check_nz_block(matrices.desc, "weight", first.dtype)
+        is_left_out = first.dtype in FLOAT_INPUTS or (weights[0].dtype is INT32 and current_target().chip is ASCEND_950)
+        for matrices in () if is_left_out else weights:
+            check_nz_block(matrices.desc, "weight", first.dtype)
         return Translation(GROUPED_MATMUL_NZ, arguments | {"tuningConfig": tuning_config}, _in_a_list)
     if first.dtype in (E4M3, E5M2, E2M1) or x_dtype is not None or weight_dtype is not None:
         return Translation(GROUPED_MATMUL_V4, arguments, _in_a_list)

@@ -20,6 +20,7 @@ from support.stand_in import (
 
 import quantemu
 from quantemu.jobs import Quantize, Rounding
+from quantemu.ops import routing
 from quantemu.reference.casts import quantize
 
 TOKENS, WIDTH, K, EXPERTS = 11, 88, 3, 6
@@ -175,7 +176,8 @@ def test_routing_refusals(ids, change, message, status):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("chip", [A2, A5])
-def test_unpermute_rounds_each_product_and_sum_in_float32(rng, chip, dtype):
+def test_unpermute_rounds_each_product_and_sum_in_float32(rng, chip, dtype, monkeypatch):
+    monkeypatch.setattr(routing, "_BLOCK_ELEMENTS", 4 * K * WIDTH)
     rows, probs = gaussian(rng, (TOKENS * K, WIDTH), dtype), gaussian(rng, (TOKENS, K), dtype)
     picks = torch.from_numpy(rng.permutation(TOKENS * K)).int()
     total = np.zeros((TOKENS, WIDTH), F32)
