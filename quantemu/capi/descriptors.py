@@ -61,7 +61,7 @@ def aclCreateTensorList(value: int, size: int) -> int:
 
 @exported(HEADER, "aclIntArray*", "const int64_t* value, uint64_t size")
 def aclCreateIntArray(value: int, size: int) -> int:
-    return INT_ARRAYS.add(tuple(items(c_int64, value, size, "value")))
+    return INT_ARRAYS.add(tuple(items(c_int64, value, size, "value")) if value else ())  # CANN takes a null as empty
 
 
 @meta("const aclTensor* tensor")

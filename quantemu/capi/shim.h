@@ -16,7 +16,6 @@ namespace {
 char failure[2048];  // why the library can't work, if it can't
 PyObject* find_function;
 
-// The arguments say what failed and why.
 void fail(const char* what, const char* why) {
     if (*failure) return;
     snprintf(failure, sizeof failure, "%s: %s. If quantemu or its Python has changed, run `quantemu cann-home` again",
@@ -144,7 +143,8 @@ bool call(EntryPoint& entry, PyObject** arguments, size_t count, uintptr_t& resu
     for (size_t i = 0; i < count; i++) is_whole &= arguments[i] != nullptr;
     if (is_whole && !entry.function)
         entry.function = PyObject_CallFunction(find_function, "ss", entry.name, entry.declaration);
-    PyObject* value = is_whole && entry.function ? PyObject_Vectorcall(entry.function, arguments, count, nullptr) : nullptr;
+    PyObject* value = nullptr;
+    if (is_whole && entry.function) value = PyObject_Vectorcall(entry.function, arguments, count, nullptr);
     for (size_t i = 0; i < count; i++) Py_XDECREF(arguments[i]);
     if (!value) return fail_with_exception("cannot call quantemu"), false;
     result = PyLong_AsUnsignedLongLongMask(value);

@@ -12,7 +12,7 @@ from quantemu.formats import DType, Format
 
 _HERE = Path(__file__).parent
 _NOTICE = "// Written by `quantemu cann-home`.\n"
-_WEIGHT_ONLY = "quantemu has no weight-only matmul, because the chip's 16-bit sums are known only roughly"
+_WHY_NOT = "quantemu has no weight-only matmul, because the chip's 16-bit sums are known only roughly"
 
 # CANN has these too. No operator here takes them, but a program may name them.
 _MORE_DTYPES = {"STRING": 13, "COMPLEX64": 16, "COMPLEX128": 17, "UINT1": 30, "COMPLEX32": 33}
@@ -63,7 +63,7 @@ _FIXED: dict[str, tuple[list[str], list[str]]] = {
     "aclnnop/aclnn_weight_quant_batch_matmul_v2.h": (
         ["aclnn/aclnn_base.h"],
         [
-            f'__attribute__((error("{_WEIGHT_ONLY}")))\naclnnStatus aclnnWeightQuantBatchMatmulV2{phase}(const void*, ...);'
+            f'aclnnStatus aclnnWeightQuantBatchMatmulV2{phase}(const void*, ...) __attribute__((error("{_WHY_NOT}")));'
             for phase in ("GetWorkspaceSize", "")
         ],
     ),

@@ -148,6 +148,7 @@ def test_stale_handles_and_null_results_are_errors(c):
     assert_refused(c.call(name, x, dim, out), INVALID, "x must be a live aclTensor")
     assert_refused(c.outcome(c.aclDestroyTensor(x)), INVALID, "tensor must be a live")
     assert c.aclDestroyTensor(None) == 0
+    assert c.outcome(c.aclDestroyIntArray(c.aclCreateIntArray(None, 1))) == DONE
     assert_refused(c.call(name, c.tensor(None, 99, (2,)), dim, out), INVALID, "x is malformed", "got 99")
 
 
