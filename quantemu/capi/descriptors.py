@@ -18,6 +18,7 @@ meta = partial(exported, HEADER, "aclnnStatus")
 TENSORS: Handles[DeviceTensor] = Handles("aclTensor")
 TENSOR_LISTS: Handles[list[int]] = Handles("aclTensorList")
 INT_ARRAYS: Handles[tuple[int, ...]] = Handles("aclIntArray")
+ALLOCATORS: dict[str, int] = {}  # the addresses of the library's functions that call "new[]" and "malloc"
 
 _LAYOUT = (
     "const int64_t* viewDims, uint64_t viewDimsNum, aclDataType dataType, const int64_t* stride, int64_t offset, "
@@ -82,15 +83,12 @@ def aclDestroyIntArray(array: int) -> None:
 
 
 def give_array(values: Sequence[int], allocator: str, pointer: Any, length: Any) -> None:
-    """Store 64-bit values in memory that the caller owns, from the function of the C library with this name."""
+    """Store 64-bit values in memory that the caller owns, and releases as befits `allocator`."""
     allocate = ctypes.CFUNCTYPE(c_void_p, ctypes.c_size_t)(ALLOCATORS[allocator])
     if not (address := allocate(len(values))):
         raise MemoryError
     items(c_uint64, address, len(values), "the result")[:] = values
     pointer.value, length.value = address, len(values)
-
-
-ALLOCATORS: dict[str, int] = {}  # the addresses of functions that call "new[]" and "malloc"
 
 
 def _get_ints(field: str, handle: int, values: int, length: int) -> None:

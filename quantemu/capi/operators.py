@@ -2,7 +2,7 @@
 
 import re
 from ctypes import c_float, c_int32, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -29,16 +29,11 @@ _C_TYPES = {
     Kind.INTS: "const aclIntArray*",
     **dict.fromkeys((Kind.INT, Kind.DTYPE, Kind.GROUP_SIZE), "int64_t"),
 }
+_PHASE_TWO = "void* workspace, uint64_t workspaceSize, aclOpExecutor* executor, aclrtStream stream"
 
-Used = list[tuple[str, DeviceTensor]]
+Used = list[tuple[str, DeviceTensor]]  # a call's tensors, by name
 
-
-class _Pending(NamedTuple):
-    executor: Executor
-    tensors: Used
-
-
-_executors: Handles[_Pending] = Handles("aclOpExecutor")
+_executors: Handles[tuple[Executor, Used]] = Handles("aclOpExecutor")
 
 
 def _header(name: str) -> str:
@@ -68,10 +63,15 @@ _FROM_HANDLE = {
 }
 
 
+def _pending(handle: int) -> tuple[Executor | None, Used]:
+    try:
+        return _executors[handle] if handle else (None, [])
+    except KeyError:
+        raise AclnnError(FREED, Status.ACLNN_ERR_INNER) from None
+
+
 def _executor(handle: int) -> Executor | None:
-    if handle and handle not in _executors:
-        raise AclnnError(FREED, Status.ACLNN_ERR_INNER)
-    return _executors[handle].executor if handle else None
+    return _pending(handle)[0]
 
 
 def _export(operator: Operator) -> None:
@@ -83,27 +83,25 @@ def _export(operator: Operator) -> None:
     def plan(*arguments: Any) -> None:
         *values, size_at, executor_at = arguments
         size, result = out(c_uint64, size_at, "workspaceSize"), out(c_void_p, executor_at, "executor")
-        size.value = result.value = 0
         used: Used = []
         for index, name, convert in handles:
             values[index] = convert(values[index], name, used) if values[index] else None
         size.value, executor, status = first(*values)
         succeed(status)
         assert executor is not None
-        result.value = _executors.add(_Pending(executor, used))
+        result.value = _executors.add((executor, used))
 
     @exported(header, "aclnnStatus", _PHASE_TWO, operator.name)
     def run(workspace: int, size: int, handle: int, stream: int) -> None:
         check_stream(stream)
-        if executor := _executor(handle):
-            for name, tensor in _executors[handle].tensors:
-                tensor.check(name)
+        executor, used = _pending(handle)
+        for name, tensor in used:
+            tensor.check(name)
         succeed(second(device_bytes(workspace, "workspace") if workspace and size else None, size, executor))
         if executor and not executor.repeatable:
             del _executors[handle]
 
 
-_PHASE_TWO = "void* workspace, uint64_t workspaceSize, aclOpExecutor* executor, aclrtStream stream"
 for _operator in (*OPERATORS.values(), PERMUTE, CAST):
     _export(_operator)
 
