@@ -1,6 +1,7 @@
 """The two phases of every operator, the executors between them, and the calls that have one phase."""
 
 import re
+from collections.abc import Callable
 from ctypes import c_float, c_int32, c_uint64, c_void_p
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from quantemu import aclnn
 from quantemu.aclnn.executors import FREED, Executor
-from quantemu.aclnn.operators import phase_one, phase_two
+from quantemu.aclnn.phases import phase_one, phase_two
 from quantemu.capi.descriptors import INT_ARRAYS, TENSOR_LISTS, TENSORS, give_array, meta
 from quantemu.capi.exports import Handles, exported, items, out, succeed
 from quantemu.capi.memory import DeviceTensor, device_bytes
@@ -56,7 +57,7 @@ def _tensor_list(handle: int, name: str, used: Used) -> Any:
     return [_tensor(member, f"{name}[{i}]", used) for i, member in enumerate(TENSOR_LISTS.find(handle, name))]
 
 
-_FROM_HANDLE = {
+_FROM_HANDLE: dict[Kind, Callable[[int, str, Used], Any]] = {
     **dict.fromkeys((Kind.INPUT, Kind.OUTPUT), _tensor),
     **dict.fromkeys((Kind.INPUT_LIST, Kind.OUTPUT_LIST), _tensor_list),
     Kind.INTS: lambda handle, name, used: INT_ARRAYS.find(handle, name),

@@ -14,7 +14,7 @@ from quantemu.chips import current_target
 from quantemu.errors import AclnnError
 from quantemu.formats import ELEMENTS
 from quantemu.jobs import Bytes
-from quantemu.tensor.data import LARGEST_SIZE
+from quantemu.tensor.data import LARGEST_SIZE, as_bytes
 
 _runtime = partial(exported, "acl/acl_rt.h", "aclError")
 
@@ -148,7 +148,7 @@ def _span(address: int, count: int, name: str, on_device: bool | None) -> Bytes:
     elif (block := _host_blocks.get(address)) is not None:
         data = block
     else:
-        data = np.frombuffer((ctypes.c_char * min(count, LARGEST_SIZE)).from_address(address), np.uint8)
+        data = as_bytes((ctypes.c_char * min(count, LARGEST_SIZE)).from_address(address), name)
     if count > len(data):
         raise AclnnError(f"count is {count} bytes, but the allocation has {len(data)} from {name} on")
     return data[:count]
