@@ -22,6 +22,7 @@ from quantemu.io.arrays import Stored, is_raw, read_array
 from quantemu.io.dtypes import code_type, dtype_name, is_integer
 from quantemu.io.errors import InputError, about, unknown
 from quantemu.ops.operator import Operator, TensorRole
+from quantemu.ops.plan import Result
 
 _CHECKPOINT_KEY = re.compile(r"(^|\.)weight(_scale\w*)?$")
 _SMALLEST_WORD = 1 << 23  # the bits of the smallest normal float32
@@ -184,6 +185,13 @@ class InputSlot(NamedTuple):
         return reading.fit(stored, tensor, spec, carried, either_way=of_weight and supplied is not None)
 
 
+def _results(operator: Operator, arguments: Mapping[str, Any]) -> Mapping[str, Result]:
+    try:
+        return operator.infer(arguments)
+    except (ValueError, LookupError, ArithmeticError, AttributeError, TypeError):  # the checks can say what is wrong
+        return operator.plan(arguments, allocate=True).results
+
+
 def describe_outputs(
     operator: Operator,
     soc: str,
@@ -202,9 +210,9 @@ def describe_outputs(
         with chips.soc(soc):
             chips.current_target(operator.only_chip)
             try:
-                results = dict(operator.infer(arguments))
-            except (ValueError, LookupError, ArithmeticError, AttributeError, TypeError) as error:  # it checks nothing
-                reason = f" ({error.message})" if isinstance(error, AclnnError) else ""
+                results = dict(_results(operator, arguments))
+            except AclnnError as error:
+                reason = f" ({error.message})"
     outputs = {}
     for name, spec in specs.items():
         dtype, shape, *_ = results.get(operator.outputs[name].key, (DType.ACL_DT_UNDEFINED, (-1,)))
@@ -220,8 +228,6 @@ def describe_outputs(
                 raise InputError(f'it needs a dtype, as in {name} = {{ dtype = "..." }}{reason}')
             if min(spec.shape or (0,)) < 0:
                 given = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in inputs.items())
-                raise InputError(
-                    f"no shape follows from the attributes and {given}{reason}; give one to see which rule they break"
-                )
+                raise InputError(f"no shape follows from the attributes and {given}{reason}")
             outputs[name] = describe(spec)
     return outputs

@@ -155,6 +155,8 @@ class TorchCall:
     def _as_own_operator(self, result: Any) -> Translation[Any]:
         """Declare an operator that runs a function which is not one aclnn call, on this call's other arguments."""
         returned = [_own_form(item) for item in leaves(result) if isinstance(item, torch.Tensor)]
+        if not returned:
+            raise InputError(f"{self.function} returns no tensor, so it makes no case")
         names = ["out"] if len(returned) == 1 else [f"out{number}" for number in range(len(returned))]
         results = {name: Result(tensor.dtype, tensor.shape) for name, tensor in zip(names, returned, strict=True)}
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from quantemu.cases.attributes import is_int
 from quantemu.cases.case import Case
 from quantemu.cases.specs import InputSpec
 from quantemu.cases.tensors import CaseTensor
@@ -137,7 +138,7 @@ def kernel_call(row: Row) -> RowCall:
     if all(key in kernel.inputs.split() for key, parameter in operator.inputs.items() if parameter.required):
         return RowCall(operator, inputs, outputs, specs, attributes)
     scalars = [attributes.pop(key, None) for key in ("scale", "offset")]
-    if not all(type(scalar) in (int, float) for scalar in scalars):
-        raise InputError(f"the attributes scale and offset must be numbers, got {scalars[0]!r} and {scalars[1]!r}")
+    if not all(is_int(scalar) or type(scalar) is float for scalar in scalars):
+        raise InputError(f"the attributes scale and offset must be numbers, got {scalars!r:.60}")
     specs["scale"], attributes["scale"] = InputSpec(dtype=specs["x"].dtype, shape=(1,)), 1
     return RowCall(operator, inputs, outputs, specs, attributes, partial(_with_scalars, *scalars))
