@@ -14,7 +14,6 @@ from quantemu.ops.registry import OPERATORS
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantemu.QuantemuWarning")
 
-TRIALS = 500
 MARGIN = 64
 NUMBERS = (0, 1, -1, 2, 3, 29, 32, 36, 40, 64, 128, 256, 2**31, 2**32 + 2**16 + 32, 2**63 - 1, -(2**63))
 
@@ -109,10 +108,11 @@ class Trial:
         return outcome
 
 
+@pytest.mark.parametrize("trials", [100, pytest.param(500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("operator", OPERATORS)
-def test_random_descriptors(rng, operator):
+def test_random_descriptors(rng, operator, trials):
     aclnn.aclGetRecentErrMsg()
     calls = legal_calls(OPERATORS[operator])
-    outcomes = Counter(Trial(rng, OPERATORS[operator], calls).run(operator) for _ in range(TRIALS))
-    assert min(outcomes["ran"], outcomes["refused"]) > TRIALS / 20
-    assert outcomes["stopped"]
+    outcomes = Counter(Trial(rng, OPERATORS[operator], calls).run(operator) for _ in range(trials))
+    assert min(outcomes["ran"], outcomes["refused"]) > trials / 20
+    assert outcomes["stopped"] or trials < 500

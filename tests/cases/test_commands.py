@@ -28,7 +28,7 @@ def test_the_pages():
     Path("demo").rename("earlier")
     assert run_page("cli.md") == [0, 0, 0, 0]
     for command in COMMANDS:
-        assert f"\n| `{command.__name__}" in (DOCS / "cli.md").read_text("utf-8")
+        assert f"\n| `{command.__name__.replace('_', '-')}" in (DOCS / "cli.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("form", ["bin", "npy", "safetensors", "pt"])
@@ -135,7 +135,7 @@ def test_help_loads_no_machinery():
     loaded = child_output("""
         from support.command_line import quantemu
         from quantemu.cli import COMMANDS
-        for words in ([], *([command.__name__] for command in COMMANDS)):
+        for words in ([], *([command.__name__.replace("_", "-")] for command in COMMANDS)):
             quantemu(*words, "--help")
         print(*sys.modules)
     """)

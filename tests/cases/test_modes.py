@@ -41,7 +41,9 @@ def error_limit(pair):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("mode", "soc"), EVERY_MODE)
-@pytest.mark.parametrize("form", ["bin", "npy", "safetensors"])
+@pytest.mark.parametrize(
+    "form", ["bin", *(pytest.param(form, marks=pytest.mark.slow) for form in ("npy", "safetensors"))]
+)
 def test_every_mode_runs_the_same_from_its_files(mode, soc, form, tmp_path):
     case = new_case(mode, soc=soc)
     loaded = load_case(save_case(case, tmp_path, form=form))
