@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import math
 import os
 import re
 import threading
@@ -34,6 +35,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_MOST_MAPPED = 8 << 20
 _building = threading.Lock()  # Transformers patches torch while it builds a model
 
 
@@ -79,6 +81,22 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+class _Reader:
+    """An open file of tensors. What was read counts as memory while the file stays mapped, so `budget` limits that."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.budget = path, float(_MOST_MAPPED)
+        self.get: Callable[[str], Tensor]
+        if path.suffix == ".safetensors":
+            file = safe_open(path, "pt")
+            self.keys, self.get = file.keys(), file.get_tensor
+        else:
+            maps = zipfile.is_zipfile(path)  # PyTorch's oldest format can only be read whole
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=maps)
+            self.keys, self.get = list(tensors), tensors.__getitem__
+            self.budget = self.budget if maps else math.inf
+
+
 class StoredModel:
     """A causal language model on disk, read a tensor at a time. No code from its files runs."""
 
@@ -87,11 +105,13 @@ class StoredModel:
         with loading_from(source):
             self.config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
             self.quantization = vars(self.config).pop("quantization_config", None)
+            if hasattr(self.config, "rescale_every"):
+                self.config.rescale_every = 0  # RWKV would rescale every block's weights at once, for float16's sake
             self._stamps = {path: _stamp(path) for path in self._weight_files()}
-            self._pickles: dict[Path, dict[str, Tensor]] = {}
+            self._reader: _Reader | None = None
             self.files: dict[str, Path] = {}
             for path in self._stamps:
-                for key in self._open(path)[0]:
+                for key in _Reader(path).keys:
                     if self.files.setdefault(key, path) != path:
                         raise StudyError(f"{source} has {key} in both {self.files[key].name} and {path.name}")
             self.origins = self._find_origins(self.skeleton())
@@ -111,16 +131,6 @@ class StoredModel:
             return paths
         raise StudyError(f"{self.source} has no weights, neither as safetensors nor as pytorch_model.bin")
 
-    def _open(self, path: Path) -> tuple[list[str], Callable[[str], Tensor]]:
-        """Map a file anew, since the pages that were read count as memory for as long as it stays mapped."""
-        if path.suffix == ".safetensors":
-            file = safe_open(path, "pt")
-            return file.keys(), file.get_tensor
-        maps = zipfile.is_zipfile(path)
-        tensors = self._pickles.get(path) or torch.load(path, map_location="cpu", weights_only=True, mmap=maps)
-        self._pickles = {} if maps else {path: tensors}
-        return list(tensors), tensors.__getitem__
-
     def has_changed(self) -> bool:
         return any(not path.exists() or _stamp(path) != stamp for path, stamp in self._stamps.items())
 
@@ -132,7 +142,16 @@ class StoredModel:
         with loading_from(path):
             if _stamp(path) != self._stamps[path]:
                 raise StudyError(f"{path} changed while it was in use")
-            return self._open(path)[1](key)
+            reader = self._reader
+            if reader is None or reader.path != path:
+                reader = _Reader(path)
+            tensor = reader.get(key)
+        reader.budget -= tensor.nbytes
+        self._reader = reader if reader.budget > 0 else None
+        return tensor
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reader": None}  # an open file cannot be copied
 
     def skeleton(self) -> Any:
         """Return the float32 model, with NaN that takes no memory in place of each parameter."""

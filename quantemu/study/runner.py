@@ -20,7 +20,7 @@ from quantemu.study.checkpoints import Checkpoint, open_checkpoint
 from quantemu.study.errors import StudyError
 from quantemu.study.execution import JobQueue, dask_executor
 from quantemu.study.files import check_destination, save_report
-from quantemu.study.models import StoredModel, locate
+from quantemu.study.models import StoredModel, loading_from, locate
 from quantemu.study.records import Report
 from quantemu.study.schemes import SCHEMES, read_recipe
 from quantemu.study.sensitivity import measure_sensitivity
@@ -218,7 +218,7 @@ def _check_predictions(stored: StoredModel, windows: Windows) -> None:
         raise StudyError(f"the tokenizer of {stored.source} gives token {highest}, but the model has only {vocabulary}")
     first, second = windows.tokens[0][:2].tolist()
     streamed = StreamedModel(stored, model)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), loading_from(f"{stored.source} a block at a time"):
         decoded = streamed.decode(torch.tensor([[first, second], [first, (second + 1) % vocabulary]]))
         one, other = streamed.logits(decoded, decoded.last_hidden_state[:, 0])
     if not one.isfinite().any():

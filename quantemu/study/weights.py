@@ -21,7 +21,7 @@ from quantemu.study.schemes import Method
 from quantemu.torch.bridge import as_array
 
 Array = NDArray[Any]
-_VALUES_AT_A_TIME = 1 << 19  # so that the temporaries stay in the cache
+_VALUES_AT_A_TIME = 1 << 18  # so that the temporaries stay in the cache
 _TILE_COLUMNS = {Scaling.GROUP: OFFSET_GROUP, Scaling.BLOCK: SCALE_BLOCK, Scaling.MX: MX_BLOCK}
 # Half a step past the largest value: up to here, saturating costs no more than rounding does.
 _CLIPPED_ABOVE = {INT8: 127.5, INT4: 7.5, E4M3: 464.0, E2M1: 7.0, HIF8: 40960.0}
@@ -62,10 +62,13 @@ def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
+def _tile_rows(method: Method) -> int:
+    return SCALE_BLOCK if method.scaling is Scaling.BLOCK else 1
+
+
 def tile_counts(method: Method, n: int, k: int) -> tuple[int, int]:
     """Return the shape of the scales of an (n, k) weight."""
-    rows = SCALE_BLOCK if method.scaling is Scaling.BLOCK else 1
-    return ceil_div(n, rows), ceil_div(k, _TILE_COLUMNS.get(method.scaling, k))
+    return ceil_div(n, _tile_rows(method)), ceil_div(k, _TILE_COLUMNS.get(method.scaling, k))
 
 
 def round_weight(weight: Tensor, bias: Tensor | None, method: Method, dtype: torch.dtype) -> Weight:
@@ -77,7 +80,7 @@ def round_weight(weight: Tensor, bias: Tensor | None, method: Method, dtype: tor
     n, k = weight.shape
     whole = round_up(k, _TILE_COLUMNS.get(method.scaling, 2))  # the quantizers make INT4 in pairs
     codes = np.empty((n, k), ELEMENTS[method.weights].array_type)
-    scales, losses, step = [], np.zeros(2, int), round_up(ceil_div(_VALUES_AT_A_TIME, k), SCALE_BLOCK)
+    scales, losses, step = [], np.zeros(2, int), round_up(ceil_div(_VALUES_AT_A_TIME, k), _tile_rows(method))
     with _kernels.ieee_mode(), np.errstate(divide="ignore", over="ignore"):
         for at in range(0, n, step):
             values = as_array(weight[at : at + step].to(held).float().contiguous())
