@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -52,6 +53,7 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 _ATTRIBUTES = (
+    (torch, "npu", npu),  # in case a mock is there
     (torch.Tensor, "to", _to),
     (torch.Tensor, "_torch_to", _torch_to),  # torch.compile traces only the built-in methods that it finds on Tensor
     (torch.Tensor, "npu", _tensor_npu),
@@ -61,15 +63,14 @@ _ATTRIBUTES = (
 )
 
 
+@cache
 def _claim_backend() -> None:
     """Name PyTorch's spare backend "npu". That lasts for the process, and from then on PyTorch needs torch.npu."""
     backends.rename_privateuse1_backend("npu")
-    if not hasattr(torch, "npu"):
-        torch._register_device_module("npu", npu)
-        # torch.tensor and torch.distributed ask for these, which older releases of torch take only from C++.
-        if hasattr(backends, "_DummyDeviceGuard"):
-            torch._C._acc.register_python_privateuseone_hook(backends._DummyPrivateUse1Hook())
-            torch._C._acc.register_python_privateuseone_device_guard(backends._DummyDeviceGuard())
+    # torch.tensor and torch.distributed ask for these, which older releases of torch take only from C++.
+    if hasattr(backends, "_DummyDeviceGuard"):
+        torch._C._acc.register_python_privateuseone_hook(backends._DummyPrivateUse1Hook())
+        torch._C._acc.register_python_privateuseone_device_guard(backends._DummyDeviceGuard())
 
 
 @contextmanager
@@ -78,6 +79,8 @@ def npu_device() -> Iterator[None]:
     with ExitStack() as undo:
         if not hasattr(torch.Tensor, "npu"):
             _claim_backend()
+            if not hasattr(torch, "npu"):
+                torch._register_device_module("npu", npu)
             for owner, name, value in _ATTRIBUTES:
                 if name in vars(owner):
                     undo.callback(setattr, owner, name, vars(owner)[name])

@@ -122,7 +122,9 @@ def torch_function(body: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
         if not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()):
             try:
                 return _evaluate(body, args, kwargs)
-            except NeedsDispatchError:
+            except NpuError:
+                raise
+            except (NeedsDispatchError, RuntimeError):  # the dispatcher also names an argument of the wrong type
                 pass
         return operator(*args, **kwargs)
 

@@ -47,6 +47,7 @@ class Stream(nullcontext[None]):
         return event or Event()
 
 
+ExternalEvent = Event
 _STREAM = Stream()
 
 set_device = set_stream = set_compile_mode = set_option = synchronize = init = _nothing

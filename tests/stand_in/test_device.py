@@ -90,6 +90,14 @@ def test_streams_and_events_are_always_done():
         assert torch.npu.get_device_name(0).startswith(A5)
 
 
+def test_a_mocked_torch_npu_module_is_hidden_for_a_while(monkeypatch):
+    npu.uninstall()
+    monkeypatch.setattr(torch, "npu", mock := object())
+    with npu.installed(force=True):
+        assert torch.npu is npu.npu
+    assert torch.npu is mock
+
+
 def test_the_vendors_test_helpers_skip_pass_and_fail():
     from torch_npu.testing.common_utils import SupportedDevices, create_common_tensor
     from torch_npu.testing.testcase import TestCase

@@ -135,6 +135,11 @@ def test_int4pack_keeps_the_low_bits_and_needs_no_chip(monkeypatch):
         without_a_chip.run(npu.npu_dynamic_quant, weight.half())
 
 
+def test_a_tensor_in_place_of_a_number_is_named(x):
+    with pytest.raises(RuntimeError, match="argument 'scale_alg'"):
+        npu.npu_dynamic_mx_quant(x, scale_alg=x)
+
+
 HALVES = torch.ones(4, 64, dtype=torch.float16)
 WEIGHT = torch.zeros(16, 16, dtype=torch.int32)
 
