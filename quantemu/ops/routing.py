@@ -1,6 +1,6 @@
 """Sorting tokens by expert, and summing the experts' rows again. Only torch has these, so they are not registered."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -111,7 +111,7 @@ def _check_experts(call: Call) -> None:
 
 def _check_routing_scale(call: Call, quantizer: Quantizer | None) -> None:
     x, scale, (first, last) = call["x"], call["scale"], _expert_range(call)
-    shapes: list[Shape]
+    shapes: Sequence[Shape]
     if call["quantMode"] == _STATIC_HIF8:
         shapes = [(1,)]
         required(scale, "scale, with quantMode 7,")

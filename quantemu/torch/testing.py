@@ -2,6 +2,7 @@
 # ruff: noqa: PT009
 
 import random
+import sys
 import unittest
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -13,6 +14,7 @@ import torch
 from quantemu.chips import current_target
 from quantemu.torch.preparation import npu_format_cast
 
+testcase = common_utils = sys.modules[__name__]
 run_tests = unittest.main
 
 
