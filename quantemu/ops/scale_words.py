@@ -34,13 +34,14 @@ class Words(NamedTuple):
         """Return the words that hold these scales' bits, with no offset and a signed output."""
         return cls(scales.view(np.uint32), np.full(1, _SIGNED_OUTPUT >> np.uint64(32), np.uint32))
 
-    @property
-    def offsets(self) -> NDArray[np.int32]:
-        return (self.high << np.uint32(18)).view(np.int32) >> 23  # bits 37 to 45, with their sign
 
-    @property
-    def signed(self) -> NDArray[np.int32]:
-        return self.high.view(np.int32) >> 14 & 1
+def packed_offsets(high: NDArray[np.uint32]) -> NDArray[np.int32]:
+    """Return bits 37 to 45 of the words that have these high halves, with their sign."""
+    return (high << np.uint32(18)).view(np.int32) >> 23
+
+
+def packed_signedness(high: NDArray[np.uint32]) -> NDArray[np.int32]:
+    return high.view(np.int32) >> 14 & 1
 
 
 def word_shifts(high: NDArray[np.uint32]) -> NDArray[np.int32] | None:

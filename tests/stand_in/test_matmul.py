@@ -45,6 +45,15 @@ def test_the_default_output_is_int8_with_the_offset_packed(rng, operands):
     assert_same(npu.npu_quant_matmul(x1, x2, npu.npu_trans_quant_param(scale, offset)), wanted)
 
 
+def test_a_repeated_int8_call_follows_new_offsets_and_keeps_warning(rng, operands):
+    x1, x2, scale = operands
+    for offset in integers(rng, (4, N), torch.float32, 50):
+        words = npu.npu_trans_quant_param(scale * 0, offset)
+        assert_same(npu.npu_quant_matmul(x1, x2, words), offset.char().expand(M, N))
+        with pytest.warns(quantemu.QuantemuWarning, match="x2Offset is never read"):
+            npu.npu_quant_matmul(x1, x2, words, offset=offset + 1)
+
+
 def test_the_call_has_the_arguments_of_torch_npu(operands):
     x1, x2, scale = operands
     operator, arguments = npu.quant_matmul_call(x1, x2.t().contiguous().t(), scale, offset=scale, group_sizes=[1, 2, 3])

@@ -30,6 +30,7 @@ from quantemu.jobs import (
 )
 from quantemu.ops.quant_matmul.offsets import a8w4_offset, warn_of_unread_offset
 from quantemu.ops.quant_matmul.problem import Inputs, Problem
+from quantemu.ops.scale_words import packed_offsets, packed_signedness
 
 Recipe = tuple[Sum, tuple[Step, ...], Store]  # of a MatmulJob
 
@@ -111,7 +112,13 @@ def integer_words(problem: Problem, inputs: Inputs) -> Recipe:
     words = inputs.words("x2Scale")
     store: Store
     if problem.out_dtype is INT8:
-        store = Requantize(words.offsets, words.signed)
+        # A given x2Offset is compared on every run, which a template would skip.
+        offsets = (
+            packed_offsets(words.high)
+            if "x2Offset" in inputs.run.inputs
+            else inputs.run.derive(packed_offsets, words.high)
+        )
+        store = Requantize(offsets, inputs.run.derive(packed_signedness, words.high))
         warn_of_unread_offset(inputs, store.offsets)
     else:
         store = fixpipe_store(problem)
