@@ -13,7 +13,7 @@ from quantemu._kernels.product cimport BY_BLOCK, MBlock, Product, block_scales, 
 cdef enum:
     UNIT_SCALE = 127
     NAN_SCALE = 255
-    PACKING_TURNS = 16  # of prefetching; packing a panel takes at least so many
+    PACKING_TURNS = 8  # of prefetching. A panel takes more, so the last lines have time to arrive.
 
 
 cdef int64_t packed_row_size(int64_t k) noexcept nogil:
@@ -100,7 +100,7 @@ cdef bint macro_kernel(const Product *product, const MBlock *m_block, int64_t co
     cdef uint64_t mode = TRUNCATING_MODE if product.cube.accumulator == TRUNCATING else IEEE_MODE
     set_fp_mode(mode)
     while row < m_block.rows:
-        height = min(<int>MR, m_block.rows - row)
+        height = <int>ceil_div(m_block.rows - row, ceil_div(m_block.rows - row, MR))  # eight rows as four and four
         prefetch_some(ahead)
         if product.kind == BY_BLOCK:
             memset(group_sums, 0, height * PANEL * 4)
@@ -113,7 +113,7 @@ cdef bint macro_kernel(const Product *product, const MBlock *m_block, int64_t co
         else:
             stays_in_range &= product.kernels.float_tiles(m_block.kernel, &product.cube, rows + row, height, panel,
                                                           columns, blocks, in_range, state + row * PANEL)
-        row += MR
+        row += height
     set_fp_mode(IEEE_MODE)
     return stays_in_range
 

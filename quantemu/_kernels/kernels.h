@@ -137,10 +137,10 @@ typedef void IntegerGemv(const GemvRows *, const Matrix *, int64_t column, int c
 
 /* Pack a row whose codes and scales are in place. It may set `needs_fallback`. */
 typedef void PackFloatRow(const Cube *, int blocks, PackedRow *);
-/* Pack one of the `blocks` blocks of a fetched micro-panel, and return whether it needs the fallback kernel. */
-typedef int PackFloatBlock(const Cube *, int blocks, int block, int micro_panel, void *panel);
-/* Add the blocks of up to `mr` rows and one micro-panel to running sums. */
-typedef void FloatTile(const Cube *, const PackedRow *, int rows, void *panel, int micro_panel, int blocks,
+/* Pack a panel whose codes and scales have been fetched, and return whether it needs the fallback kernel. */
+typedef int PackFloatPanel(const Cube *, int blocks, void *panel);
+/* Add the blocks of up to MR rows and the first micro-panels of a panel to running sums. */
+typedef void FloatTile(const Cube *, const PackedRow *, int rows, void *panel, int micro_panels, int blocks,
                        float *state);
 
 /* One way to multiply. It has the functions of either `integer` or `floats`. */
@@ -160,7 +160,7 @@ typedef struct {
     } integer;
     struct {
         PackFloatRow *pack_a;
-        PackFloatBlock *pack_b;
+        PackFloatPanel *pack_b;
         FloatTile *tile;
     } floats;
 } GemmKernel;

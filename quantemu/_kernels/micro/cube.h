@@ -9,20 +9,11 @@ static void read_float_row(const Matrix *matrix, int64_t line, int64_t k, int co
     row->needs_fallback = 0;
 }
 
-/* Pack a fetched panel, with one turn of prefetching for each block of a micro-panel. */
 static void pack_float_panel(const GemmKernel *kernel, const Cube *cube, int blocks, Prefetch *ahead, void *memory)
 {
     FloatPanel *panel = memory;
     panel->ahead = ahead;
-    for (int micro_panel = 0; micro_panel < MICRO_PANELS; micro_panel++) {
-        int needs_fallback = !kernel->floats.pack_b;
-        for (int block = 0; block < blocks && !needs_fallback; block++) {
-            for (int v = 0; v < TILE_VECTORS && kernel != &fp8_gemv; v++)
-                prefetch_some(ahead);
-            needs_fallback = kernel->floats.pack_b(cube, blocks, block, micro_panel, panel);
-        }
-        panel->needs_fallback[micro_panel] = needs_fallback;
-    }
+    panel->needs_fallback = !kernel->floats.pack_b || kernel->floats.pack_b(cube, blocks, panel);
 }
 
 /* An M block's rows are too many for the nearer caches. Only the truncating kernel reads all of each. */
@@ -42,18 +33,14 @@ static int float_tiles(const GemmKernel *kernel, const Cube *cube, const PackedR
                        int columns, int blocks, int in_range, float *state)
 {
     const FloatPanel *panel = memory;
-    int rows_need_fallback = 0, stays_in_range = 1;
+    int needs_fallback = panel->needs_fallback;
     prefetch_rows(kernel, rows + height);
     for (int r = 0; r < height; r++)
-        rows_need_fallback |= rows[r].needs_fallback;
-    for (int micro_panel = 0; micro_panel * NR < columns; micro_panel++) {
-        float *sums = state + micro_panel * NR;
-        int needs_fallback = rows_need_fallback || panel->needs_fallback[micro_panel] ||
-                             (cube->accumulator == TRUNCATING && !in_range && !sums_in_range(sums, height));
-        (needs_fallback ? fallback_tile : kernel->floats.tile)(cube, rows, height, memory, micro_panel, blocks, sums);
-        stays_in_range &= !needs_fallback;
-    }
-    return stays_in_range;
+        needs_fallback |= rows[r].needs_fallback;
+    needs_fallback |= cube->accumulator == TRUNCATING && !in_range && !sums_in_range(state, height);
+    FloatTile *tile = needs_fallback ? fallback_tile : kernel->floats.tile;
+    tile(cube, rows, height, memory, (columns + NR - 1) / NR, blocks, state);
+    return !needs_fallback;
 }
 
 /* ACCUMULATE_BLOCK, for floating-point sums. */

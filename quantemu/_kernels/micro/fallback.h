@@ -131,17 +131,17 @@ INLINE void add_block(const Cube *cube, const PackedRow *row, int block, const v
     }
 }
 
-static void fallback_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panel,
+static void fallback_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panels,
                           int blocks, float *state)
 {
-    const FloatPanel *panel = memory;
-    for (int vector = micro_panel * TILE_VECTORS; vector < (micro_panel + 1) * TILE_VECTORS; vector++)
+    FloatPanel *panel = memory;
+    for (int vector = 0; vector < micro_panels * TILE_VECTORS; vector++)
         for (int block = 0; block < blocks; block++) {
             vu16 pairs[BLOCK_PAIRS];
-            decode_values(cube->b, panel->quads + first_quad(blocks, block, vector), pairs);
+            decode_values(cube->b, quads_of(panel, blocks, block, vector), pairs);
             for (int r = 0; r < height; r++)
                 add_block(cube, rows + r, block, pairs, column_scales(panel, block, vector),
-                          state + r * PANEL + vector % TILE_VECTORS * LANES);
+                          state + r * PANEL + vector * LANES);
         }
 }
 

@@ -102,6 +102,11 @@ INLINE void fetch_panel(const Matrix *matrix, int64_t column, int columns, int64
         from = matrix->data + position(matrix, outer, inner);
         stride = matrix->outer_stride;
         gap = matrix->block ? matrix->block_stride : 32;
+    } else if (whole && matrix->inner_stride == 1 && matrix->block == 32 && matrix->outer_stride == 32) {
+        /* Nibbles in NZ keep their order, which lets whole vectors be unpacked. */
+        stride = 32, gap = 32 * (k_is_inner ? PANEL : padded);
+        for (int at = 0; at < PANEL * padded; at += (int)gap)
+            read_evenly(matrix, position(matrix, outer, inner + at / gap * 32), 1, (int)gap, staging + at);
     } else {
         if (!whole)
             memset(staging, 0, (size_t)(PANEL * padded));

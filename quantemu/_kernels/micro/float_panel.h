@@ -2,20 +2,26 @@
 
 enum { VALUE_BITS = 0xFFF0, FRACTION_TAG = 3, NAN_SCALE = 255, UNIT_SCALE = 127 };
 
-enum { MOST_DEEP = NR / 4 };
+enum { MOST_DEEP = 64 };
 
-/* One block of one micro-panel in fixed point; fp8_truncating.h explains the fields. */
 typedef struct {
-    vi integers[BLOCK_PAIRS][TILE_VECTORS];
-    vf units[TILE_VECTORS]; /* 0 for a column of zeros */
-    vi tops[TILE_VECTORS];  /* above the table's log_exponent */
-    int8_t depths[TILE_VECTORS][BLOCK], is_decoded[TILE_VECTORS];
-    uint8_t deep_count, deep_k[MOST_DEEP], deep_vector[MOST_DEEP];
-    vi logs[TILE_VECTORS][BLOCK_QUADS];
-    vi tiny[TILE_VECTORS];                  /* not 0 for a column with a tiny value; only for fp8_gemv.h */
-    vf deep[MOST_DEEP];                     /* in the columns' units */
-    vu16 values[TILE_VECTORS][BLOCK_PAIRS]; /* decoded when first needed */
-} FixedBlock;
+    uint8_t block, vector;
+    uint8_t k, position; /* in a PackedRow's codes, and in its integers */
+} Deep;
+
+/* A panel for the truncating FP8 kernels; logs.h and fp8_truncating.h explain the fields. */
+typedef struct {
+    vi integers[MICRO_PANELS][KC_BLOCKS][BLOCK_PAIRS][TILE_VECTORS];
+    vf units[KC_BLOCKS][PANEL_VECTORS]; /* 0 for a column of zeros */
+    vi tops[KC_BLOCKS][PANEL_VECTORS];  /* as in `logs` */
+    int8_t depths[KC_BLOCKS][PANEL_VECTORS][BLOCK];
+    vi logs[KC_BLOCKS][PANEL_VECTORS][BLOCK_QUADS];
+    uint8_t is_decoded[KC_BLOCKS][PANEL_VECTORS];
+    int deep_count;
+    Deep deep[MOST_DEEP];
+    vf deep_values[MOST_DEEP];                          /* in the columns' units */
+    vu16 values[KC_BLOCKS][PANEL_VECTORS][BLOCK_PAIRS]; /* decoded when first needed */
+} LogPanel;
 
 /* One block of one micro-panel of a 4-bit format, as small integers. */
 typedef struct {
@@ -26,19 +32,23 @@ typedef struct {
 typedef struct {
     union {
         vf scaled[MICRO_PANELS][FLOAT_KC][TILE_VECTORS];
-        FixedBlock fixed[MICRO_PANELS][KC_BLOCKS];
+        LogPanel logs;
         Fp4Block fp4[MICRO_PANELS][KC_BLOCKS];
         uint8_t staging[PANEL * MAX_KC];
     } as;
     vi quads[FLOAT_KC / 4 * PANEL_VECTORS];
     uint8_t scales[PANEL][KC_BLOCKS];
-    int needs_fallback[MICRO_PANELS];
-    Prefetch *ahead;
+    int needs_fallback;
+    Prefetch *ahead; /* a kernel gives it a turn for each block of a vector, where it spends most of its time */
 } FloatPanel;
 
 enum { FLOAT_SPAN_ROWS = 24 };
 
-#define FLOAT_KERNEL(id, rows, ...)                                                                          \
+#define FOR_VECTORS(b, vector)       \
+    for (int b = 0; b < blocks; b++) \
+        NOT_UNROLLED for (int vector = 0; vector < PANEL_VECTORS; vector++)
+
+#define FLOAT_KERNEL(id, rows, ...)                                                                                \
     static const GemmKernel id = {.name = #id, .mr = rows, .nr = NR, .kc = FLOAT_KC, .span_rows = FLOAT_SPAN_ROWS, \
                                   .panel_size = sizeof(FloatPanel), __VA_ARGS__}
 
@@ -76,9 +86,9 @@ INLINE vi column_scales(const FloatPanel *panel, int block, int vector)
 }
 
 /* The first of a block's quads for one vector of columns; the rest follow TILE_VECTORS apart. */
-INLINE int first_quad(int blocks, int block, int vector)
+INLINE vi *quads_of(FloatPanel *panel, int blocks, int block, unsigned vector)
 {
-    return (vector / TILE_VECTORS * blocks + block) * BLOCK_QUADS * TILE_VECTORS + vector % TILE_VECTORS;
+    return panel->quads + (vector / TILE_VECTORS * blocks + block) * BLOCK_QUADS * TILE_VECTORS + vector % TILE_VECTORS;
 }
 
 /* Decode the even bytes and the odd to tagged bfloat16. */
@@ -124,7 +134,7 @@ static void rescale_weights(const CodeTable *table, const float *scales, Encodin
     FloatPanel *panel = memory;
     for (int block = 0; block < blocks; block++)
         for (int vector = 0; vector < PANEL_VECTORS; vector++) {
-            vi *quads = panel->quads + first_quad(blocks, block, vector);
+            vi *quads = quads_of(panel, blocks, block, vector);
             vf scale = (vf)load(scales + block * PANEL + vector * LANES);
             vu16 pairs[BLOCK_PAIRS];
             decode_values(table, quads, pairs);

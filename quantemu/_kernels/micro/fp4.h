@@ -24,15 +24,16 @@ static void pack_fp4_row(const Cube *cube, int blocks, PackedRow *row)
     }
 }
 
-static int pack_fp4_block(const Cube *cube, int blocks, int b, int micro_panel, void *memory)
+static int pack_fp4_panel(const Cube *cube, int blocks, void *memory)
 {
     const CodeTable *table = cube->b;
     FloatPanel *panel = memory;
     vi needs_fallback = {0};
-    for (int v = 0; v < TILE_VECTORS; v++) {
-        Fp4Block *block = &panel->as.fp4[micro_panel][b];
-        int vector = micro_panel * TILE_VECTORS + v;
-        const vi *quads = panel->quads + first_quad(blocks, b, vector);
+    FOR_VECTORS(b, vector) {
+        prefetch_some(panel->ahead);
+        Fp4Block *block = &panel->as.fp4[vector / TILE_VECTORS][b];
+        int v = vector % TILE_VECTORS;
+        const vi *quads = quads_of(panel, blocks, b, vector);
         vi scales = column_scales(panel, b, vector), bits = {0};
         for (int q = 0; q < BLOCK_QUADS; q++) {
             vi integers = look_up_nibbles(table->integers, quads[q * TILE_VECTORS]);
@@ -47,14 +48,14 @@ static int pack_fp4_block(const Cube *cube, int blocks, int b, int micro_panel, 
     return any_bits(needs_fallback);
 }
 
-INLINE void add_fp4_block(const int height, int truncating, const PackedRow *rows, int b, const Fp4Block *block,
-                             vf *state)
+INLINE void add_fp4_block(const int height, const Cube *cube, const PackedRow *rows, int b, const Fp4Block *block,
+                          vf *state)
 {
     Sums sums;
     dot_tile(INT4_FORM, height, rows->as.fp4 + b * BLOCK * FP4_WIDTH, sizeof *rows, (const vi *)block->integers,
              BLOCK, 0, weight_bias(INT4_FORM, LARGEST_FP4), rows->sums + b, sizeof *rows / sizeof(int32_t), sums);
 #define STATE state[r * PANEL_VECTORS + v]
-    if (truncating) {
+    if (cube->accumulator == TRUNCATING) {
         FOR_STATE(height, r, v)
             STATE = add_in_range(24, STATE, to_float(sums[r][v]) * rows[r].units[b] * block->units[v]);
     } else {
@@ -63,17 +64,18 @@ INLINE void add_fp4_block(const int height, int truncating, const PackedRow *row
 #undef STATE
 }
 
-static void fp4_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panel,
-                     int count, float *state)
+static void fp4_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panels, int blocks,
+                     float *state)
 {
-    const Fp4Block *blocks = ((FloatPanel *)memory)->as.fp4[micro_panel];
-    for (int b = 0; b < count; b++) {
-#define CALL(constant) add_fp4_block(constant, cube->accumulator == TRUNCATING, rows, b, blocks + b, (vf *)state)
-        FOR_TILE_HEIGHT(height, CALL)
+    const FloatPanel *panel = memory;
+    for (int micro_panel = 0; micro_panel < micro_panels; micro_panel++, state += NR)
+        for (int b = 0; b < blocks; b++) {
+#define CALL(constant) add_fp4_block(constant, cube, rows, b, &panel->as.fp4[micro_panel][b], (vf *)state)
+            FOR_TILE_HEIGHT(height, CALL)
 #undef CALL
-    }
+        }
 }
 
 static int suits_fp4(const GemmShape *shape) { return shape->operands == FP4_OPERANDS && shape->cube->bits == 24; }
 
-FLOAT_KERNEL(fp4, MR, .applies = suits_fp4, .floats = {pack_fp4_row, pack_fp4_block, fp4_tile});
+FLOAT_KERNEL(fp4, MR, .applies = suits_fp4, .floats = {pack_fp4_row, pack_fp4_panel, fp4_tile});

@@ -20,16 +20,17 @@ static void pack_scaled_row(const Cube *cube, int blocks, PackedRow *row)
         pack_scaled_row_block(cube->a, block, row);
 }
 
-static int pack_scaled_block(const Cube *cube, int blocks, int block, int micro_panel, void *memory)
+static int pack_scaled_panel(const Cube *cube, int blocks, void *memory)
 {
     const CodeTable *table = cube->b;
     FloatPanel *panel = memory;
     vi needs_fallback = {0};
-    for (int v = 0; v < TILE_VECTORS; v++) {
-        int vector = micro_panel * TILE_VECTORS + v;
+    FOR_VECTORS(block, vector) {
+        prefetch_some(panel->ahead);
+        int micro_panel = vector / TILE_VECTORS, v = vector % TILE_VECTORS;
         vi scales = column_scales(panel, block, vector), bits = {0};
         vu16 pairs[BLOCK_PAIRS];
-        decode_values(table, panel->quads + first_quad(blocks, block, vector), pairs);
+        decode_values(table, quads_of(panel, blocks, block, vector), pairs);
         UNROLLED for (int k = 0; k < BLOCK; k++)
             panel->as.scaled[micro_panel][block * BLOCK + k][v] = value_at(pairs, k) * (vf)(scales << 23);
         for (int step = 0; step < BLOCK_PAIRS; step++)
@@ -57,13 +58,15 @@ INLINE void add_scaled_blocks(const int height, const PackedRow *rows, const vf 
     }
 }
 
-static void scaled_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panel,
-                        int count, float *state)
+static void scaled_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panels,
+                        int blocks, float *state)
 {
     const FloatPanel *panel = memory;
-#define CALL(constant) add_scaled_blocks(constant, rows, panel->as.scaled[micro_panel], count, (vf *)state)
-    FOR_TILE_HEIGHT(height, CALL)
+    for (int micro_panel = 0; micro_panel < micro_panels; micro_panel++, state += NR) {
+#define CALL(constant) add_scaled_blocks(constant, rows, panel->as.scaled[micro_panel], blocks, (vf *)state)
+        FOR_TILE_HEIGHT(height, CALL)
 #undef CALL
+    }
 }
 
 static int suits_scaled(const GemmShape *shape)
@@ -71,4 +74,4 @@ static int suits_scaled(const GemmShape *shape)
     return shape->operands == FP8_OPERANDS && shape->cube->accumulator == FP32_SUM;
 }
 
-FLOAT_KERNEL(fp8_fp32, MR, .applies = suits_scaled, .floats = {pack_scaled_row, pack_scaled_block, scaled_tile});
+FLOAT_KERNEL(fp8_fp32, MR, .applies = suits_scaled, .floats = {pack_scaled_row, pack_scaled_panel, scaled_tile});

@@ -1,97 +1,91 @@
 /* The truncating accumulator for so few rows that turning weights into integers would not pay. Once the cut is known,
    the weights become floats in registers, and every product is cut by converting it to an integer. */
 
-enum { FP8_GEMV_MR = 2 };
+enum { FP8_GEMV_MR = 2, E4M3_TOP = 15 };
 
 static void pack_lifted_row(const Cube *cube, int blocks, PackedRow *row) { pack_truncating_row(1, cube, blocks, row); }
 
-INLINE vi pack_gemv_vector(const int is_e4m3, const CodeTable *table, const vi *quads, vi scales, int v,
-                           FixedBlock *block)
+/* A code without its sign serves as its logarithm, though for a subnormal it is too high. */
+static int pack_gemv_panel(const Cube *cube, int blocks, void *restrict memory)
 {
-    vi needs_fallback = pack_logs(is_e4m3, table, quads, scales, v, block), smallest = splat(-1);
-    UNROLLED for (int q = 0; q < BLOCK_QUADS; q++)
-        smallest = minimum8(smallest, add_bytes(block->logs[v][q], splat(-1)));
-    block->tiny[v] = is_e4m3 ? (vi){0} : excess8(each_byte(7), smallest);
-    return needs_fallback;
+    FloatPanel *panel = memory;
+    vi needs_fallback = {0};
+    memset(panel->as.logs.is_decoded, 0, sizeof panel->as.logs.is_decoded);
+    FOR_VECTORS(b, vector) {
+        const vi *quads = quads_of(panel, blocks, b, vector);
+        vi largest = {0};
+        UNROLLED for (int q = 0; q < BLOCK_QUADS; q++)
+            largest = maximum8(largest, panel->as.logs.logs[b][vector][q] = quads[q * TILE_VECTORS] & each_byte(0x7F));
+        needs_fallback |= set_units(cube->b, panel, b, vector, splat(31), largest != 0) | (vi)((vu8)largest == 0x7F);
+    }
+    return any_bits(needs_fallback);
 }
-
-PACK_BLOCK(pack_gemv_block, pack_gemv_vector)
 
 /* A row's block as floats: element 4q + i is at [i / 2][i % 2 * BLOCK_QUADS + q]. */
 typedef float Lifted[2][BLOCK_PAIRS];
 
-/* Set each row's `steps` to the sum of its cut products with one vector of a block. */
-INLINE void sum_cut_products(const int height, const Lifted *lifted, const Cut (*cuts)[TILE_VECTORS], int v,
-                             const vi *logs, const vi *quads, vu sign_shift, Cells *cells)
+INLINE void gemv_rows(const int height, const Cube *cube, const PackedRow *rows, FloatPanel *whole, int vectors,
+                      int blocks, vf (*terms)[KC_BLOCKS][PANEL_VECTORS])
 {
-    vi steps[FP8_GEMV_MR][2] = {0};
-    __asm__ volatile("" : "+r"(lifted)); /* or GCC keeps all their broadcasts, on the stack */
-    UNROLLED for (int q = 0; q < BLOCK_QUADS; q++) {
-        vu16 bytes = (vu16)logs[q], signs = (vu16)((vu)quads[q * TILE_VECTORS] << sign_shift);
-        vu16 pairs[2] = {(bytes << 4 & 0x0FF0) | (signs << 8 & 0x8000), (bytes >> 4 & 0x0FF0) | (signs & 0x8000)};
-        UNROLLED for (int i = 0; i < 4; i++) {
-            vf weights = i < 2 ? low_value(pairs[i % 2]) : high_value(pairs[i % 2]);
-            UNROLLED for (int r = 0; r < height; r++) {
-                vf products = lifted[r][i / 2][i % 2 * BLOCK_QUADS + q] * weights;
-                steps[r][i % 2] += to_integer(products * cuts[r][v].to_steps);
-                PIN(steps[r][i % 2]);
-            }
-        }
-    }
-    UNROLLED for (int r = 0; r < height; r++)
-        cells->sums[r][v] = steps[r][0] + steps[r][1];
-}
-
-/* Each stage takes all the cells in turn, so that their long chains of instructions overlap. */
-INLINE void gemv_rows(const Cube *cube, const PackedRow *rows, int height, FloatPanel *panel, int micro_panel,
-                      int blocks, float *state)
-{
-    const FixedBlock *fixed = panel->as.fixed[micro_panel];
-    const vu sign_shift = (vu)splat(cube->b->sign_shift);
+    const LogPanel *panel = &whole->as.logs;
     const int bits = cube->bits;
-    Lifted lifted[KC_BLOCKS][FP8_GEMV_MR];
-    Cut cuts[KC_BLOCKS][FP8_GEMV_MR][TILE_VECTORS];
-    Cells cells[KC_BLOCKS];
-    vi unusual = {0};
-    for (int b = 0; b < blocks; b++)
-        for (int r = 0; r < height; r++) {
+    /* Where E4M3 by E4M3 has no product that find_cut can place, they are all too small to be cut. */
+    const vi may_be_cut = splat(cube->a->is_e4m3 && bits >= 20 ? 0 : -1);
+    NOT_UNROLLED for (int b = 0; b < blocks; b++) {
+        Lifted lifted[FP8_GEMV_MR], *elements = lifted;
+        Cut cuts[FP8_GEMV_MR][PANEL_VECTORS];
+        vi unknown = {0};
+        NOT_UNROLLED for (int r = 0; r < height; r++) {
             UNROLLED for (int at = 0; at < BLOCK_PAIRS; at += LANES) {
                 vu16 pairs = (vu16)load(rows[r].as.fixed.integers + b * BLOCK + 2 * at);
-                store(lifted[b][r][0] + at, (vi)low_value(pairs));
-                store(lifted[b][r][1] + at, (vi)high_value(pairs));
+                store(lifted[r][0] + at, (vi)low_value(pairs));
+                store(lifted[r][1] + at, (vi)high_value(pairs));
             }
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-                cuts[b][r][v] = find_cut(bits, rows + r, b, fixed + b, v);
-                unusual |= cuts[b][r][v].unknown |= fixed[b].tiny[v];
+            /* All the cuts are found first, so that their long chains of instructions overlap. */
+            NOT_UNROLLED for (int vector = 0; vector < vectors; vector++) {
+                cuts[r][vector] = find_cut(bits, rows + r, b, panel, vector, splat(E4M3_TOP));
+                unknown |= cuts[r][vector].unknown;
             }
         }
-    for (int b = 0; b < blocks; b++)
-        NOT_UNROLLED for (int v = 0; v < TILE_VECTORS; v++) {
-            const vi *quads = panel->quads + first_quad(blocks, b, micro_panel * TILE_VECTORS) + v;
-            prefetch_some(panel->ahead);
-            if (height == 1)
-                sum_cut_products(1, lifted[b], cuts[b], v, fixed[b].logs[v], quads, sign_shift, cells + b);
-            else
-                sum_cut_products(FP8_GEMV_MR, lifted[b], cuts[b], v, fixed[b].logs[v], quads, sign_shift, cells + b);
+        NOT_UNROLLED for (int vector = 0; vector < vectors; vector++) {
+            const vi *quads = quads_of(whole, blocks, b, vector);
+            vi steps[FP8_GEMV_MR][2] = {0};
+            prefetch_some(whole->ahead);
+            __asm__ volatile("" : "+r"(elements) : : "memory"); /* or GCC keeps all their broadcasts, on the stack */
+            UNROLLED for (int k = 0; k < BLOCK; k++) {
+                /* Shift each code to where a float has those fields. A subnormal code becomes a subnormal float. */
+                vi16 halves = (vi16)((vu16)quads[k / 4 * TILE_VECTORS] << (k % 2 ? 0 : 8)) >> 4;
+                vf weights = (vf)((vu)halves << (k % 4 < 2 ? 16 : 0) & 0x87F00000);
+                UNROLLED for (int r = 0; r < height; r++) {
+                    vf products = elements[r][k % 4 / 2][k % 2 * BLOCK_QUADS + k / 4] * weights;
+                    steps[r][k % 2] += to_integer(products * cuts[r][vector].to_steps);
+                }
+                if (k % 4 == 3)
+                    UNROLLED for (int r = 0; r < height; r++) { PIN(steps[r][0]); PIN(steps[r][1]); }
+            }
+            UNROLLED for (int r = 0; r < height; r++)
+                terms[r][b][vector] = term_of(steps[r][0] + steps[r][1], cuts[r][vector].shift, rows + r, b, panel, vector);
         }
-    for (int b = 0, any_unusual = any_bits(unusual); b < blocks; b++)
-        for (int r = 0; r < height; r++)
-            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
-                cells[b].terms[r][v] =
-                    any_unusual && any_bits(cuts[b][r][v].unknown)
-                        ? redo_cell(cube, rows + r, panel, blocks, b, micro_panel * TILE_VECTORS + v)
-                        : term_of(cells[b].sums[r][v], cuts[b][r][v].shift, rows + r, b, fixed + b, v);
-    add_terms(bits, cells, height, blocks, state);
+        for (int at = any_bits(unknown & may_be_cut) ? 0 : height * vectors; at < height * vectors; at++)
+            if (any_bits(cuts[at / vectors][at % vectors].unknown))
+                terms[at / vectors][b][at % vectors] = redo_cell(cube, rows + at / vectors, whole, blocks, b, at % vectors);
+    }
 }
 
-static void gemv_tile(const Cube *cube, const PackedRow *rows, int height, void *panel, int micro_panel, int blocks,
+static void gemv_tile(const Cube *cube, const PackedRow *rows, int height, void *panel, int micro_panels, int blocks,
                       float *state)
 {
-    for (int r = 0; r < height; r += FP8_GEMV_MR)
-        gemv_rows(cube, rows + r, least(FP8_GEMV_MR, height - r), panel, micro_panel, blocks, state + r * PANEL);
+    Terms terms;
+    int r = 0;
+    for (; r + FP8_GEMV_MR <= height; r += FP8_GEMV_MR)
+        gemv_rows(FP8_GEMV_MR, cube, rows + r, panel, micro_panels * TILE_VECTORS, blocks, terms + r);
+    if (r < height)
+        gemv_rows(1, cube, rows + r, panel, micro_panels * TILE_VECTORS, blocks, terms + r);
+    add_terms(cube->bits, terms, height, micro_panels, blocks, state);
 }
 
+static int suits_fp8_gemv(const GemmShape *shape) { return suits_fixed(shape) && shape->cube->b->is_e4m3; }
 static int has_few_rows(const GemmShape *shape) { return shape->rows <= FP8_GEMV_MR; }
 
-FLOAT_KERNEL(fp8_gemv, FP8_GEMV_MR, .applies = suits_fixed, .pays = has_few_rows,
-             .floats = {pack_lifted_row, pack_gemv_block, gemv_tile});
+FLOAT_KERNEL(fp8_gemv, FP8_GEMV_MR, .applies = suits_fp8_gemv, .pays = has_few_rows,
+             .floats = {pack_lifted_row, pack_gemv_panel, gemv_tile});

@@ -90,7 +90,67 @@ NOINLINE void pack_truncating_row(int lifted, const Cube *cube, int blocks, Pack
 
 static void pack_fixed_row(const Cube *cube, int blocks, PackedRow *row) { pack_truncating_row(0, cube, blocks, row); }
 
-/* Element k of each column, as fp8_gemv.h makes it from its logarithm but 2^8 times as large, and tiny values too. */
+INLINE vi to_logs(const int is_e4m3, const CodeTable *table, vi codes)
+{
+    if (is_e4m3) {
+        vi magnitudes = codes & each_byte(0x7F);
+        return add_bytes(magnitudes, look_up_nibbles(table->log_changes, minimum8(magnitudes, each_byte(8))));
+    }
+    vi eights = (vi)((vu)codes >> 3) & each_byte(15);
+    vi index = (codes & each_byte(7)) ^ look_up_nibbles(table->log_flips, eights);
+    vi logs = add_bytes(look_up_nibbles(table->log_starts, eights), index);
+    return add_bytes(logs, look_up_nibbles(table->log_changes, index));
+}
+
+/* Each code's sign, in the top bit of its byte. */
+INLINE vi signs_of(const int is_e4m3, const CodeTable *table, vi codes)
+{
+    return is_e4m3 ? codes : (vi)((vu)codes << table->sign_shift);
+}
+
+/* Fill in a vector's logarithms, tops and units, and return a mask of the columns that need the fallback. */
+INLINE vi pack_logs(const int is_e4m3, const CodeTable *table, FloatPanel *panel, const vi *quads, int b, int vector)
+{
+    vi largest = {0}, minus_zeros = {0};
+    UNROLLED for (int q = 0; q < BLOCK_QUADS; q++) {
+        vi codes = quads[q * TILE_VECTORS];
+        largest = maximum8(largest, panel->as.logs.logs[b][vector][q] = to_logs(is_e4m3, table, codes));
+        minus_zeros |= (vi)((vu8)codes == 0x80);
+    }
+    largest = largest_byte(largest);
+    panel->as.logs.tops[b][vector] = largest >> 3;
+    vi special = largest > table->largest_log;
+    if (!is_e4m3 && table->tagged[0x80] & 0x7FFF) /* HiFloat8 keeps its NaN there */
+        special |= minus_zeros;
+    return special | set_units(table, panel, b, vector, largest >> 3, largest != 0);
+}
+
+/* Where one step of a vector's integers is. */
+INLINE vi *integers_of(LogPanel *panel, int b, unsigned vector, unsigned step)
+{
+    return &panel->integers[vector / TILE_VECTORS][b][step][vector % TILE_VECTORS];
+}
+
+/* Fill in a vector's integers and depths from its logarithms. */
+INLINE void pack_integers(const int is_e4m3, const CodeTable *table, LogPanel *panel, const vi *quads, int b, int vector)
+{
+    /* By a logarithm below 8, or by 8 plus its fraction. Zero has no depth, and tiny values are always suspects. */
+    static const int8_t significands[16] = {0, 0, 0, 0, 0, 0, 0, 0, 64, 72, 80, 88, 96, 104, 112, 120};
+    static const int8_t extra_depths[16] = {-64, [1 ... 7] = ALWAYS_SUSPECT, -1, 2, 1, 2, 0, 2, 1, 2};
+    vi depths[BLOCK_QUADS];
+    vu8 ceilings = (vu8)((vu)(8 * panel->tops[b][vector] + 7) * 0x01010101);
+    UNROLLED for (int q = 0; q < BLOCK_QUADS; q++) {
+        vi logs = panel->logs[b][vector][q], signs = signs_of(is_e4m3, table, quads[q * TILE_VECTORS]);
+        vi shifts = add_bytes((vi)((vu)(ceilings - (vu8)logs) >> 3) & each_byte(31), each_byte(1));
+        vi index = minimum8(logs, (logs & each_byte(7)) | each_byte(8));
+        depths[q] = add_bytes(shifts, look_up_nibbles(extra_depths, index));
+        widen_and_shift(with_signs(look_up_nibbles(significands, index), signs), shifts,
+                        integers_of(panel, b, vector, q), integers_of(panel, b, vector, BLOCK_QUADS + q));
+    }
+    store_byte_maxima(panel->depths[b][vector], depths);
+}
+
+/* Element k of each column: its logarithm plus 64 as a float's bits, which is right for tiny values too. */
 INLINE vf log_value(const CodeTable *table, const vi *logs, const vi *quads, unsigned k)
 {
     vi log = logs[k / 4] >> k % 4 * 8 & 0xFF;
@@ -98,132 +158,148 @@ INLINE vf log_value(const CodeTable *table, const vi *logs, const vi *quads, uns
     return (vf)(log << 20 | sign_of((vi)((vu)quads[k / 4 * TILE_VECTORS] << (24 - k % 4 * 8 + table->sign_shift))));
 }
 
-/* Take the deep k out of a vector's integers, and list them. */
-INLINE void list_deep(const CodeTable *table, const vi *quads, int v, FixedBlock *block)
+/* Take the deep k out of the integers, and list them. */
+INLINE void list_deep(const CodeTable *table, FloatPanel *whole, int blocks)
 {
     static const int8_t limits[BLOCK] = {[0 ... BLOCK - 1] = COLUMN_DEPTH};
-    for (uint32_t deep = greater_bytes(block->depths[v], limits); deep; deep &= deep - 1) {
-        unsigned k = (unsigned)__builtin_ctz(deep), at = (unsigned)pair_position((int)k);
-        if (block->deep_count == MOST_DEEP) {
-            block->depths[v][k] = ALWAYS_SUSPECT;
-            continue;
-        }
-        block->integers[at / 2][v] &= (int32_t)(0xFFFF0000 >> at % 2 * 16);
-        block->deep_k[block->deep_count] = (uint8_t)k;
-        block->deep_vector[block->deep_count] = (uint8_t)v;
-        vf to_units = (vf)((2 * 127 - 8 - LIFT + COLUMN_DEPTH - block->tops[v]) << 23);
-        block->deep[block->deep_count++] = log_value(table, block->logs[v], quads, k) * 0x1p60f * to_units;
+    LogPanel *panel = &whole->as.logs;
+    uint64_t found = 0;
+    int count = 0;
+    for (int at = blocks * PANEL_VECTORS - 1; at >= 0; at--)
+        found += found + (greater_bytes(panel->depths[at / PANEL_VECTORS][at % PANEL_VECTORS], limits) != 0);
+    for (; found; found &= found - 1) {
+        unsigned at = (unsigned)__builtin_ctzll(found), b = at / PANEL_VECTORS, vector = at % PANEL_VECTORS;
+        vf to_units = (vf)((2 * 127 - 8 - LIFT + COLUMN_DEPTH - panel->tops[b][vector]) << 23);
+        uint32_t deep = greater_bytes(panel->depths[b][vector], limits);
+        do {
+            unsigned k = (unsigned)__builtin_ctz(deep), position = pair_position(k);
+            if (count == MOST_DEEP) {
+                panel->depths[b][vector][k] = ALWAYS_SUSPECT;
+                continue;
+            }
+            *integers_of(panel, b, vector, position / 2) &= (int32_t)(0xFFFF0000 >> position % 2 * 16);
+            vf values = log_value(table, panel->logs[b][vector], quads_of(whole, blocks, b, vector), k);
+            panel->deep_values[count] = values * float_of((127 + LIFT) << 23) * to_units;
+            panel->deep[count++] = (Deep){b, vector, b * BLOCK + k, b * BLOCK + position};
+        } while (deep &= deep - 1);
     }
+    panel->deep_count = count;
 }
 
-INLINE vi pack_fixed_vector(const int is_e4m3, const CodeTable *table, const vi *quads, vi scales, int v,
-                            FixedBlock *block)
+INLINE int pack_fixed_format(const int is_e4m3, const CodeTable *restrict table, FloatPanel *restrict panel, int blocks)
 {
-    /* By a logarithm below 8, or by 8 plus its fraction. Zero has no depth, and tiny values are always suspects. */
-    static const int8_t significands[16] = {0, 0, 0, 0, 0, 0, 0, 0, 64, 72, 80, 88, 96, 104, 112, 120};
-    static const int8_t fraction_bits[16] = {-64, [1 ... 7] = ALWAYS_SUSPECT, -1, 2, 1, 2, 0, 2, 1, 2};
-    vi needs_fallback = pack_logs(is_e4m3, table, quads, scales, v, block), depths[BLOCK_QUADS];
-    vu8 ceilings = (vu8)((vu)(8 * block->tops[v] + 7) * 0x01010101);
-    UNROLLED for (int q = 0; q < BLOCK_QUADS; q++) {
-        vi logs = block->logs[v][q], signs = signs_of(is_e4m3, table, quads[q * TILE_VECTORS]);
-        vi shifts = add_bytes((vi)((vu)(ceilings - (vu8)logs) >> 3) & each_byte(31), each_byte(1));
-        vi index = minimum8(logs, (logs & each_byte(7)) | each_byte(8));
-        depths[q] = add_bytes(shifts, look_up_nibbles(fraction_bits, index));
-        widen_and_shift(with_signs(look_up_nibbles(significands, index), signs), shifts, &block->integers[q][v],
-                        &block->integers[BLOCK_QUADS + q][v]);
+    vi needs_fallback = {0};
+    FOR_VECTORS(b, vector) needs_fallback |= pack_logs(is_e4m3, table, panel, quads_of(panel, blocks, b, vector), b, vector);
+    FOR_VECTORS(b, vector) {
+        prefetch_some(panel->ahead);
+        pack_integers(is_e4m3, table, &panel->as.logs, quads_of(panel, blocks, b, vector), b, vector);
     }
-    store_byte_maxima(block->depths[v], depths);
-    return needs_fallback;
+    return any_bits(needs_fallback);
 }
 
-PACK_BLOCK(pack_fixed_integers, pack_fixed_vector)
-
-static int pack_fixed_block(const Cube *cube, int blocks, int b, int micro_panel, void *memory)
+static int pack_fixed_panel(const Cube *cube, int blocks, void *memory)
 {
     FloatPanel *panel = memory;
-    int needs_fallback = pack_fixed_integers(cube, blocks, b, micro_panel, panel);
-    for (int v = 0; v < TILE_VECTORS; v++)
-        list_deep(cube->b, panel->quads + first_quad(blocks, b, micro_panel * TILE_VECTORS + v), v,
-                  &panel->as.fixed[micro_panel][b]);
-    return needs_fallback;
+    memset(panel->as.logs.is_decoded, 0, sizeof panel->as.logs.is_decoded);
+    if (cube->b->is_e4m3 ? pack_fixed_format(1, cube->b, panel, blocks) : pack_fixed_format(0, cube->b, panel, blocks))
+        return 1;
+    list_deep(cube->b, panel, blocks);
+    return 0;
 }
 
-/* Return a bit for each cell that has suspects, the first cell's lowest. */
-INLINE uint32_t multiply_block(const int height, const PackedRow *rows, int b, const FixedBlock *block, Cells *cells)
+/* Each cell's dot product, and the term that it gives. */
+typedef struct {
+    vi sums[MR][KC_BLOCKS][PANEL_VECTORS];
+    Terms terms;
+} Cells;
+
+INLINE void set_cell(Cells *cells, const PackedRow *rows, const LogPanel *panel, int r, int b, int vector, vi sum)
 {
-    Sums sums;
-    FOR_TILE(height, r, v) sums[r][v] = (vi){0};
-    FOR_TILE(height, r, v) PIN(sums[r][v]);
-    dot_steps(PAIRS, height, (const char *)(rows->as.fixed.integers + b * BLOCK), sizeof *rows, block->integers[0],
-              BLOCK, 0, sums);
-    FOR_TILE(height, r, v) {
-        cells->sums[r][v] = sums[r][v];
-        cells->terms[r][v] = to_float(sums[r][v]) * rows[r].units[b] * block->units[v];
-    }
-    for (int i = 0; i < block->deep_count; i++) {
-        int k = block->deep_k[i], v = block->deep_vector[i];
+    cells->sums[r][b][vector] = sum;
+    cells->terms[r][b][vector] = to_float(sum) * rows[r].units[b] * panel->units[b][vector];
+}
+
+INLINE void multiply_cells(const int height, const PackedRow *rows, const LogPanel *panel, int micro_panels, int blocks,
+                           Cells *restrict cells)
+{
+    for (int micro_panel = 0; micro_panel < micro_panels; micro_panel++)
+        NOT_UNROLLED for (int b = 0; b < blocks; b++) {
+            const char *words = (const char *)(rows->as.fixed.integers + b * BLOCK), *end = words + 2 * BLOCK;
+            const vi *weights = panel->integers[micro_panel][b][0];
+            Sums sums;
+            FOR_TILE(height, r, v) sums[r][v] = (vi){0};
+            FOR_TILE(height, r, v) PIN(sums[r][v]);
+            NOT_UNROLLED do {
+                UNROLLED for (int step = 0; step < 2; step++, words += 4, weights += TILE_VECTORS)
+                    dot_step(PAIRS, height, words, sizeof *rows, weights, sums);
+            } while (words != end);
+            FOR_TILE(height, r, v) PIN(sums[r][v]);
+            FOR_TILE(height, r, v) set_cell(cells, rows, panel, r, b, micro_panel * TILE_VECTORS + v, sums[r][v]);
+        }
+    for (int i = 0; i < panel->deep_count; i++) {
+        const Deep deep = panel->deep[i];
+        int depth = panel->depths[deep.block][deep.vector][deep.k % BLOCK];
         UNROLLED for (int r = 0; r < height; r++) {
-            int is_safe = block->depths[v][k] <= rows[r].as.fixed.room[b * BLOCK + k];
-            vi element = splat(rows[r].as.fixed.integers[b * BLOCK + pair_position(k)] & -is_safe);
-            cells->sums[r][v] = wrapping_add(cells->sums[r][v], to_integer(to_float(element) * block->deep[i]));
-            cells->terms[r][v] = to_float(cells->sums[r][v]) * rows[r].units[b] * block->units[v];
+            int element = rows[r].as.fixed.integers[deep.position] & -(depth <= rows[r].as.fixed.room[deep.k]);
+            vi products = to_integer(to_float(splat(element)) * panel->deep_values[i]);
+            set_cell(cells, rows, panel, r, deep.block, deep.vector,
+                     wrapping_add(cells->sums[r][deep.block][deep.vector], products));
         }
     }
-    uint32_t found = 0;
-    UNROLLED for (int r = height - 1; r >= 0; r--)
-        UNROLLED for (int v = TILE_VECTORS - 1; v >= 0; v--)
-            found += found + (greater_bytes(block->depths[v], rows[r].as.fixed.room + b * BLOCK) != 0);
-    return found;
 }
 
 /* The term of a cell that has suspects, from its dot product. */
-INLINE vf correct_cell(const Cube *cube, const PackedRow *row, FloatPanel *panel, int micro_panel, int blocks, int b,
-                       int v, vi sum)
+INLINE vf correct_cell(const Cube *cube, const PackedRow *row, FloatPanel *whole, int blocks, int b, int vector, vi sum)
 {
-    const FixedBlock *block = &panel->as.fixed[micro_panel][b];
-    const vi *quads = panel->quads + first_quad(blocks, b, micro_panel * TILE_VECTORS) + v;
-    uint32_t suspects = greater_bytes(block->depths[v], row->as.fixed.room + b * BLOCK);
-    if (__builtin_popcount(suspects) > MOST_SUSPECTS)
-        return redo_cell(cube, row, panel, blocks, b, micro_panel * TILE_VECTORS + v);
-    Cut cut = find_cut(cube->bits, row, b, block, v);
-    if (any_bits(cut.unknown))
-        return redo_cell(cube, row, panel, blocks, b, micro_panel * TILE_VECTORS + v);
+    LogPanel *panel = &whole->as.logs;
+    uint32_t suspects = greater_bytes(panel->depths[b][vector], row->as.fixed.room + b * BLOCK);
+    Cut cut = find_cut(cube->bits, row, b, panel, vector, panel->tops[b][vector]);
+    if (__builtin_popcount(suspects) > MOST_SUSPECTS || any_bits(cut.unknown))
+        return redo_cell(cube, row, whole, blocks, b, vector);
+    const vi *quads = quads_of(whole, blocks, b, vector);
     vf to_steps = cut.to_steps * 0x1p-8f;
     vi steps = {0};
     do {
-        unsigned k = (unsigned)__builtin_ctz(suspects), at = k % 2 * BLOCK_PAIRS + k / 2;
+        unsigned k = (unsigned)__builtin_ctz(suspects), position = pair_position(k);
         float element = cube->a->values[row->codes[b * BLOCK + k]] * row->lifts[b];
-        steps += to_integer(element * log_value(cube->b, block->logs[v], quads, k) * to_steps);
-        uint32_t negated = (uint32_t)(uint16_t)-row->as.fixed.integers[b * BLOCK + at] << at % 2 * 16;
-        sum = dot_pairs(sum, block->integers[at / 2][v], splat((int32_t)negated));
+        steps += to_integer(element * log_value(cube->b, panel->logs[b][vector], quads, k) * to_steps);
+        uint32_t negated = (uint32_t)(uint16_t)-row->as.fixed.integers[b * BLOCK + position] << position % 2 * 16;
+        sum = dot_pairs(sum, *integers_of(panel, b, vector, position / 2), splat((int32_t)negated));
     } while (suspects &= suspects - 1);
     /* What is left of the dot product is a whole number of steps. */
     vi right = maximum(cut.shift, (vi){0});
-    return term_of(steps + (vi)((vu)(sum >> right) << (vu)(right - cut.shift)), cut.shift, row, b, block, v);
+    return term_of(steps + (vi)((vu)(sum >> right) << (vu)(right - cut.shift)), cut.shift, row, b, panel, vector);
 }
 
-static void fixed_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panel, int blocks,
+static void fixed_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panels, int blocks,
                        float *state)
 {
-    /* Cells with suspects are gathered as bits, without a branch, since which ones they are is as good as random. */
-    enum { BLOCK_BITS = 8 * TILE_VECTORS, WORD_BLOCKS = 64 / BLOCK_BITS };
+    enum { ROW_CELLS = KC_BLOCKS * PANEL_VECTORS, WORD_ROWS = 64 / ROW_CELLS };
     FloatPanel *panel = memory;
-    Cells cells[KC_BLOCKS];
-    for (int first = 0; first < blocks; first += WORD_BLOCKS) {
-        uint64_t found = 0;
-        for (int b = first; b < least(first + WORD_BLOCKS, blocks); b++) {
-#define CALL(constant) \
-    found |= (uint64_t)multiply_block(constant, rows, b, &panel->as.fixed[micro_panel][b], cells + b) << (b - first) * BLOCK_BITS
-            FOR_TILE_HEIGHT(height, CALL)
+    Cells cells;
+#define CALL(constant) multiply_cells(constant, rows, &panel->as.logs, micro_panels, blocks, &cells)
+    FOR_TILE_HEIGHT(height, CALL)
 #undef CALL
-        }
+
+    /* Cells with suspects are gathered as bits, without a branch, since which ones they are is as good as random. */
+    for (int first = 0; first < height; first += WORD_ROWS) {
+        uint64_t found = 0;
+        for (int r = first; r < least(first + WORD_ROWS, height); r++)
+            for (int b = 0; b < blocks; b++) {
+                uint64_t vectors = 0;
+                UNROLLED for (int vector = PANEL_VECTORS - 1; vector >= 0; vector--) {
+                    uint32_t suspects = greater_bytes(panel->as.logs.depths[b][vector], rows[r].as.fixed.room + b * BLOCK);
+                    vectors += vectors + (suspects != 0);
+                }
+                found |= vectors << ((r - first) * KC_BLOCKS + b) * PANEL_VECTORS;
+            }
         for (; found; found &= found - 1) {
-            unsigned cell = (unsigned)__builtin_ctzll(found), v = cell % TILE_VECTORS;
-            unsigned b = first + cell / BLOCK_BITS, r = cell % BLOCK_BITS / TILE_VECTORS;
-            cells[b].terms[r][v] = correct_cell(cube, rows + r, panel, micro_panel, blocks, b, v, cells[b].sums[r][v]);
+            unsigned cell = first * ROW_CELLS + (unsigned)__builtin_ctzll(found);
+            unsigned r = cell / ROW_CELLS, b = cell / PANEL_VECTORS % KC_BLOCKS, vector = cell % PANEL_VECTORS;
+            cells.terms[r][b][vector] = correct_cell(cube, rows + r, panel, blocks, b, vector, cells.sums[r][b][vector]);
         }
     }
-    add_terms(cube->bits, cells, height, blocks, state);
+    add_terms(cube->bits, cells.terms, height, micro_panels, blocks, state);
 }
 
 static int suits_fixed(const GemmShape *shape)
@@ -231,4 +307,4 @@ static int suits_fixed(const GemmShape *shape)
     return shape->operands == FP8_OPERANDS && shape->cube->accumulator == TRUNCATING;
 }
 
-FLOAT_KERNEL(fp8_truncating, MR, .applies = suits_fixed, .floats = {pack_fixed_row, pack_fixed_block, fixed_tile});
+FLOAT_KERNEL(fp8_truncating, MR, .applies = suits_fixed, .floats = {pack_fixed_row, pack_fixed_panel, fixed_tile});
