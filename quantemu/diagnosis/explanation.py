@@ -235,9 +235,15 @@ class _Trace:
             operand = self.steps(self.source(step.values), step.steps)
             self.stages[first:] = [stage._replace(step=f"{step.name}: {stage.step}") for stage in self.stages[first:]]
         elif step.factor is not None:
-            self.add(str(pipeline.input_name(TensorRole.TOKEN_SCALE)), self.window.take(step.factor), None)
-            self.add(str(pipeline.input_name(TensorRole.WEIGHT_SCALE)), operand, None)
-            self.add(step.name, operand := operand * self.window.take(step.factor), EVIDENCE["scale_order"])
+            factor, is_offset = self.window.take(step.factor), step.role is Role.OFFSET
+            if is_offset:
+                self.add("the sum of the row", factor, EVIDENCE["integer_sum"])
+            else:
+                self.add(str(pipeline.input_name(TensorRole.TOKEN_SCALE)), factor, None)
+            self.add(
+                str(pipeline.input_name(TensorRole.OFFSET if is_offset else TensorRole.WEIGHT_SCALE)), operand, None
+            )
+            self.add(step.name, operand := operand * factor, EVIDENCE["vector" if is_offset else "scale_order"])
         elif step.fixpipe:
             uncut = pipeline.variant(cut_scales=False).matmul
             assert uncut is not None

@@ -99,3 +99,10 @@ def test_elements_that_nothing_computes_are_refused():
         explain(case, (5, 0))
     with pytest.raises(CaseError, match="no arithmetic"):
         explain(new_case("format-cast", soc=A2), (0, 0))
+
+
+def test_a_weights_offset_is_shown_with_the_sum_of_the_row():
+    case = new_case("gmm-a8w4", soc="Ascend910B", dtypes={"offset": "float32", "out": "float16"})
+    shown = {stage.step: stage.value for stage in explain(case, (0, 3)).stages}
+    assert shown["the sum of the row"] == case.inputs["x"].array()[0].sum(dtype=np.int64)
+    assert shown["offset"] in case.inputs["offset"].array()[:, 0, 3]
