@@ -59,6 +59,10 @@ static void store_tile(const Store *format, const float *tile, int rows, int col
 {
     char staging[4 * MX_RUN];
     int pitch = round_up(columns, PANEL), bytes = columns * format->bits / 8;
+    if (pitch == PANEL) /* a matmul's next tile lies below, a few lines to a row, where the hardware doesn't look */
+        for (int r = rows; r < 2 * rows; r++)
+            for (int at = 0; at < bytes + CACHE_LINE; at += CACHE_LINE)
+                __builtin_prefetch((const void *)((uintptr_t)out + (uintptr_t)(r * row_stride + at)), 0, 2);
     if (columns == pitch && format->bits > 4) {
         encode_tile(format, tile, rows, pitch, out, row_stride);
         return;
@@ -117,8 +121,8 @@ INLINE void operate(Op op, vf *results, const vf operands[PANEL_VECTORS])
     }
 }
 
-INLINE void apply_operands(Op op, const Step step, int64_t problem, int64_t row, int64_t column, int rows, int columns,
-                           float *tile)
+NOINLINE void apply_any_step(const Step step, int64_t problem, int64_t row, int64_t column, int rows, int columns,
+                             float *tile)
 {
     const ptrdiff_t *stride = step.values.stride, *factor_stride = step.factor.stride;
     for (int r = 0; r < rows; r++, row++) {
@@ -134,9 +138,29 @@ INLINE void apply_operands(Op op, const Step step, int64_t problem, int64_t row,
                 const char *factor = step.factor.data + problem * factor_stride[0] + row * factor_stride[1];
                 EACH_VECTOR(v) operands[v] *= (vf)splat(load_word(factor));
             }
-            operate(op, (vf *)tile, operands);
+            operate(step.op, (vf *)tile, operands);
         }
     }
+}
+
+/* The usual steps have one value for each row, or for each column. Either is loaded only once. */
+INLINE void apply_vector(Op op, const Step *step, const char *values, int64_t column, int rows, int columns,
+                         float *tile)
+{
+    const ptrdiff_t row_stride = step->values.stride[1], pitch = round_up(columns, PANEL);
+    vf operands[PANEL_VECTORS];
+    if (step->values.stride[2])
+        for (int at = 0; at < columns; at += PANEL) {
+            load_operands(step, values, column + at, columns - at, operands);
+            for (int r = 0; r < rows; r++)
+                operate(op, (vf *)(tile + r * pitch + at), operands);
+        }
+    else
+        for (int r = 0; r < rows; r++, values += row_stride) {
+            EACH_VECTOR(v) operands[v] = (vf)splat(load_word(values));
+            for (int at = 0; at < columns; at += PANEL, tile += PANEL)
+                operate(op, (vf *)tile, operands);
+        }
 }
 
 /* Apply a step to the tile whose corner is at (row, column) of a problem. The drivers turn a GATE into others. */
@@ -144,13 +168,25 @@ static void apply_step(const Step *step, int64_t problem, int64_t row, int64_t c
                        float *tile)
 {
     int count = rows * round_up(columns, PANEL);
-    switch (step->op) {
-    case GELU: gelu(tile, count); break;
-    case ROUND_FLOAT16: round_values(tile, count, FLOAT16); break;
-    case ROUND_BFLOAT16: round_values(tile, count, BFLOAT16); break;
-    case MULTIPLY: apply_operands(MULTIPLY, *step, problem, row, column, rows, columns, tile); break;
-    default: apply_operands(step->op, *step, problem, row, column, rows, columns, tile);
-    }
+    const ptrdiff_t *stride = step->values.stride;
+    int is_vector = !step->factor.data && step->tile_rows == 1 && (!stride[1] || !stride[2] || rows == 1);
+#define APPLY_VECTOR(op) apply_vector(op, step, step->values.data + problem * stride[0] + row * stride[1], column, \
+                                      rows, columns, tile)
+    if (step->op == MULTIPLY && is_vector)
+        APPLY_VECTOR(MULTIPLY);
+    else if (step->op == ADD && is_vector)
+        APPLY_VECTOR(ADD);
+    else if (step->op == DIVIDE && is_vector)
+        APPLY_VECTOR(DIVIDE);
+    else if (step->op == GELU)
+        gelu(tile, count);
+    else if (step->op == ROUND_FLOAT16)
+        round_values(tile, count, FLOAT16);
+    else if (step->op == ROUND_BFLOAT16)
+        round_values(tile, count, BFLOAT16);
+    else
+        apply_any_step(*step, problem, row, column, rows, columns, tile);
+#undef APPLY_VECTOR
 }
 
 /* Extremes are kept as integers that rank like the floats, with NaNs beyond the infinities. */
