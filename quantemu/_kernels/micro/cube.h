@@ -16,17 +16,6 @@ static void pack_float_panel(const GemmKernel *kernel, const Cube *cube, int blo
     panel->needs_fallback = !kernel->floats.pack_b || kernel->floats.pack_b(cube, blocks, panel);
 }
 
-/* An M block's rows are too many for the nearer caches. Only the truncating kernel reads all of each. */
-INLINE void prefetch_rows(const GemmKernel *kernel, const PackedRow *rows)
-{
-    size_t used = kernel == &fp4        ? offsetof(PackedRow, as) + FLOAT_KC * FP4_WIDTH
-                  : kernel == &fp8_fp32 ? offsetof(PackedRow, codes)
-                                        : sizeof *rows;
-    for (size_t at = 0; at < used; at += CACHE_LINE)
-        UNROLLED for (int r = 0; r < MR; r++)
-            __builtin_prefetch((const void *)((uintptr_t)rows + r * sizeof *rows + at));
-}
-
 /* Add one K block of a panel to the running sums of up to MR rows. The truncating accumulator needs TRUNCATING_MODE.
    `in_range` says that the sums need no test by sums_in_range, and the result says so for the next K block. */
 static int float_tiles(const GemmKernel *kernel, const Cube *cube, const PackedRow *rows, int height, void *memory,
@@ -34,7 +23,6 @@ static int float_tiles(const GemmKernel *kernel, const Cube *cube, const PackedR
 {
     const FloatPanel *panel = memory;
     int needs_fallback = panel->needs_fallback;
-    prefetch_rows(kernel, rows + height);
     for (int r = 0; r < height; r++)
         needs_fallback |= rows[r].needs_fallback;
     needs_fallback |= cube->accumulator == TRUNCATING && !in_range && !sums_in_range(state, height);

@@ -52,6 +52,14 @@ enum { FLOAT_SPAN_ROWS = 24 };
     static const GemmKernel id = {.name = #id, .mr = rows, .nr = NR, .kc = FLOAT_KC, .span_rows = FLOAT_SPAN_ROWS, \
                                   .panel_size = sizeof(FloatPanel), __VA_ARGS__}
 
+/* An M block's rows are too many for the nearer caches, so a tile asks for the bytes that the next one will use. */
+INLINE void prefetch_rows(const PackedRow *rows, size_t used)
+{
+    for (size_t at = 0; at < used; at += CACHE_LINE)
+        UNROLLED for (int r = 0; r < MR; r++)
+            __builtin_prefetch((const void *)((uintptr_t)rows + r * sizeof *rows + at));
+}
+
 static void fetch_float_panel(const Matrix *matrix, int64_t column, int columns, int64_t k, int count, void *memory)
 {
     FloatPanel *panel = memory;

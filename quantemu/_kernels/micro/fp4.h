@@ -68,6 +68,7 @@ static void fp4_tile(const Cube *cube, const PackedRow *rows, int height, void *
                      float *state)
 {
     const FloatPanel *panel = memory;
+    prefetch_rows(rows + height, offsetof(PackedRow, as) + FLOAT_KC * FP4_WIDTH);
     for (int micro_panel = 0; micro_panel < micro_panels; micro_panel++, state += NR)
         for (int b = 0; b < blocks; b++) {
 #define CALL(constant) add_fp4_block(constant, cube, rows, b, &panel->as.fp4[micro_panel][b], (vf *)state)

@@ -62,6 +62,7 @@ static void scaled_tile(const Cube *cube, const PackedRow *rows, int height, voi
                         int blocks, float *state)
 {
     const FloatPanel *panel = memory;
+    prefetch_rows(rows + height, offsetof(PackedRow, codes));
     for (int micro_panel = 0; micro_panel < micro_panels; micro_panel++, state += NR) {
 #define CALL(constant) add_scaled_blocks(constant, rows, panel->as.scaled[micro_panel], blocks, (vf *)state)
         FOR_TILE_HEIGHT(height, CALL)

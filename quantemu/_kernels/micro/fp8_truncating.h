@@ -222,6 +222,9 @@ INLINE void set_cell(Cells *cells, const PackedRow *rows, const LogPanel *panel,
 INLINE void multiply_cells(const int height, const PackedRow *rows, const LogPanel *panel, int micro_panels, int blocks,
                            Cells *restrict cells)
 {
+    /* The next tile's rows are asked for a line at a time. All at once, they would stall this one. */
+    enum { ROUNDS = MICRO_PANELS * KC_BLOCKS * BLOCK_PAIRS / 2, SHARE = MR * sizeof(PackedRow) / ROUNDS + 1 };
+    uintptr_t next = (uintptr_t)(rows + height);
     for (int micro_panel = 0; micro_panel < micro_panels; micro_panel++)
         NOT_UNROLLED for (int b = 0; b < blocks; b++) {
             const char *words = (const char *)(rows->as.fixed.integers + b * BLOCK), *end = words + 2 * BLOCK;
@@ -232,6 +235,9 @@ INLINE void multiply_cells(const int height, const PackedRow *rows, const LogPan
             NOT_UNROLLED do {
                 UNROLLED for (int step = 0; step < 2; step++, words += 4, weights += TILE_VECTORS)
                     dot_step(PAIRS, height, words, sizeof *rows, weights, sums);
+                UNROLLED for (int at = 0; at < SHARE && height > 3; at += CACHE_LINE)
+                    __builtin_prefetch((const void *)(next + at));
+                next += SHARE;
             } while (words != end);
             FOR_TILE(height, r, v) PIN(sums[r][v]);
             FOR_TILE(height, r, v) set_cell(cells, rows, panel, r, b, micro_panel * TILE_VECTORS + v, sums[r][v]);
