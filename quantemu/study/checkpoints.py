@@ -28,7 +28,7 @@ from quantemu.study.schemes import Method
 from quantemu.study.settings import Settings, chosen_dtype, chosen_options, one_soc
 from quantemu.study.streaming import load_weights
 from quantemu.study.swap import LayerPlan, Swap
-from quantemu.study.weights import Array, Weight, rounded_to, tile_counts
+from quantemu.study.weights import Array, QuantizedWeight, rounded_to, tile_counts
 from quantemu.torch.bridge import as_array
 
 _METHODS = {method.name: method for method in vars(schemes).values() if isinstance(method, Method)}
@@ -45,11 +45,12 @@ _ZERO_POINTS = ("weight_offset", "weight_zero_point", "input_zero_point")
 _LAYER_TENSORS = {"weight_scale", "scale_bias", "bias", "input_scale", "input_offset", "deq_scale", "quant_bias"}
 _HARMLESS_KEYS = ("version", "model_quant_type", "group_size")
 _FEATURES = {
-    "kv_": "a quantized KV cache",
-    "fa_": "quantized attention, with its KV cache",
+    "kv_cache": "a quantized KV cache",
+    "kv_quant": "a quantized KV cache",
+    "fa_quant": "quantized attention, with its KV cache",
     "rot": "a rotation",
-    "transform": "a rotation or another transform",
-    "sparsity": "sparsity",
+    "transform_": "a rotation or another transform",
+    "sparsity": "compressed sparsity",
 }
 
 
@@ -117,7 +118,8 @@ class Checkpoint(StoredModel):
         if config.get("quant_method") != "compressed-tensors":
             raise _not_emulated("quant_method", config.get("quant_method"))
         for key, value in config.items():
-            if value and any(part in key for part in _FEATURES):
+            is_dense = isinstance(value, dict) and value.get("format") == "dense"  # its zeros are stored as codes
+            if value and any(part in key for part in _FEATURES) and not is_dense:
                 raise _not_emulated(key, value)
         groups = validate(_CompressedConfig, config).config_groups.values()
         targets = {target: _compressed_method(group) for group in groups for target in group.targets}
@@ -165,7 +167,7 @@ class Checkpoint(StoredModel):
             assignments = [found for matrix in matrices if (found := self._assign(matrix, getattr(torch, dtype)))]
         for matrix, _, _ in assignments:
             # The emulated layer holds the codes. What stays only tells its shape, and is neither loaded nor saved.
-            module: Any = matrix.module
+            module = matrix.module
             for name, parameter in list(module.named_parameters()):
                 delattr(module, name)
                 module.register_buffer(name, parameter.data, persistent=False)
@@ -209,10 +211,12 @@ class Checkpoint(StoredModel):
             raise _not_emulated(f"biases in {matrix.name}")
         return Assignment(matrix, method, partial(self._weights, layers, shapes, method, dtype))
 
-    def _weights(self, layers: list[str], shapes: list[Any], method: Method, dtype: torch.dtype) -> list[Weight]:
-        return [self._weight(layer, *shape, method, dtype) for layer, shape in zip(layers, shapes, strict=True)]
+    def _weights(
+        self, layers: list[str], shapes: list[Any], method: Method, dtype: torch.dtype
+    ) -> list[QuantizedWeight]:
+        return [self._weight(layer, n, k, method, dtype) for layer, (n, k) in zip(layers, shapes, strict=True)]
 
-    def _weight(self, layer: str, n: int, k: int, method: Method, dtype: torch.dtype) -> Weight:
+    def _weight(self, layer: str, n: int, k: int, method: Method, dtype: torch.dtype) -> QuantizedWeight:
         """Read one layer, with its values in the dtypes in which vllm-ascend holds them."""
 
         def read(leaf: str, shape: tuple[int, ...], stored_dtype: torch.dtype | None = None) -> Array:
@@ -235,19 +239,21 @@ class Checkpoint(StoredModel):
             input_scale = rounded_to(dtype, read("input_scale", (1,)))
             if not from_msmodelslim:
                 scales = rounded_to(dtype, input_scale * rounded_to(dtype, read("weight_scale", (n, 1))))
-                return Weight(codes, scales, bias, float(input_scale[0]))
+                return QuantizedWeight(codes, scales, bias, float(input_scale[0]))
             if self.read(f"{layer}.deq_scale").dtype is torch.int64:  # a float16 model's holds bare float32 bits
                 scales = read("deq_scale", (n, 1), torch.int64).astype(np.uint32).view(np.float32)
             else:
                 scales = read("deq_scale", (n, 1))
             offset = int(read("input_offset", (1,)).astype(np.int64).astype(np.int8)[0])
-            return Weight(codes, scales, read("quant_bias", (n,), torch.int32), float(input_scale[0]), offset)
+            return QuantizedWeight(codes, scales, read("quant_bias", (n,), torch.int32), float(input_scale[0]), offset)
         scales = read("weight_scale", tile_counts(method, n, k), torch.uint8 if method.scaling is Scaling.MX else None)
         if method is not schemes.W4A8_DYNAMIC:
-            return Weight(codes, scales, bias)
+            return QuantizedWeight(codes, scales, bias)
         if not from_msmodelslim:
-            return Weight(codes, rounded_to(torch.bfloat16, scales))
-        return Weight(codes, scales, correction=read("scale_bias", (n, self.read(f"{layer}.scale_bias").numel() // n)))
+            return QuantizedWeight(codes, rounded_to(torch.bfloat16, scales))
+        return QuantizedWeight(
+            codes, scales, correction=read("scale_bias", (n, self.read(f"{layer}.scale_bias").numel() // n))
+        )
 
 
 def _read_codes(read: Callable[..., Array], n: int, k: int, method: Method, from_msmodelslim: bool) -> Array:

@@ -105,7 +105,7 @@ def _is_plain_linear(module: nn.Module) -> bool:
 
 def _computes_a_product(module: nn.Module) -> bool:
     """Judge a subclass with its own forward by running a small copy. Any quantizer or clamp in it would show."""
-    if list(module.children()) or list(module.buffers()) or not set(module._parameters) <= {"weight", "bias"}:
+    if module._modules or module._buffers or not set(module._parameters) <= {"weight", "bias"}:
         return False
     x, weight = torch.linspace(-900, 700, 30).reshape(2, 3, 5), torch.linspace(-9, 11, 35).reshape(7, 5)
     twin, bias = copy.copy(module), None if module.bias is None else torch.linspace(-50, 60, 7)
@@ -147,7 +147,7 @@ def swiglu_limit(gate: Any, config: Any) -> float | None:
     return None
 
 
-def find_shared_experts(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+def find_shared_experts(model: nn.Module) -> Iterator[tuple[Any, Any]]:
     """Yield each SwiGLU MLP that every token passes through, with the routed experts beside it."""
     for module in model.modules():
         children = module._modules

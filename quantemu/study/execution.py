@@ -13,7 +13,7 @@ from quantemu.io.atomic import write_files
 from quantemu.study import work
 from quantemu.study.errors import StudyError
 from quantemu.study.records import JobResult
-from quantemu.study.work import Job
+from quantemu.study.work import StudyJob
 
 
 class JobQueue:
@@ -22,7 +22,7 @@ class JobQueue:
     def __init__(self, folder: Path | None, executor: Executor | None, progress: bool) -> None:
         self._folder, self._executor, self._progress = folder, executor, progress
 
-    def run(self, rows: Sequence[Sequence[Job]], title: str) -> list[list[JobResult]]:
+    def run(self, rows: Sequence[Sequence[StudyJob]], title: str) -> list[list[JobResult]]:
         """Return the results of several rows of jobs, which all have the same windows in the same order."""
         # Jobs on the same windows go together, as they share the float model's output.
         jobs = {job.key: job for column in zip(*rows, strict=True) for job in column}
@@ -49,7 +49,7 @@ class JobQueue:
             return None
         return result if result and result.key == key else None
 
-    def _results(self, jobs: list[Job]) -> Generator[JobResult, None, None]:
+    def _results(self, jobs: list[StudyJob]) -> Generator[JobResult, None, None]:
         """Yield results as they come. If one fails, or the caller stops, jobs that have not started are cancelled."""
         if self._executor is None:
             yield from map(work.run_job, jobs)

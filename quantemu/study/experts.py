@@ -15,7 +15,7 @@ from quantemu.layouts import pair_mx_scales
 from quantemu.ops.quant_matmul.modes import Scaling
 from quantemu.study.products import Product
 from quantemu.study.schemes import Method
-from quantemu.study.weights import Weight, joined, pad, round_up, tile_counts
+from quantemu.study.weights import QuantizedWeight, joined, pad, round_up, tile_counts
 from quantemu.torch import vllm_ascend
 from quantemu.torch.bridge import as_array, as_tensor
 
@@ -23,13 +23,13 @@ _NZ = int(Format.ACL_FORMAT_FRACTAL_NZ)
 _FP8, _FP4, _E8M0 = torch.float8_e4m3fn, npu.float4_e2m1fn_x2, npu.float8_e8m0fnu
 _ROUTING_COPIES, _ROUTING_INT8, _ROUTING_MXFP8 = -1, 1, 3  # quant_mode of npu_moe_init_routing_v2
 _COUNTS = 1  # a group list of row counts, and not of their running totals
-Expert = tuple[Weight, Weight]  # gate and up joined, and down
+Expert = tuple[QuantizedWeight, QuantizedWeight]  # gate and up joined, and down
 
 
 class _Projection:
     """One of the two stacked weights, laid out as vllm-ascend leaves it after loading."""
 
-    def __init__(self, weights: Sequence[Weight], method: Method, dtype: torch.dtype) -> None:
+    def __init__(self, weights: Sequence[QuantizedWeight], method: Method, dtype: torch.dtype) -> None:
         codes, scales = np.stack([w.codes for w in weights]), np.stack([w.scales for w in weights])
         self.correction: list[Tensor] | None = None
         if method.scaling is Scaling.MX:
@@ -48,7 +48,7 @@ class _Projection:
                 self.weight, self.scale = npu.npu_format_cast(self.weight, _NZ), self.scale.to(dtype)
 
 
-def _correction(weights: Sequence[Weight], codes: Any, scales: Any) -> Tensor:
+def _correction(weights: Sequence[QuantizedWeight], codes: Any, scales: Any) -> Tensor:
     """Sum in torch, along vllm-ascend's axis, as the order decides the last bit."""
     stored = [weight.correction for weight in weights if weight.correction is not None]
     if stored:
@@ -108,6 +108,7 @@ class GroupedExperts:
     def _activate(self, x: Tensor, scale: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """Return SwiGLU of the gate and up projections, quantized."""
         method, up, ends = self._method, self._up, counts.cumsum(0)
+        outputs: tuple[Tensor, ...]
         if method.weights is INT4:
             outputs = vllm_ascend.grouped_matmul_swiglu_quant_v2(
                 x, [up.weight], [up.scale], scale, counts, weight_assist_matrix=up.correction,
@@ -162,9 +163,9 @@ def swiglu_to_int8(sums: Tensor, weight_scale: Tensor, token_scale: Tensor, limi
 
 
 def _padded(expert: Expert, method: Method, hidden: int, inner: int) -> Expert:
-    def grown(weight: Weight, rows: slice, n: int, k: int) -> Weight:
+    def grown(weight: QuantizedWeight, rows: slice, n: int, k: int) -> QuantizedWeight:
         stored = weight.correction
-        return Weight(
+        return QuantizedWeight(
             pad(weight.codes[rows], n, k),
             pad(weight.scales[rows], *tile_counts(method, n, k)),
             correction=None if stored is None else pad(stored[rows], n, stored.shape[1]),

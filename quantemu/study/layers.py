@@ -19,8 +19,8 @@ from quantemu.study.products import Activations, GeluProduct, Product
 from quantemu.study.records import Layer, Tally
 from quantemu.study.schemes import Method
 from quantemu.study.settings import Settings, layer_dtype
-from quantemu.study.watch import ParameterWatch
-from quantemu.study.weights import Array, Weight, joined, round_weight
+from quantemu.study.watch import ParameterWatch, unwatched
+from quantemu.study.weights import Array, QuantizedWeight, joined, round_weight
 from quantemu.torch import NpuError
 from quantemu.torch.bridge import as_array, as_tensor
 from quantemu.torch.tracing import untraced
@@ -35,7 +35,7 @@ class Assignment(NamedTuple):
     matrix: WeightMatrix
     method: Method
     # A checkpoint's weight, or each expert's gate, up and down. Without it, the module's own are rounded.
-    stored: Callable[[], list[Weight]] | None = None
+    stored: Callable[[], list[QuantizedWeight]] | None = None
 
 
 class Tallies(NamedTuple):
@@ -75,11 +75,11 @@ class EmulatedLayer(Generic[_Prepared]):
     def prepared(self) -> _Prepared:
         prepared = self._prepared
         if prepared is None or (self._watch is not None and self._watch.changed()):
-            first = next(self.module.parameters(), None)
+            first: Any = next(self.module.parameters(), None)
             if self.stored is None and (first.device.type != "cpu" or not first.is_floating_point()):
                 raise StudyError(f"{self.matrix.name} must hold floats on the CPU, got {first.dtype} on {first.device}")
             self.dtype = getattr(torch, self.settings.dtype or layer_dtype(first.dtype))
-            with reading(self.matrix.name), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            with reading(self.matrix.name), torch.no_grad(), torch.autocast("cpu", enabled=False), unwatched():
                 prepared = self.settings.on_chip(self._prepare)
             self._watch = None if self.stored else ParameterWatch(self.module)
             self._prepared = prepared
@@ -95,7 +95,7 @@ class EmulatedLayer(Generic[_Prepared]):
         matrix, status = self.matrix, "fused" if fused else "emulated"
         return Layer(name=matrix.name, k=matrix.k, n=matrix.n, status=status, **self._figures)  # type: ignore[arg-type]
 
-    def _record(self, weights: list[Weight], deployed: bool, notes: list[str], **figures: int) -> None:
+    def _record(self, weights: list[QuantizedWeight], deployed: bool, notes: list[str], **figures: int) -> None:
         self._figures = {"method": self.method.name if deployed else "", "note": "; ".join(notes), **figures}
         if losses := [weight.losses for weight in weights if weight.losses is not None]:
             saturated, underflowed = np.sum(losses, axis=0) / (self.matrix.k * self.matrix.n)
@@ -111,7 +111,7 @@ class EmulatedLayer(Generic[_Prepared]):
         tally = Tally(nonfinite_outputs=int(y.numel() - y.isfinite().count_nonzero()), **counts)
         with_sqnr = tally
         if self.stored is None and any(tallies.sqnr for tallies in _open_tallies.get()):
-            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            with torch.no_grad(), torch.autocast("cpu", enabled=False), unwatched():
                 expected = exact().float()
                 with_sqnr += Tally(signal=_energy(expected), noise=_energy(expected - y), compared=y.numel())
         for by_layer, sqnr in _open_tallies.get():
@@ -126,7 +126,7 @@ class EmulatedLinear(EmulatedLayer[Product]):
         (weight,) = self.stored() if self.stored else [round_weight(weight_of(module), module.bias, method, self.dtype)]
         return self._recorded(weight, Product(weight, method, self.settings.chip, self.dtype, self.multiple))
 
-    def _recorded(self, weight: Weight, product: Product) -> Product:
+    def _recorded(self, weight: QuantizedWeight, product: Product) -> Product:
         self._record([weight], self.method.linear, product.notes, padded_k=product.k, padded_n=product.n)
         return product
 

@@ -88,7 +88,7 @@ class _Reader:
         self.path, self.budget = path, float(_MOST_MAPPED)
         self.get: Callable[[str], Tensor]
         if path.suffix == ".safetensors":
-            file = safe_open(path, "pt")
+            file: Any = safe_open(path, "pt")
             self.keys, self.get = file.keys(), file.get_tensor
         else:
             maps = zipfile.is_zipfile(path)  # PyTorch's oldest format can only be read whole
@@ -196,7 +196,7 @@ class StoredModel:
             origin = origins.setdefault(name, Origin([], [], by_pattern.get(pattern), name))
             origin.keys.append(key)
             origin.patterns.append(pattern)
-            targets = origin.converter.target_patterns if origin.converter else ()
+            targets = origin.converter.target_patterns if origin.converter else []
             origins |= {name.replace(targets[0], other): origin for other in targets[1:]}
         tied = {id(state[name]): origin for name, origin in origins.items() if name in state}
         origins = {name: tied[id(tensor)] for name, tensor in state.items() if id(tensor) in tied} | origins
@@ -251,7 +251,7 @@ class StoredModel:
         for key in sorted(self.files):
             tensor = self.read(key)
             digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            digest.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy())
+            digest.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     def stored_name(self, layer: str) -> str:

@@ -19,7 +19,7 @@ from quantemu.layouts import CARRIED, nz_block_width, pair_mx_scales
 from quantemu.ops.grouped.gelu_quant import N_MULTIPLE as GELU_MULTIPLE
 from quantemu.ops.quant_matmul.modes import INNER_LIMIT, Scaling
 from quantemu.study.schemes import Bias, Method
-from quantemu.study.weights import Array, Weight, count_losses, pad, round_up, round_weight, tile_counts
+from quantemu.study.weights import Array, QuantizedWeight, count_losses, pad, round_up, round_weight, tile_counts
 from quantemu.torch.bridge import as_array, as_tensor
 
 _FLOAT16_BUDGET = 32768.0  # half of float16's range, which leaves room for the roundings of a running sum
@@ -42,7 +42,9 @@ class Product:
     Where the chip would refuse the method's own call, it takes the nearest legal form, and `notes` says how.
     """
 
-    def __init__(self, weight: Weight, method: Method, chip: Chip, dtype: torch.dtype, multiple: int = 1) -> None:
+    def __init__(
+        self, weight: QuantizedWeight, method: Method, chip: Chip, dtype: torch.dtype, multiple: int = 1
+    ) -> None:
         self.method, self.dtype = method, dtype
         self.notes: list[str] = []
         self._output_dtype: DType = FP16 if method.float16_output else _OUTPUT_DTYPES[dtype]
@@ -164,7 +166,7 @@ class Product:
         return as_tensor(sums[:, : self._outputs]), as_tensor(part.scales[: self._outputs]).float()
 
 
-def _has_integer_bias(weight: Weight) -> bool:
+def _has_integer_bias(weight: QuantizedWeight) -> bool:
     return weight.bias is not None and weight.bias.dtype == np.int32
 
 
@@ -217,6 +219,7 @@ class GeluProduct(Product):
     def activate(self, x: Activations) -> Activations:
         """Return GELU of the product, quantized, with its padding."""
         codes, scales = x
+        assert scales is not None
         rows = np.array([len(codes)], np.int64)
         return quantemu.grouped_matmul_activation_quant(codes, self._expert, scales, self.parts[0].scales[None], rows)
 

@@ -7,12 +7,12 @@ from pydantic import ConfigDict, Field, model_validator
 from quantemu.io.schema import Schema
 
 
-class Record(Schema):
+class StudyRecord(Schema):
     # JSON has no NaN or infinity, so they are written as strings.
     model_config = ConfigDict(ser_json_inf_nan="strings")
 
 
-class Estimate(Record):
+class Estimate(StudyRecord):
     """A value with its 95% confidence interval, if it has one."""
 
     value: float
@@ -20,7 +20,7 @@ class Estimate(Record):
     high: float | None = None
 
 
-class WindowScore(Record):
+class WindowScore(StudyRecord):
     """Sums over the predicted tokens of one window. Losses and divergences are in nats."""
 
     tokens: int
@@ -30,7 +30,7 @@ class WindowScore(Record):
     agreed: int
 
 
-class Tally(Record):
+class Tally(StudyRecord):
     """Sums over the calls of one emulated layer."""
 
     signal: float = 0.0
@@ -45,7 +45,7 @@ class Tally(Record):
         return Tally(**{name: value + getattr(other, name) for name, value in self})
 
 
-class Layer(Record):
+class Layer(StudyRecord):
     """One weight matrix, or all of a layer's experts, and what became of it. A figure is None if not measured."""
 
     name: str
@@ -68,7 +68,7 @@ class Layer(Record):
         return self.status in ("emulated", "fused")
 
 
-class JobResult(Record):
+class JobResult(StudyRecord):
     """What one job returns. Its format is part of the key that it is stored under."""
 
     key: str
@@ -78,7 +78,7 @@ class JobResult(Record):
     seconds: float
 
 
-class LayerGroup(Record):
+class LayerGroup(StudyRecord):
     """Layers that must share a type, and the KL when only they are quantized."""
 
     name: str
@@ -87,7 +87,7 @@ class LayerGroup(Record):
     kl: Estimate
 
 
-class KeptPoint(Record):
+class KeptPoint(StudyRecord):
     """The KL with the first few groups of a ranking kept in float."""
 
     groups: int
@@ -95,7 +95,7 @@ class KeptPoint(Record):
     kl: Estimate
 
 
-class Sensitivity(Record):
+class Sensitivity(StudyRecord):
     """What to keep in float."""
 
     groups: list[LayerGroup]  # by falling KL
@@ -104,12 +104,12 @@ class Sensitivity(Record):
     exclude: list[str]  # for msmodelslim: those groups, and whatever else the row left in float
 
 
-class Row(Record):
+class Row(StudyRecord):
     """One scheme or checkpoint on one chip."""
 
     scheme: str  # or the checkpoint's folder
     method: str = ""  # vllm-ascend's names for its layers' methods
-    deployable: bool = False
+    deployable: bool | None = None  # not known of a version 1 row
     notes: list[str] = Field(default_factory=list)
     checkpoint_sha256: str | None = None
     dtype: str
@@ -132,7 +132,7 @@ class Row(Record):
         return f"{self.scheme} on {self.soc}"
 
 
-class Report(Record):
+class Report(StudyRecord):
     """A finished study."""
 
     VERSION: ClassVar[int] = 2

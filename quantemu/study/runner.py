@@ -16,7 +16,7 @@ import quantemu
 from quantemu import _kernels
 from quantemu.io import StrPath, with_home
 from quantemu.study import work
-from quantemu.study.checkpoints import Checkpoint, open_checkpoint
+from quantemu.study.checkpoints import open_checkpoint
 from quantemu.study.errors import StudyError
 from quantemu.study.execution import JobQueue, dask_executor
 from quantemu.study.files import check_destination, save_report
@@ -29,7 +29,7 @@ from quantemu.study.streaming import StreamedModel
 from quantemu.study.summary import check_coverage, summarize
 from quantemu.study.swap import check_fusion, plan_recipe
 from quantemu.study.texts import Windows, cut_windows, load_text
-from quantemu.study.work import Job
+from quantemu.study.work import ModelId, StudyJob
 
 _TOKENS_PER_JOB = 2048  # each job reads and rounds every weight, so fewer would waste time
 
@@ -38,7 +38,7 @@ class _PlannedRow(NamedTuple):
     name: str
     recipe: str
     settings: Settings
-    checkpoint: Checkpoint | None = None
+    checkpoint: ModelId | None = None
 
 
 def run_study(
@@ -120,15 +120,18 @@ def run_study(
         measures, batches = "sqnr" if sqnr else "losses", list(_batches(windows))
         jobs = [
             [
-                Job(identity, stored, row.settings, batch, windows.begin, measures, threads, work.packages())
+                StudyJob(
+                    identity, row.checkpoint, row.settings, batch, windows.begin, measures, threads, work.packages()
+                )
                 for batch in batches
             ]
             for row in planned
-            for stored in [row.checkpoint and work.MEMORY.keep(row.checkpoint)]
         ]
         queue, rows = JobQueue(folder and folder / "jobs", executor, progress), []
         for plan, its_jobs, results in zip(planned, jobs, queue.run(jobs, "Study"), strict=True):
-            row = summarize(plan.name, plan.recipe, plan.settings, plan.checkpoint and plan.checkpoint.sha256, results)
+            row = summarize(
+                plan.name, plan.recipe, plan.settings, plan.checkpoint.sha256 if plan.checkpoint else None, results
+            )
             check_coverage(row.layers)
             if sensitivity and plan.checkpoint is None:
                 float_head = None if head else _head_name(skeleton)
@@ -198,11 +201,10 @@ def _checkpoint_rows(folder: StrPath, original: Any, socs: Sequence[str], common
     half = common.dtype or checkpoint.dtype
     usable = socs_for(str(folder), checkpoint.chips, socs)
     checkpoint.check_tensors(half)
+    name, identity = _printable(os.path.normpath(folder)), work.MEMORY.keep(checkpoint)
     for soc in usable:
         settings = Settings("", soc, common.options, half, rows_per_call=common.rows_per_call)
-        yield _PlannedRow(
-            _printable(os.path.normpath(folder)), "A checkpoint, with its own codes and scales.", settings, checkpoint
-        )
+        yield _PlannedRow(name, "A checkpoint, with its own codes and scales.", settings, identity)
 
 
 def _head_name(model: Any) -> str | None:

@@ -127,7 +127,7 @@ _SCHEMES = (
 SCHEMES = {scheme.name: scheme for scheme in _SCHEMES}
 
 
-class Recipe(NamedTuple):
+class MixedRecipe(NamedTuple):
     """Which scheme each layer takes. Written "w8a8+experts=w4a8", where a later part overrules the earlier."""
 
     parts: tuple[tuple[str, Scheme], ...]  # a layer pattern, which is empty for every layer, and its scheme
@@ -147,9 +147,9 @@ class Recipe(NamedTuple):
         return tuple(chip for chip in Chip if all(chip in scheme.chips for _, scheme in self.parts))
 
 
-def read_recipe(text: str) -> Recipe:
+def read_recipe(text: str) -> MixedRecipe:
     """Read a scheme's name, or a mixed recipe."""
-    parts = []
+    parts: list[tuple[str, Scheme]] = []
     for part in text.split("+") if isinstance(text, str) else [repr(text)]:
         pattern, _, name = (piece.strip() for piece in part.rpartition("="))
         if name.lower() not in SCHEMES:
@@ -157,4 +157,4 @@ def read_recipe(text: str) -> Recipe:
         if parts and not pattern:
             raise StudyError(f"each scheme after the first needs a pattern, as in w8a8+experts=w4a8, got {text!r}")
         parts.append((pattern, SCHEMES[name.lower()]))
-    return Recipe(tuple(parts))
+    return MixedRecipe(tuple(parts))

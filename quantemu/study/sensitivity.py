@@ -9,11 +9,16 @@ from quantemu.study.discovery import group_of
 from quantemu.study.execution import JobQueue
 from quantemu.study.records import KeptPoint, LayerGroup, Row, Sensitivity
 from quantemu.study.summary import mean_kl, total_weights
-from quantemu.study.work import Job
+from quantemu.study.work import StudyJob
 
 
 def measure_sensitivity(
-    row: Row, jobs: Sequence[Job], queue: JobQueue, keep: float, stored_name: Callable[[str], str], head: str | None
+    row: Row,
+    jobs: Sequence[StudyJob],
+    queue: JobQueue,
+    keep: float,
+    stored_name: Callable[[str], str],
+    head: str | None,
 ) -> Sensitivity:
     """Rank a row's groups on its first job's windows, and then try keeping ever more of them on the whole text.
 
@@ -28,7 +33,7 @@ def measure_sensitivity(
             members.setdefault(name := group_of(layer.name), []).append(layer.name)
             shares[name] = shares.get(name, 0) + layer.k * layer.n / total
 
-    def changed(job: Job, **changes: tuple[str, ...]) -> Job:
+    def changed(job: StudyJob, **changes: tuple[str, ...]) -> StudyJob:
         return replace(job, settings=replace(job.settings, **changes), measures=None)  # type: ignore[arg-type]
 
     alone = queue.run([[changed(jobs[0], include=tuple(names))] for names in members.values()], "Ranking")
@@ -39,7 +44,7 @@ def measure_sensitivity(
     groups.sort(key=lambda group: -math.inf if math.isnan(group.kl.value) else -group.kl.value)
 
     kept = [0.0, *accumulate(group.share for group in groups)]
-    chosen = max(count for count in range(len(groups)) if kept[count] <= keep)
+    chosen = max(count for count in range(len(groups)) if kept[count] <= keep or count <= 1)
     counts = sorted({chosen, *(1 << power for power in range((len(groups) - 1).bit_length()))} - {0})
     names = {count: tuple(name for group in groups[:count] for name in group.layers) for count in (0, *counts)}
     trials = [[changed(job, skip=job.settings.skip + names[count]) for job in jobs] for count in counts]

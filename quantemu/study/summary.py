@@ -123,7 +123,7 @@ def summarize(name: str, recipe: str, settings: Settings, checkpoint: str | None
     deployable, notes = _deployment(layers)
     return Row(
         scheme=name,
-        method=" + ".join(dict.fromkeys(layer.method for layer in layers if layer.method)),
+        method=", ".join(dict.fromkeys(layer.method for layer in layers if layer.method)),
         deployable=deployable,
         notes=notes,
         checkpoint_sha256=checkpoint,

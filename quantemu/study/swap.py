@@ -86,8 +86,8 @@ def _fused_mlps(
     model: nn.Module, assigned: dict[Any, Assignment], settings: Settings
 ) -> Iterator[tuple[nn.Module, EmulatedGeluMlp | EmulatedSharedExpert]]:
     if fusing := {module for module, each in assigned.items() if each.method.fuses_gelu}:
-        for module, up, down in find_gelu_mlps(model, fusing):
-            yield module, EmulatedGeluMlp(assigned[up], assigned[down], settings)
+        for mlp in find_gelu_mlps(model, fusing):
+            yield mlp.module, EmulatedGeluMlp(assigned[mlp.up], assigned[mlp.down], settings)
     for shared, experts in find_shared_experts(model):
         parts = [shared.gate_proj, shared.up_proj, shared.down_proj]
         if all(part in assigned for part in (experts, *parts)) and all(part.bias is None for part in parts):

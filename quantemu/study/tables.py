@@ -60,14 +60,14 @@ def cells(report: Report, row: Row) -> list[Cell]:
     worst = by_sqnr(row.layers)[:1]
     return [
         (row.scheme, ""),
-        (row.method, "" if row.deployable else "(not deployable)" if row.method else "not deployable"),
+        (row.method, "" if row.deployable is not False else "(not deployable)" if row.method else "not deployable"),
         (row.soc, ""),
         (share(row.emulated_share), ""),
         (figure(row.perplexity, 4), ""),
         with_interval(row.perplexity_change, change),
         with_interval(row.kl, figure),
         with_interval(row.top1_agreement, percent),
-        (f"{worst[0].sqnr_db:.1f} dB", worst[0].name) if worst else ("", ""),
+        (f"{worst[0].sqnr_db:.1f} dB" if worst else "", ""),
     ][: len(headings(report))]
 
 
@@ -92,7 +92,7 @@ def group_cells(found: Sensitivity) -> list[list[Cell]]:
 def advice(found: Sensitivity) -> str:
     none, chosen = found.curve[0], next(point for point in found.curve if point.groups == found.chosen)
     if not found.chosen:
-        return "The first group alone is more than the share to keep (--keep), so exclude.yaml keeps none."
+        return "Only one group was quantized, so there is nothing to choose."
     return (
         f"Keeping the first {chosen.groups} of {len(found.groups)} groups in float, {share(chosen.share)} of the "
         f"weights, takes KL from {figure(none.kl.value)} to {figure(chosen.kl.value)}. They are listed in exclude.yaml."
@@ -113,10 +113,7 @@ def sample(report: Report) -> str:
 
 
 def _markdown_table(names: Sequence[str], rows: Iterable[list[Cell]]) -> list[str]:
-    lines = [list(names)]
-    for row in rows:
-        texts = (cell[0] if name == _HEADINGS[-1] else " ".join(cell) for name, cell in zip(names, row, strict=True))
-        lines.append([_one_line(text).strip().replace("|", "\\|") for text in texts])
+    lines = [list(names), *([_one_line(" ".join(cell)).strip().replace("|", "\\|") for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines]

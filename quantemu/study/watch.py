@@ -1,7 +1,7 @@
 """Noticing, at little cost for each call, that a module's parameters may have changed.
 
 PyTorch counts a tensor's in-place operations, but not writes through `.data` or NumPy. So a watched parameter becomes
-a subclass that also counts each time that it hands out such an alias.
+a subclass that also counts each operation that writes to it or hands out an alias of it.
 """
 
 from functools import cache
@@ -9,27 +9,37 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass as unwatched
+from torch.utils._pytree import tree_leaves
+
+__all__ = ["ParameterWatch", "unwatched"]
+
+_DESCRIPTIONS = (int, float, str, torch.Size, torch.dtype, torch.device, torch.layout)
 
 
 class _CountsAliases:
     aliases = 0
 
-    @property
-    def data(self) -> Tensor:
-        return self.detach()  # unlike the usual alias, this one shares the count of in-place operations
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function == Tensor.data.__get__:  # type: ignore[attr-defined]
+            function = Tensor.detach  # unlike the usual alias, this one shares the count of in-place operations
+        with unwatched():
+            returned = function(*args, **(kwargs or {}))
+            if returned is not None or getattr(function, "__name__", "") != "__get__":
+                for tensor in tree_leaves((args, kwargs)):
+                    if isinstance(tensor, _CountsAliases) and _may_alias(returned, tensor):
+                        tensor.aliases += 1
+        return returned
 
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        self.aliases += 1
-        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
-    def detach(self) -> Tensor:
-        self.aliases += 1
-        return Tensor.detach(self)  # type: ignore[arg-type]
-
-    def numpy(self, **arguments: Any) -> Any:
-        self.aliases += 1
-        return Tensor.numpy(self, **arguments)  # type: ignore[arg-type]
+def _may_alias(returned: object, parameter: Any) -> bool:
+    """Whether a result may give a way to the parameter's memory. None is what a write returns."""
+    if isinstance(returned, Tensor):
+        return bool(torch._C._is_alias_of(returned, parameter))  # type: ignore[attr-defined]
+    if isinstance(returned, _DESCRIPTIONS):
+        return False
+    return not isinstance(returned, tuple | list) or any(_may_alias(part, parameter) for part in returned)
 
 
 @cache
@@ -42,26 +52,23 @@ class ParameterWatch:
 
     def __init__(self, module: nn.Module) -> None:
         # A pruned layer's mask is a buffer.
-        self._tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
-        for table in self._tables:
-            for name, tensor in table.items():
-                if isinstance(tensor, nn.Parameter) and tensor.is_inference():
-                    tensor = table[name] = _with_a_count(tensor)
-                if isinstance(tensor, nn.Parameter) and not isinstance(tensor, _CountsAliases):
-                    tensor.__class__ = _counting(type(tensor))
+        tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+        self._tables = tables
         # Holding these keeps a new tensor from taking an old one's identity.
-        self._tensors = [tensor for table in self._tables for tensor in table.values()]
+        self._tensors = [tensor for table in tables for tensor in table.values()]
+        for tensor in self._tensors:
+            if isinstance(tensor, nn.Parameter) and not isinstance(tensor, _CountsAliases):
+                tensor.__class__ = _counting(type(tensor))
         self._seen = self._state()
 
     def _state(self) -> list[object]:
-        return [
-            (id(tensor), tensor.aliases, tensor._version)
-            if isinstance(tensor, _CountsAliases)
-            else (id(tensor), tensor.data_ptr(), tensor.is_inference() or tensor._version, None)
-            for table in self._tables
-            for tensor in table.values()
-            if tensor is not None
-        ]
+        with unwatched():
+            return [
+                (id(t), getattr(t, "aliases", None), t.data_ptr(), 0 if t.is_inference() else t._version)
+                for table in self._tables
+                for t in table.values()
+                if t is not None
+            ]
 
     def changed(self) -> bool:
         return self._state() != self._seen
@@ -71,11 +78,3 @@ class ParameterWatch:
             if isinstance(tensor, _CountsAliases):
                 vars(tensor).pop("aliases", None)
                 tensor.__class__ = type(tensor).__bases__[1]
-
-
-def _with_a_count(parameter: nn.Parameter) -> nn.Parameter:
-    """Return a parameter on the same memory as one made under `inference_mode`, whose operations nothing counts."""
-    with torch.inference_mode(False):
-        alias = torch.empty(0, dtype=parameter.dtype)
-        alias.set_(parameter.untyped_storage(), parameter.storage_offset(), parameter.shape, parameter.stride())
-        return nn.Parameter(alias, parameter.requires_grad)

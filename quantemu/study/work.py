@@ -35,7 +35,7 @@ class ModelId(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class StudyJob:
     """A few windows under one scheme or checkpoint. It takes nothing from the process that runs it."""
 
     model: ModelId
@@ -75,7 +75,7 @@ def packages() -> dict[str, str]:
     return {"quantemu": f"{quantemu.__version__}+{code_digest(Path(quantemu.__file__).parent)}", **others}
 
 
-class _Memory:
+class _WorkerMemory:
     """What this process keeps between jobs: the files that it has hashed, and the float model's latest output."""
 
     def __init__(self) -> None:
@@ -99,7 +99,7 @@ class _Memory:
         self._opened, self.decoded = {}, {}
 
 
-MEMORY = _Memory()
+MEMORY = _WorkerMemory()
 
 
 def get_threads() -> tuple[int, int]:
@@ -112,7 +112,7 @@ def set_threads(ours: int, torchs: int) -> None:
         torch.set_num_threads(torchs)
 
 
-def run_job(job: Job) -> JobResult:
+def run_job(job: StudyJob) -> JobResult:
     if job.packages != packages():
         raise StudyError(f"this worker has {packages()}, but the study began with {job.packages}")
     started = time.perf_counter()

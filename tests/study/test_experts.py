@@ -205,7 +205,7 @@ def test_a_study_of_a_mixture_runs_what_can_be_deployed_and_ranks_the_experts_as
     assert [row.label for row in rows[:2]] == ["w8a8 on Ascend910B", "fp8 on Ascend950"]
     assert [(row.deployable, row.emulated_share) for row in rows] == [(True, 1)] * 5
     (row,) = run_study(**arguments, schemes="w8a8+experts=w4a8", sensitivity=True, keep=0.87).rows
-    assert (row.method, row.deployable) == ("W8A8_DYNAMIC + W4A8_DYNAMIC", True)
+    assert (row.method, row.deployable) == ("W8A8_DYNAMIC, W4A8_DYNAMIC", True)
     assert row.sensitivity.exclude == [f"model.layers.0.block_sparse_moe.{part}" for part in ("experts.*", "gate")] + [
         "lm_head"
     ]

@@ -1,5 +1,6 @@
 """A model that is read a block at a time is the model that Transformers loads."""
 
+import sys
 import weakref
 
 import pytest
@@ -77,6 +78,7 @@ def test_falcons_subclass_of_linear_is_emulated(tmp_path, text_file):
 
 
 @slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_memory_grows_by_under_half_a_byte_a_parameter(tmp_path, text_file):
     program = (
         "import re, sys; from quantemu.study import run_study; "

@@ -154,6 +154,8 @@ def test_weights_are_quantized_once_and_again_when_they_change(mlp, monkeypatch)
     with swap_layers(mlp, "fp8") as swap, swap.measure():
         before = mlp(x)
         mlp(x)
+        assert (mlp[0].weight.dtype, mlp[0].weight.grad, mlp[0].weight.sum().shape) == (torch.float32, None, ())
+        mlp(x)
         assert len(calls) == 2
         mlp[2].load_state_dict({name: 2 * value for name, value in mlp[2].state_dict().items()})
         assert torch.equal(mlp(x), 2 * before)
@@ -293,7 +295,7 @@ def test_a_meter_sees_only_its_own_thread(mlp):
 
 @torch.no_grad()
 @pytest.mark.parametrize(
-    "change", ["last rows", "one bias", "pruning", "one value", "numpy", "new data", "held alias", "old alias"]
+    "change", ["last rows", "one bias", "pruning", "one value", "numpy", "view", "new data", "held alias", "old alias"]
 )
 def test_a_change_to_part_of_a_layer_is_followed(change):
     layer, twin, x = nn.Linear(32, 256), nn.Linear(32, 256), torch.randn(4, 32)
@@ -313,6 +315,8 @@ def test_a_change_to_part_of_a_layer_is_followed(change):
         layer.weight.data[1, 20] = 9
     elif change == "numpy":
         layer.weight.data.numpy()[1, 20] = 9
+    elif change == "view":
+        layer.weight[1].data[20] = 9
     elif change == "new data":
         layer.weight.data = 2 * old_alias
     elif change == "held alias":
