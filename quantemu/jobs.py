@@ -112,6 +112,9 @@ class SplitSum(NamedTuple):
     shifts: Ints | None
     saturate: bool
     wide: bool = False  # a term is f32(f16(sum) * scale) instead, never shifted or saturated, and H and L are float32
+    # (P, 1, n). If given, add back the 8 that the halves lack: the sum becomes f32(sum + f32(8 * C + correction)),
+    # where C is the float64 running sum, from +0, of each group's sum of b times its scale.
+    correction: Floats | None = None
 
 
 class OffsetSum(NamedTuple):

@@ -10,8 +10,10 @@ from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
 from quantemu._kernels cimport float_sums, integer_sums
 from quantemu._kernels.epilogue cimport FINISH_ROWS, Epilogue, Tile, finish_tile, read_epilogue
-from quantemu._kernels.micro cimport MR, PANEL, RAW, GemmKernel, GemmShape, Kernels, ceil_div, round_up
-from quantemu._kernels.product cimport WHOLE, Location, MBlock, Product, locate, read_product, read_row_ends
+from quantemu._kernels.micro cimport MR, PANEL, RAW, GemmKernel, GemmShape, Kernels, Matrix, ceil_div, round_up
+from quantemu._kernels.product cimport (
+    WHOLE, Location, MBlock, Product, gemv_segment, locate, located, packed_rows, read_product, read_row_ends
+)
 from quantemu._kernels.runtime cimport current_kernels, run_tasks, threads_for
 
 import numpy as np
@@ -27,6 +29,7 @@ cdef enum:
     SMALLEST_MC = 48  # below this, packing a panel again costs more than idle threads do
     TASKS_PER_THREAD = 8
     WIDEST_SPAN = 32
+    GEMV_SPAN = 4  # where each panel is a long run already, wider tasks only save their overhead
     PACK_ROWS = 12
     ALIGNMENT = 64
 
@@ -60,19 +63,22 @@ def workspace_size(dtype, rows, k):
     return wave_size(round_up(size, ALIGNMENT), min(rows, 1 << 56)) + ALIGNMENT
 
 
-cdef bint applies(const GemmKernel *kernel, const Product *product, int64_t rows, bint must_pay) noexcept:
-    cdef GemmShape shape = GemmShape(product.operands, product.kind != WHOLE, &product.cube, &product.b, rows,
-                                     product.k)
+cdef bint applies(const GemmKernel *kernel, const Work *work, int64_t problem, int64_t row, int64_t rows,
+                  bint must_pay) noexcept:
+    cdef const Product *product = &work.product
+    cdef Matrix a = located(product.a, work.a[problem]), b = located(product.b, work.b[problem])
+    cdef GemmShape shape = GemmShape(product.operands, product.kind == WHOLE, gemv_segment(product), &product.cube,
+                                     &a, &b, row, packed_rows(product, rows), product.k)
     return kernel.applies(&shape) and (not must_pay or kernel.pays == NULL or kernel.pays(&shape))
 
 
-cdef int choose_kernel(const Work *work, int64_t rows) except -1:
+cdef int choose_kernel(const Work *work, int64_t problem, int64_t row, int64_t rows) except -1:
     """Return the place in the table of the kernel for an M block."""
     cdef const Product *product = &work.product
     cdef int place = 0
     while product.kernels.gemm[place] != NULL:
         if (work.forced == NULL or work.forced == product.kernels.gemm[place]) and applies(
-                product.kernels.gemm[place], product, rows, work.forced == NULL):
+                product.kernels.gemm[place], work, problem, row, rows, work.forced == NULL):
             return place
         place += 1
     raise ValueError(f"the kernel {work.forced.name.decode()} does not apply to this job")
@@ -129,18 +135,20 @@ cdef void multiply_task(const void *context, int64_t index, char *scratch) noexc
 
 
 cdef int choose_span(const Product *product, const MBlock *m_block, int threads) noexcept:
-    """Few rows read an ND matrix across panels, so their tasks are wide, and come in a multiple of the threads."""
-    if m_block.rows > m_block.kernel.span_rows or product.b.k_is_inner or product.b.block:
+    """Few rows read a matrix across panels, so their tasks are wide, and come in a multiple of the threads."""
+    cdef int64_t panels = ceil_div(product.n, PANEL), widest = WIDEST_SPAN
+    if m_block.kernel.integer.gemv != NULL:
+        widest = WIDEST_SPAN if product.b.k_is_inner == (product.b.block != 0) else GEMV_SPAN
+    elif m_block.rows > m_block.kernel.span_rows or product.b.k_is_inner or product.b.block:
         return 1
-    cdef int64_t panels = ceil_div(product.n, PANEL)
-    return <int>ceil_div(panels, round_up(ceil_div(panels, WIDEST_SPAN), threads))
+    return <int>ceil_div(panels, round_up(ceil_div(panels, widest), threads))
 
 
 cdef int add_to_wave(Work *work, int64_t problem, int64_t row, int rows, char *packed, int threads) except -1:
     cdef const Product *product = &work.product
     cdef Wave *wave = &work.wave
     cdef MBlock *m_block = &wave.m_blocks[wave.count]
-    cdef int place = choose_kernel(work, rows)
+    cdef int place = choose_kernel(work, problem, row, rows)
     work.kernels_run |= <uint64_t>1 << place
     m_block[0] = MBlock(problem, row, work.a[problem], work.b[problem], product.kernels.gemm[place], rows, 1,
                         wave.tasks, packed)
@@ -251,15 +259,16 @@ def gemm_kernels():
 def kernels_for(job):
     """Return the names of the kernels that can be forced on a job."""
     cdef Work work
-    cdef int64_t problem, row, end, tallest = 1
+    cdef int64_t problem, row, end
     cdef int place
     cdef list keep = []
     decode(job, &work, keep)
+    found = places(work.product.kernels)
     for problem in range(work.problems):
         row, end = rows_of(&work, problem)
-        tallest = max(tallest, end - row)
-    return [name for name, place in places(work.product.kernels).items()
-            if applies(work.product.kernels.gemm[place], &work.product, tallest, False)]
+        found = {name: place for name, place in found.items()
+                 if applies(work.product.kernels.gemm[place], &work, problem, row, end - row, False)}
+    return list(found)
 
 
 def matmul(job, workspace=None, kernel=None):

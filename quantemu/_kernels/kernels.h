@@ -53,11 +53,12 @@ typedef struct {
     int in_range;          /* CHAIN: there are no shifts, and no term can be NaN or overflow float16 */
 } Accumulation;
 
-/* A whole M block of packed rows, and their sums over each K block. */
+/* One segment of an M block's packed rows, which starts at `k`, and each row's sum over it. */
 typedef struct {
     const char *packed;
     const RowSums *sums;
-    int count, k;
+    int count, length;
+    int64_t k, whole_k;
 } GemvRows;
 
 /* ---- Floating-point sums ---- */
@@ -118,10 +119,11 @@ typedef enum { INT8_OPERANDS, INT4_OPERANDS, FP8_OPERANDS, FP4_OPERANDS } Operan
 /* What the choice of a kernel for one M block depends on. */
 typedef struct {
     Operands operands;
-    int in_groups; /* the sum is not one over all of k */
+    int is_whole;    /* the sum is one over all of k */
+    int64_t segment; /* how much of k a GEMV kernel would sum at a time; 0 if the kind of sum rules those out */
     const Cube *cube;
-    const Matrix *b;
-    int64_t rows, k;
+    const Matrix *a, *b;
+    int64_t first_row, rows, k; /* a row that is split into halves counts as two */
 } GemmShape;
 
 /* Pack one K block of a row, and write each group's sums `sums_stride` apart. A split row packs as two, hi then lo. */
@@ -132,8 +134,9 @@ typedef void PackIntegerPanel(const Matrix *, int64_t column, int columns, int64
    accumulate the sums in `state`. The RowSums are each row's own over that range. */
 typedef void IntegerTile(const char *packed, int padded, const RowSums *, int rows, const void *panel, int columns,
                          int from, int count, const Accumulation *, void *state);
-/* Set `state` to the sums over all of k with weights that are read in place: one panel's, then the next one's. */
-typedef void IntegerGemv(const GemvRows *, const Matrix *, int64_t column, int columns, int32_t *state);
+/* Set `state` to a segment's sums with weights that are read in place. Each panel's start `panel_pitch` further. */
+typedef void IntegerGemv(const GemvRows *, const Matrix *, int64_t column, int columns, int32_t *state,
+                         ptrdiff_t panel_pitch);
 
 /* Pack a row whose codes and scales are in place. It may set `needs_fallback`. */
 typedef void PackFloatRow(const Cube *, int blocks, PackedRow *);
@@ -156,7 +159,7 @@ typedef struct {
         PackIntegerRow *pack_a;
         PackIntegerPanel *pack_b;
         IntegerTile *tile;
-        IntegerGemv *gemv; /* NULL, or takes every multiple of `nr` columns and leaves only the rest to `tile` */
+        IntegerGemv *gemv; /* NULL, or in place of `pack_b` and `tile` */
     } integer;
     struct {
         PackFloatRow *pack_a;
@@ -220,7 +223,7 @@ typedef struct {
     const GemmKernel *const *gemm; /* the preferred first; ends with NULL */
 
     void (*accumulate_chain)(const int32_t *sums, int rows, const Accumulation *, float *state);
-    void (*join_halves)(const float *state, int rows, float *tile);
+    void (*join_halves)(float *state, int rows, const float *offsets);
     void (*finish_integers)(void *tile, int rows, const int32_t *bias, const int32_t *shifts, int to_float);
 
     void (*read_float_row)(const Matrix *, int64_t row, int64_t k, int count, const uint8_t *scales, PackedRow *);

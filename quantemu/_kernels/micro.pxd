@@ -41,7 +41,8 @@ cdef extern from "kernels.h" nogil:
     ctypedef struct GemvRows:
         const char *packed
         const RowSums *sums
-        int count, k
+        int count, length
+        int64_t k, whole_k
 
     ctypedef enum Accumulator:
         TRUNCATING, FP32_SUM, ROUNDED
@@ -63,10 +64,12 @@ cdef extern from "kernels.h" nogil:
 
     ctypedef struct GemmShape:
         Operands operands
-        int in_groups
+        int is_whole
+        int64_t segment
         const Cube *cube
+        const Matrix *a
         const Matrix *b
-        int64_t rows, k
+        int64_t first_row, rows, k
 
     ctypedef struct IntegerFunctions:
         int width
@@ -75,7 +78,7 @@ cdef extern from "kernels.h" nogil:
         void (*tile)(
             const char *, int, const RowSums *, int, const void *, int, int, int, const Accumulation *,
             void *) noexcept nogil
-        void (*gemv)(const GemvRows *, const Matrix *, int64_t, int, int32_t *) noexcept nogil
+        void (*gemv)(const GemvRows *, const Matrix *, int64_t, int, int32_t *, ptrdiff_t) noexcept nogil
 
     ctypedef struct FloatFunctions:
         void (*pack_a)(const Cube *, int, PackedRow *) noexcept nogil
@@ -140,7 +143,7 @@ cdef extern from "kernels.h" nogil:
         const GemmKernel **gemm
 
         void (*accumulate_chain)(const int32_t *, int, const Accumulation *, float *) noexcept nogil
-        void (*join_halves)(const float *, int, float *) noexcept nogil
+        void (*join_halves)(float *, int, const float *) noexcept nogil
         void (*finish_integers)(void *, int, const int32_t *, const int32_t *, int) noexcept nogil
 
         void (*read_float_row)(const Matrix *, int64_t, int64_t, int, const uint8_t *, PackedRow *) noexcept nogil

@@ -29,7 +29,7 @@ cdef struct Product:
     # Per block: as jobs.BlockSum or jobs.CubeSum has them.
     Array a_scales, b_scales
     # CHAINED
-    bint split, by_segment, saturate, wide
+    bint split, corrected, by_segment, saturate, wide
     # Floats
     Cube cube
     const CodeTable *weight_table
@@ -53,6 +53,18 @@ cdef struct MBlock:
 cdef inline Matrix located(Matrix matrix, Location location) noexcept nogil:
     matrix.data, matrix.start = location.data, location.start
     return matrix
+
+
+cdef inline int64_t packed_rows(const Product *product, int64_t rows) noexcept nogil:
+    """A row that is summed by halves packs as two. A last row of ones finds the sums of a correction."""
+    return (2 * rows if product.split else rows) + product.corrected
+
+
+cdef inline int64_t gemv_segment(const Product *product) noexcept nogil:
+    """A GEMV kernel only sums, so each of a chain's groups is a segment to it. It takes no other groups."""
+    if product.kind == WHOLE or product.kind == CHAINED:
+        return product.group or product.segment
+    return 0
 
 
 cdef inline void gather_columns(const Array *array, int64_t problem, int64_t group, int64_t column, int columns,

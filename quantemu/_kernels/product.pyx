@@ -95,6 +95,9 @@ cdef int read_chain(object total, int64_t problems, Product *product) except -1:
         raise ValueError(f"a {type(total).__name__} needs an int4 b and groups of 1 to {LONGEST_GROUP}, not {group}")
     product.kind, product.saturate, product.split = CHAINED, total.saturate, type(total) is SplitSum
     product.wide = product.split and total.wide
+    product.corrected = product.split and total.correction is not None
+    if product.corrected:
+        read_grid(total.correction, 4, problems, 1, product.n, &product.start)
     product.by_segment = product.wide or group < SHORTEST_GROUP or SHORTEST_KC % group != 0
     if product.by_segment:
         product.segment = group

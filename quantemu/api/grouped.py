@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from quantemu.api.arrays import computed, group_tensor, input_tensor, is_python_integers
-from quantemu.api.quant_matmul import check_words, corrected_offset, side_input
+from quantemu.api.quant_matmul import check_words, side_input
 from quantemu.errors import AclnnError
 from quantemu.formats import E2M1, E4M3, E8M0, FP32, INT4, INT8, INT32, INT64, DType
 from quantemu.ops.checks import check_dtype, check_rank
@@ -28,7 +28,7 @@ Weight = NDArray[Any] | NzWeight
 def _lenient(mode: GroupedMode) -> GroupedMode:
     """Return the mode as if the weight's layout, the scale words and A8W4's correction had been prepared for it."""
     if mode.splits_x:
-        mode = replace(mode, recipe=partial(a8w4, missing_bias=corrected_offset))
+        mode = replace(mode, recipe=partial(a8w4, corrects=True))
     only_words = mode.out == (INT8,) or mode.pairs[0][1] is INT4
     return replace(mode, any_layout=True, scale=(*mode.scale, FP32) if only_words else mode.scale)
 
@@ -82,7 +82,7 @@ def grouped_matmul(
         group_list: Where each expert's rows end; their counts with `group_list_type=1`; (expert, count) pairs with 2.
         bias: (E, N). INT8 x INT4 has none.
         correction: (E, N), for INT8 x INT4: 8 * the sum over k of weight * scale, which the chip takes as its bias.
-            If it is not given, each call works it out, which takes another pass over the weights.
+            If it is not given, each call works it out beside the product.
         weight_offset: (E, 1, N), for INT8 x INT4 with a correction: the weight is then weight * scale + offset.
         rows_per_expert: tuningConfig's hint, which changes the kernel and so the bits of INT8 x INT4.
         x_dtype, weight_dtype: What an array of uint8 codes holds, such as "hifloat8".

@@ -11,16 +11,13 @@ from numpy.typing import NDArray
 from quantemu.api.arrays import at_least_1d, computed, input_tensor, is_python_integers, numbers_as
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, E4M3, E8M0, FP16, FP32, INT4, INT8, INT32, UINT8, DType
-from quantemu.jobs import Floats, SplitSum
 from quantemu.layouts import Shape, nz_block_width, nz_shape
 from quantemu.ops.checks import check_dtype, given_tensor
 from quantemu.ops.operator import Operator
 from quantemu.ops.quant_matmul import arithmetic
 from quantemu.ops.quant_matmul.gelu_quant import MATMUL_GELU_QUANT
 from quantemu.ops.quant_matmul.modes import MODES, WORD, MatmulMode
-from quantemu.ops.quant_matmul.offsets import a8w4_correction
 from quantemu.ops.quant_matmul.operator import QUANT_MATMUL, QUANT_MATMUL_NZ
-from quantemu.ops.quant_matmul.problem import Inputs
 from quantemu.ops.scale_words import build_scale_words, with_offsets
 from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_group_size, as_tensor, pending_nz, required
 
@@ -28,15 +25,10 @@ _FLOAT32 = np.dtype(np.float32)
 _SMALLEST_WORD = 1 << 28  # below it, a word's scale is under 1e-28
 
 
-def corrected_offset(inputs: Inputs, split: SplitSum) -> Floats:
-    given = inputs.floats("yOffset") if "yOffset" in inputs.problem.descs else np.float32(0)
-    return (a8w4_correction(inputs, split) + given).astype(np.float32)
-
-
 def _lenient_mode(mode: MatmulMode) -> MatmulMode:
     mode = replace(mode, any_layout=True, needs_carrier=False, x2_scale_row=False)
     if mode.recipe is arithmetic.a8w4:
-        mode = replace(mode, y_offset=(None, FP32), recipe=partial(arithmetic.a8w4, offset=corrected_offset))
+        mode = replace(mode, y_offset=(None, FP32), recipe=partial(arithmetic.a8w4, corrects=True))
     return mode
 
 

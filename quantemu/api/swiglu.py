@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from quantemu.api.arrays import computed, group_tensor, input_tensor, is_python_integers, numbers_as
-from quantemu.api.quant_matmul import as_words, corrected_offset, side_input
+from quantemu.api.quant_matmul import as_words, side_input
 from quantemu.chips import ASCEND_910B, ASCEND_950, current_target
 from quantemu.errors import AclnnError
 from quantemu.formats import E1M2, E2M1, E4M3, E8M0, FP32, HIF8, INT4, INT8, INT32
@@ -96,7 +96,7 @@ def _grouped_operator(nz: bool, version: int, corrects: bool) -> Operator:
     operator = GROUPED_SWIGLU_NZ if nz else GROUPED_SWIGLU
     changed = {A8W8: A8W8_V1} if version == 1 else {}
     if corrects:
-        changed[A8W4] = replace(A8W4, recipe=partial(a8w4, offset=corrected_offset))
+        changed[A8W4] = replace(A8W4, recipe=partial(a8w4, corrects=True))
     return replace(
         operator,
         parameters=with_limit(operator.parameters),

@@ -165,7 +165,13 @@ def chain_sum(a: Reals, b: Reals, rule: ChainSum, window: Window, observe: Obser
 def split_sum(a: Reals, b: Reals, rule: SplitSum, window: Window, observe: Observer = ignore) -> Floats:
     whole = a.astype(np.int64)
     high, low = _chains({"high": whole >> 4, "low": (whole & 15) - 8}, b, rule, window, observe)
-    return np.float32(16) * high + low
+    total = np.float32(16) * high + low
+    if rule.correction is None:
+        return total
+    weights = np.zeros(len(b))
+    for group, span in _groups(b.shape[1], rule.group):
+        weights += b[:, span].sum(axis=1) * pick(rule.scales, window.problem, group, window.columns).astype(np.float64)
+    return total + (8 * weights + window.take(rule.correction)).astype(np.float32)
 
 
 def offset_sum(a: Reals, b: Reals, rule: OffsetSum, window: Window, observe: Observer = ignore) -> Floats:

@@ -10,12 +10,13 @@ K_MAJOR, N_MAJOR, NZ = ("dense", True), ("dense", False), ("nz32", False)
 # The sum, the rows, k, the weights' layout, and the kernel.
 CHOICES = [
     ("int8", 1, 128, K_MAJOR, "int8_gemv_k_major"),
-    ("int8", 24, 128, K_MAJOR, "int8_gemv_k_major"),
-    ("int8", 25, 128, K_MAJOR, "int8"),
+    ("int8", 32, 128, K_MAJOR, "int8_gemv_k_major"),
+    ("int8", 33, 128, K_MAJOR, "int8"),
+    ("int8", 8, 128, ("nz32", True), "int8_gemv_k_major"),
     ("int8", 1, 96, K_MAJOR, "int8"),
     ("int8", 2, 96, N_MAJOR, "int8_gemv_n_major"),
-    ("int8", 2, 96, NZ, "int8_gemv_n_major"),
-    ("int8", 5, 96, NZ, "int8"),
+    ("int8", 16, 96, NZ, "int8_gemv_n_major"),
+    ("int8", 2, 100, NZ, "int8"),
     ("int8 blocks", 1, 128, K_MAJOR, "int8"),
     ("mxfp8", 1, 128, N_MAJOR, "fp8_gemv"),
     ("fp8 blocks", 2, 70, K_MAJOR, "fp8_gemv"),
@@ -29,7 +30,13 @@ CHOICES = [
     ("mxfp4", 8, 128, K_MAJOR, "fp4"),
     ("mxfp4 fp32", 8, 128, K_MAJOR, "fp4"),
 ]
-INT4_KERNELS = {"int4", "int4_winograd"}  # which of them a path has, and whether it pays, depends on the CPU
+INT4_GEMV = {
+    ("dense", True, 8): "int4_gemv_k_major",
+    ("dense", False, 8): "int4_gemv_n_major",
+    ("nz64", True): "packed_gemv_k_major",
+    ("carrier", False): "packed_gemv_n_major",
+}
+SOME_PATHS = {"int4", "int4_winograd", *INT4_GEMV.values()}  # not every path has these
 
 
 @pytest.fixture(params=PATHS, autouse=True)
@@ -45,13 +52,20 @@ def test_the_dispatcher_picks_the_expected_kernel(rng, choice):
 
 
 def test_every_kernel_of_the_table_is_expected_somewhere():
-    assert set(_kernels.gemm_kernels()) - INT4_KERNELS == {choice[-1] for choice in CHOICES}
+    assert set(_kernels.gemm_kernels()) - SOME_PATHS == {choice[-1] for choice in CHOICES}
 
 
 @pytest.mark.parametrize("name", ["int4", "split", "offset"])
 def test_a_path_offers_its_own_int4_kernel_first(rng, path, name):
     own = {"avx2": ["int4"], "avx512": ["int4_winograd"]}.get(path, [])
-    assert _kernels.kernels_for(matmul_job(rng, name, (1, 30, 64, 256))) == [*own, "int8"]
+    assert _kernels.kernels_for(matmul_job(rng, name, (1, 40, 64, 256))) == [*own, "int8"]
+
+
+@pytest.mark.parametrize("layout", INT4_GEMV, ids=label)
+@pytest.mark.parametrize("name", ["int4", "split", "split whole"])
+def test_few_rows_read_int4_weights_in_place(rng, path, name, layout):
+    expected = "int8" if path == "portable" else INT4_GEMV[layout]
+    assert _kernels.matmul(matmul_job(rng, name, (1, 8, 64, 512), b_layout=layout)) == [expected]
 
 
 def test_each_expert_gets_the_kernel_for_its_own_rows(rng):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.bitwise import assert_matches_reference
-from support.kernel_data import random_codes, sprinkle
+from support.kernel_data import floats, random_codes, sprinkle
 from support.kernel_jobs import (
     block_sum,
     chain_sum,
@@ -11,6 +11,7 @@ from support.kernel_jobs import (
     job_from_codes,
     label,
     offset_sum,
+    side_input,
     split_sum,
     step,
     with_store,
@@ -54,18 +55,38 @@ def test_minus_128_squared_does_not_saturate(rng, m, layout):
     assert job.out[0, 0, 0] == 128 * 128 * 1024
 
 
-@pytest.mark.parametrize("m", [1, 2, 5, 6, 7, 13, 24, 25])
-@pytest.mark.parametrize(("n", "k"), [(1, 64), (3, 320), (64, 576), (67, 2112), (6, 25152)])
-@pytest.mark.parametrize("a_dtype", [INT8, INT4], ids=label)
-def test_few_rows_times_weights_that_are_not_packed(rng, a_dtype, m, n, k):
-    assert_matches_reference(random_and_extreme_job(rng, (a_dtype, INT8), m, n, k, b_layout=("dense", True)))
+# Weights that the GEMV kernels read in place: the dtype, the layout and the bits of an element.
+IN_PLACE = [(INT8, "dense", 8), (INT8, "padded", 8), (INT8, "nz32", 8)]
+IN_PLACE += [(INT4, "dense", 8), (INT4, "carrier", 4), (INT4, "padded", 4), (INT4, "nz64", 4)]
 
 
-@pytest.mark.parametrize("m", range(1, 6))
-@pytest.mark.parametrize(("n", "k"), [(63, 64), (64, 32), (200, 544), (320, 1120), (4230, 96)])
-@pytest.mark.parametrize("layout", ["dense", "padded", "nz32"])
-def test_very_few_rows_times_streamed_weights(rng, layout, m, n, k):
-    assert_matches_reference(random_and_extreme_job(rng, (INT8, INT8), m, n, k, b_layout=(layout, False)))
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [
+        *[(m, 67, 576) for m in (1, 2, 3, 4, 5, 6, 7, 13, 32, 33)],
+        *[(1, 1, 64), (2, 3, 320), (3, 31, 96), (2, 97, 32), (8, 200, 2112), (1, 6, 25152), (5, 4230, 128)],
+        *[(2, 1024, 192), (7, 4096, 64)],
+    ],
+)
+@pytest.mark.parametrize("k_is_inner", [True, False])
+@pytest.mark.parametrize("weights", IN_PLACE, ids=label)
+def test_few_rows_times_weights_that_are_not_packed(rng, weights, k_is_inner, m, n, k):
+    dtype, layout, bits = weights
+    dtypes = choose(rng, [dtype, dtype, INT8, INT4]), dtype
+    assert_matches_reference(random_and_extreme_job(rng, dtypes, m, n, k, b_layout=(layout, k_is_inner, bits)))
+
+
+@pytest.mark.parametrize(("m", "group", "k"), [(1, 4160, 4160), (4, 256, 576), (15, 64, 192), (40, 128, 1100)])
+@pytest.mark.parametrize("k_is_inner", [True, False])
+@pytest.mark.parametrize("weights", IN_PLACE[3:], ids=label)
+def test_a_split_sum_finds_its_correction(rng, weights, k_is_inner, m, group, k):
+    shape = p, m, n, k = 2, m, 330, k
+    a, b = random_codes(rng, INT8, (p, m, k)), random_codes(rng, INT4, (p, n, k))
+    a[1], b[1, :4] = constant_lines(INT8, m, k), constant_lines(INT4, 4, k)
+    odd = choose(rng, [0, 0.05])
+    rule = split_sum(rng, shape, group, 0.01, odd)._replace(correction=side_input(rng, floats(rng, (p, 1, n), odd=odd)))
+    b_layout = weights[1], k_is_inner, weights[2]
+    assert_matches_reference(job_from_codes(rng, a, b, (INT8, INT4), rule, b_layout=b_layout))
 
 
 @pytest.mark.parametrize("a_dtype", [INT8, INT4], ids=label)
@@ -155,7 +176,7 @@ def test_groups_of_any_length(rng, kind, group):
         shape = (2, rows, 70, choose(rng, [2 * group, 3 * group - 1, 1100]))
         rule = chain_sum(rng, shape, group, size, odd, shifted=odd > 0)
         if "chain" not in kind:
-            rule = SplitSum(*rule, wide=kind == "wide")
+            rule = SplitSum(*rule, wide=kind == "wide", correction=choose(rng, [None, floats(rng, (2, 1, 70))]))
         assert_matches_reference(random_job(rng, (INT4 if kind == "int4 chain" else INT8, INT4), shape, rule))
 
 

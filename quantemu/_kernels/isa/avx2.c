@@ -86,6 +86,15 @@ INLINE void transpose_quads(const uint8_t *from, ptrdiff_t stride, vi quads[4])
     TRANSPOSE_IN_LANES(_mm256, __m256i, lines, quads);
 }
 
+INLINE vi load_runs(const uint8_t *from, ptrdiff_t gap) { return load(from); }
+INLINE vi load_twice(const uint8_t *from) { return (vi)_mm256_broadcastsi128_si256(load128(from)); }
+INLINE vi add_across(const vi four[4]) { return (vi)ADD_ACROSS(_mm256, __m256i, four); }
+
+INLINE void interleave_rows(const vi rows[4], vi quads[4])
+{
+    INTERLEAVE_IN_LANES(_mm256, __m256i, ((const __m256i *)rows), quads);
+}
+
 INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t gap, vi quads[4])
 {
     const vi order = {0, 2, 4, 6, 1, 3, 5, 7};

@@ -101,6 +101,15 @@ INLINE void transpose_quads(const uint8_t *from, ptrdiff_t stride, vi quads[4])
     TRANSPOSE_IN_LANES(_mm512, __m512i, lines, quads);
 }
 
+INLINE vi load_runs(const uint8_t *from, ptrdiff_t gap) { return (vi)join(load256(from), load256(from + gap)); }
+INLINE vi load_twice(const uint8_t *from) { return (vi)_mm512_broadcast_i64x4(load256(from)); }
+INLINE vi add_across(const vi four[4]) { return (vi)ADD_ACROSS(_mm512, __m512i, four); }
+
+INLINE void interleave_rows(const vi rows[4], vi quads[4])
+{
+    INTERLEAVE_IN_LANES(_mm512, __m512i, ((const __m512i *)rows), quads);
+}
+
 INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t gap, vi quads[4])
 {
     const vi order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};

@@ -106,15 +106,28 @@ INLINE void transpose_quads(const uint8_t *from, ptrdiff_t stride, vi quads[4])
     }
 }
 
-INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t gap, vi quads[4])
+INLINE vi load_runs(const uint8_t *from, ptrdiff_t gap) { return load(from); }
+INLINE vi load_twice(const uint8_t *from) { return (vi)vcombine_u8(vld1_u8(from), vld1_u8(from)); }
+
+INLINE vi add_across(const vi four[4])
 {
-    uint8x16x2_t even = vzipq_u8(vld1q_u8(from), vld1q_u8(from + 2 * stride));
-    uint8x16x2_t odd = vzipq_u8(vld1q_u8(from + stride), vld1q_u8(from + 3 * stride));
-    (void)gap;
+    const int32x4_t *in = (const int32x4_t *)four;
+    return (vi)vpaddq_s32(vpaddq_s32(in[0], in[1]), vpaddq_s32(in[2], in[3]));
+}
+
+INLINE void interleave_rows(const vi rows[4], vi quads[4])
+{
+    uint8x16x2_t even = vzipq_u8((uint8x16_t)rows[0], (uint8x16_t)rows[2]);
+    uint8x16x2_t odd = vzipq_u8((uint8x16_t)rows[1], (uint8x16_t)rows[3]);
     UNROLLED for (int i = 0; i < 2; i++) {
         quads[2 * i] = (vi)vzip1q_u8(even.val[i], odd.val[i]);
         quads[2 * i + 1] = (vi)vzip2q_u8(even.val[i], odd.val[i]);
     }
+}
+
+INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t gap, vi quads[4])
+{
+    interleave_rows((vi[]){load(from), load(from + stride), load(from + 2 * stride), load(from + 3 * stride)}, quads);
 }
 
 INLINE vu16 load8(const uint8_t *from) { return (vu16)vmovl_u8(vld1_u8(from)); }

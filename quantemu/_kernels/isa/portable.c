@@ -94,16 +94,35 @@ INLINE void transpose_quads(const uint8_t *from, ptrdiff_t stride, vi quads[4])
                         load_word(from + 2 * stride + 4 * q), load_word(from + 3 * stride + 4 * q)};
 }
 
-/* Read 4 * LANES bytes from each of four rows; lane i of quads[v] is the four bytes of column v * LANES + i.
-   Columns from 32 on, if a vector has any, start `gap` bytes after the first. */
-INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t gap, vi quads[4])
+/* Read a vector whose bytes from 32 on, if it has any, start `gap` bytes after the first. */
+INLINE vi load_runs(const uint8_t *from, ptrdiff_t gap) { return load(from); }
+
+/* Read half a vector into both halves. */
+INLINE vi load_twice(const uint8_t *from)
+{
+    return (vi){load_word(from), load_word(from + 4), load_word(from), load_word(from + 4)};
+}
+
+/* In each 16 bytes of a vector, lane i is the sum of the lanes that four[i] has there. */
+INLINE vi add_across(const vi four[4])
+{
+    return (vi){reduce_add(four[0]), reduce_add(four[1]), reduce_add(four[2]), reduce_add(four[3])};
+}
+
+/* In each 16 bytes of a vector, lane i of quads[v] is byte 4v + i of each of the four rows. */
+INLINE void interleave_rows(const vi rows[4], vi quads[4])
 {
     uint8_t bytes[4 * VECTOR_BYTES];
-    (void)gap;
     for (int column = 0; column < VECTOR_BYTES; column++)
         UNROLLED for (int row = 0; row < 4; row++)
-            bytes[4 * column + row] = from[row * stride + column];
+            bytes[4 * column + row] = ((const uint8_t *)(rows + row))[column];
     memcpy(quads, bytes, sizeof bytes);
+}
+
+/* Read four rows with load_runs; lane i of quads[v] is the four bytes of column v * LANES + i. */
+INLINE void interleave_quads(const uint8_t *from, ptrdiff_t stride, ptrdiff_t gap, vi quads[4])
+{
+    interleave_rows((vi[]){load(from), load(from + stride), load(from + 2 * stride), load(from + 3 * stride)}, quads);
 }
 
 /* Widen a vector's worth of uint8, or of uint16. */

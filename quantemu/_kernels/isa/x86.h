@@ -42,6 +42,12 @@ INLINE uint32_t greater_bytes(const int8_t *a, const int8_t *b)
 #define TRANSPOSE_IN_LANES(prefix, type, in, out) UNPACK_TWICE(prefix, type, in, out, epi32, epi64)
 #define INTERLEAVE_IN_LANES(prefix, type, in, out) UNPACK_TWICE(prefix, type, in, out, epi8, epi16)
 
+#define ADD_UNPACKED(prefix, width, a, b) \
+    prefix##_add_epi32(prefix##_unpacklo_##width(a, b), prefix##_unpackhi_##width(a, b))
+#define ADD_ACROSS(prefix, type, in)                                                    \
+    ADD_UNPACKED(prefix, epi64, ADD_UNPACKED(prefix, epi32, (type)in[0], (type)in[1]), \
+                 ADD_UNPACKED(prefix, epi32, (type)in[2], (type)in[3]))
+
 #define PACK_IN_LANES(prefix, type, in)                                     \
     prefix##_packus_epi16(prefix##_packus_epi32((type)in[0], (type)in[1]), \
                           prefix##_packus_epi32((type)in[2], (type)in[3]))

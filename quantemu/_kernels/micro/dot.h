@@ -92,6 +92,12 @@ INLINE vi dot_by_word(Form form, vi sums, vi weights, const char *word)
 #endif
 }
 
+/* Add sums that `dot` has made to 32-bit ones. */
+INLINE vi add_sums(Form form, vi totals, vi sums)
+{
+    return form == NIBBLES ? dot_pairs(totals, sums, splat(0x10001)) : wrapping_add(totals, sums);
+}
+
 typedef vi Sums[MR][TILE_VECTORS];
 
 INLINE void dot_step(Form form, const int rows, const char *words, ptrdiff_t pitch, const vi *weights, Sums sums)
@@ -122,7 +128,6 @@ INLINE void dot_tile(Form form, const int rows, const char *packed, ptrdiff_t pi
     FOR_TILE(rows, r, v) sums[r][v] = splat(form == NIBBLES ? 0 : -bias * row_sums[r * sums_pitch]);
     dot_steps(form, rows, packed, pitch, weights, count, ahead, sums);
     if (form == NIBBLES) {
-        FOR_TILE(rows, r, v)
-            sums[r][v] = dot_pairs(splat(-bias * row_sums[r * sums_pitch]), sums[r][v], splat(0x10001));
+        FOR_TILE(rows, r, v) sums[r][v] = add_sums(form, splat(-bias * row_sums[r * sums_pitch]), sums[r][v]);
     }
 }

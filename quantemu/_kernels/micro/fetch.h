@@ -28,6 +28,8 @@ INLINE void read_evenly(const Matrix *matrix, int64_t at, int64_t stride, int co
     }
     if (stride == 1)
         memcpy(to, data + at, (size_t)count);
+    else if (stride == 0)
+        memset(to, data[at], (size_t)count);
     else
         for (int i = 0; i < count; i++)
             to[i] = data[at + i * stride];

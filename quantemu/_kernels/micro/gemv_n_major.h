@@ -1,84 +1,68 @@
-/* Very few int8 rows times weights whose n is contiguous, in ND or NZ. Weights become quads in registers and are
-   multiplied there. Several panels advance through k together, so that memory is read in long runs. */
+/* A few rows times weights whose n is contiguous. Four rows of weights become quads in registers. That shuffles the
+   columns, whose sums are put in order only at the end. */
 
-enum {
-    N_MAJOR_ROWS = TILE_VECTORS, /* the most rows whose four sums leave registers to shuffle in */
-    ND_DEPTH = 8                /* more lines of an ND matrix than this may not fit one set of the first cache */
-};
+enum { N_MAJOR_MR = TILE_VECTORS == 4 ? MR : 4 }; /* the shuffles need registers too */
 
-/* How much of k a tile takes at a time. */
-INLINE int n_major_depth(int is_nz) { return is_nz ? BLOCK : ND_DEPTH; }
-
-#define FOR_ROWS(r) UNROLLED for (int r = 0; r < height; r++)
-#define FOR_FOUR(v) UNROLLED for (int v = 0; v < 4; v++)
-
-INLINE void add_quads(const int height, const char *words, ptrdiff_t pitch, vi quads, vi sums[N_MAJOR_ROWS])
+/* Add the products with TILE_VECTORS of the four vectors that the columns at `from` make, starting at `vector`. */
+INLINE void n_major_pass(Form form, Storage storage, const int height, const char *packed, ptrdiff_t pitch,
+                         const Patch *patch, const uint8_t *from, const int vector, uintptr_t next, int32_t *state)
 {
-    if (INT8_FORM == BYTES) {
-        vi weights = biased_weights(quads, WEIGHT_BIAS);
-        FOR_ROWS(r) sums[r] = dot_by_word(BYTES, sums[r], weights, words + r * pitch);
-    } else {
-        vi even = even_integers(quads), odd = odd_integers(quads);
-        FOR_ROWS(r) sums[r] = dot_by_word(PAIRS, sums[r], even, words + r * pitch);
-        FOR_ROWS(r) sums[r] = dot_by_word(PAIRS, sums[r], odd, words + r * pitch + 4 * BLOCK_QUADS);
-    }
-}
-
-/* Add the products of rows `pitch` bytes apart with one panel. `stride` and `gap` are interleave_quads's. */
-INLINE void n_major_tile(const int height, const int depth, const char *packed, ptrdiff_t pitch, const uint8_t *weights,
-                        ptrdiff_t stride, ptrdiff_t gap, int32_t *state)
-{
-    NOT_UNROLLED for (int first = 0; first < PANEL; first += VECTOR_BYTES, state += VECTOR_BYTES) {
-        vi sums[4][N_MAJOR_ROWS], four[4];
-        FOR_ROWS(r) FOR_FOUR(v) sums[v][r] = load(state + r * PANEL + v * LANES);
-        NOT_UNROLLED for (int k = 0; k < depth; k += 4) {
-            interleave_quads(weights + k * stride + first / BLOCK * gap + first % BLOCK, stride, gap, four);
-            FOR_FOUR(v) add_quads(height, packed + k, pitch, four[v], sums[v]);
+    const ptrdiff_t stride = patch->stride, gap = patch->gap;
+    const char *end = packed + patch->depth * WIDTH_OF(form);
+    Sums sums;
+    FOR_TILE(height, r, v) sums[r][v] = form == NIBBLES ? (vi){0} : load(state + r * PANEL + v * LANES);
+    NOT_UNROLLED do {
+        vi rows[4], quads[4];
+        UNROLLED for (int i = 0; i < 4; i++)
+            rows[i] = load_codes(storage, from + i * stride, gap);
+        UNROLLED for (int i = 0; i < (4 * NR + PANEL - 1) / PANEL; i++)
+            prefetch_at((const void *)next, i * stride + (storage == PACKED_INT4 ? 0 : i % 2 * gap));
+        interleave_rows(rows, quads);
+        UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+            quads[v] = as_weights(form, storage, quads[vector + v], lane_numbers() / 4 * 16 + 4 * (vector + v));
+        if (form == PAIRS) {
+            vi even[TILE_VECTORS], odd[TILE_VECTORS];
+            UNROLLED for (int v = 0; v < TILE_VECTORS; v++)
+                even[v] = even_integers(quads[v]), odd[v] = odd_integers(quads[v]);
+            dot_step(form, height, packed, pitch, even, sums);
+            dot_step(form, height, packed + 4, pitch, odd, sums);
+        } else {
+            dot_step(form, height, packed, pitch, quads, sums);
         }
-        FOR_ROWS(r) FOR_FOUR(v) store(state + r * PANEL + v * LANES, sums[v][r]);
+        from += 4 * stride, next += (uintptr_t)(4 * stride);
+    } while ((packed += 4 * WIDTH_OF(form)) != end);
+    FOR_TILE(height, r, v) PIN(sums[r][v]);
+    FOR_STATE(height, r, v) {
+        int32_t *to = state + r * PANEL + v * LANES;
+        store(to, form == NIBBLES ? add_sums(form, load(to), sums[r][v]) : sums[r][v]);
     }
 }
 
-#undef FOR_ROWS
-#undef FOR_FOUR
-
-INLINE void n_major_panels(const int height, const int is_nz, const GemvRows *rows, const Matrix *matrix,
-                           int64_t column, int panels, int32_t *state)
+/* Add the products of up to N_MAJOR_MR rows with a patch that is one panel wide. The passes share the prefetching. */
+INLINE void n_major_tile(Form form, Storage storage, const int height, const char *packed, ptrdiff_t pitch,
+                         const Patch *patch, int32_t *state)
 {
-    const uint8_t *weights = matrix->data + position(matrix, 0, column);
-    const ptrdiff_t stride = is_nz ? BLOCK : matrix->outer_stride, gap = is_nz ? matrix->block_stride : BLOCK;
-    for (int k = 0; k < rows->k; k += n_major_depth(is_nz)) {
-        int from = k - k % GEMV_KC, block = k - k % BLOCK, pitch = least(GEMV_KC, rows->k - from) * GEMV_WIDTH;
-        /* In either form, a block's words for successive quads are four bytes apart. */
-        const char *packed = rows->packed + (from * height + block - from) * GEMV_WIDTH + k % BLOCK;
-        NOT_UNROLLED for (int panel = 0; panel < panels; panel++)
-            n_major_tile(height, n_major_depth(is_nz), packed, pitch,
-                         weights + k * stride + panel * PANEL / BLOCK * gap, stride, gap, state + panel * height * PANEL);
+    NOT_UNROLLED for (int first = 0; first < PANEL; first += VECTOR_BYTES)
+        UNROLLED for (int vector = 0; vector < 4; vector += TILE_VECTORS) {
+            int column = first + vector * LANES, row = 4 * column / PANEL;
+            ptrdiff_t ahead = patch->ahead + row * patch->stride + (storage == PACKED_INT4 ? 0 : row % 2 * patch->gap);
+            n_major_pass(form, storage, height, packed, pitch, patch,
+                         patch->first + run_offset(bytes_of(storage, first), patch->gap), vector,
+                         (uintptr_t)patch->first + (uintptr_t)ahead, state + column);
+        }
+}
+
+/* Put a row's sums in the order of the columns. */
+INLINE void order_columns(Storage storage, int32_t *state)
+{
+    for (int first = 0; first < PANEL; first += VECTOR_BYTES) {
+        int32_t loaded[VECTOR_BYTES]; /* in the order of load_codes's bytes */
+        UNROLLED for (int part = 0; part < LANES; part++)
+            memcpy(loaded + 4 * part, state + first + part % 4 * LANES + part / 4 * 4, 16);
+        if (storage != PACKED_INT4)
+            memcpy(state + first, loaded, sizeof loaded);
+        else
+            for (int i = 0; i < VECTOR_BYTES / 2; i++)
+                state[first + 2 * i] = loaded[i], state[first + 2 * i + 1] = loaded[VECTOR_BYTES / 2 + i];
     }
 }
-
-static void gemv_n_major(const GemvRows *rows, const Matrix *matrix, int64_t column, int columns, int32_t *state)
-{
-    int panels = columns / PANEL;
-    for (int panel = 0; panel < panels; panel++)
-        start_sums(rows, state + panel * rows->count * PANEL);
-#define CALL(height)                                                    \
-    if (height <= N_MAJOR_ROWS && matrix->block)                        \
-        n_major_panels(height, 1, rows, matrix, column, panels, state); \
-    else if (height <= N_MAJOR_ROWS)                                    \
-        n_major_panels(height, 0, rows, matrix, column, panels, state)
-    FOR_TILE_HEIGHT(rows->count, CALL)
-#undef CALL
-}
-
-static int suits_n_major(const GemmShape *shape)
-{
-    const Matrix *b = shape->b;
-    return suits_gemv(shape) && !b->k_is_inner && (!b->block || (b->block == BLOCK && b->outer_stride == BLOCK)) &&
-           shape->rows <= N_MAJOR_ROWS && shape->k % BLOCK == 0;
-}
-
-static const GemmKernel int8_gemv_n_major = {
-    .name = "int8_gemv_n_major", .applies = suits_n_major, .mr = N_MAJOR_ROWS, .nr = PANEL, .kc = GEMV_KC,
-    .span_rows = N_MAJOR_ROWS, .panel_size = sizeof(IntegerPanel),
-    .integer = {GEMV_WIDTH, int8_pack_a, int8_pack_b, int8_tile, gemv_n_major}};

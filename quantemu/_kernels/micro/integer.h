@@ -20,6 +20,13 @@ INLINE void put_integers(Form form, int8_t *restrict values, int padded, int gro
     }
 }
 
+/* Turn int8 values in `low` into their halves, as jobs.SplitSum has them. */
+INLINE void split_halves(int8_t *restrict high, int8_t *restrict low, int count)
+{
+    for (int i = 0; i < count; i++)
+        high[i] = (int8_t)(low[i] >> 4), low[i] = (int8_t)((low[i] & 15) - 8);
+}
+
 INLINE void pack_integer_row(Form form, const Matrix *matrix, int64_t row, int64_t k, int count, int group, int split,
                              char *packed, RowSums *sums, ptrdiff_t sums_stride)
 {
@@ -27,10 +34,8 @@ INLINE void pack_integer_row(Form form, const Matrix *matrix, int64_t row, int64
     int padded = round_up(count, BLOCK);
     read_line(matrix, row, k, count, (uint8_t *)values);
     if (split) {
-        for (int i = 0; i < padded; i++)
-            high[i] = (int8_t)(values[i] >> 4);
-        for (int i = 0; i < count; i++)
-            values[i] = (int8_t)((values[i] & 15) - 8);
+        split_halves(high, values, count);
+        memset(high + count, 0, (size_t)(padded - count));
         put_integers(form, high, padded, group, packed, sums++, sums_stride);
         packed += padded * WIDTH_OF(form);
     }
@@ -162,13 +167,14 @@ static void accumulate_chain(const int32_t *sums, int rows, const Accumulation *
     }
 }
 
-/* tile[r] = 16 * state[2r] + state[2r + 1]. The two may begin at the same address. */
-static void join_halves(const float *state, int rows, float *tile)
+/* state[r] = 16 * state[2r] + state[2r + 1], and then plus the offsets unless they are NULL. */
+static void join_halves(float *state, int rows, const float *offsets)
 {
     for (int r = 0; r < rows; r++)
         for (int at = 0; at < PANEL; at += LANES) {
             const float *high = state + 2 * r * PANEL + at;
-            store(tile + r * PANEL + at, (vi)(16 * (vf)load(high) + (vf)load(high + PANEL)));
+            vf sum = 16 * (vf)load(high) + (vf)load(high + PANEL);
+            store(state + r * PANEL + at, (vi)(offsets ? sum + (vf)load(offsets + at) : sum));
         }
 }
 

@@ -4,8 +4,7 @@
 #include "winograd.h"
 #include "fetch.h"
 #include "integer.h"
-#include "gemv_k_major.h"
-#include "gemv_n_major.h"
+#include "gemv.h"
 
 #include "float_panel.h"
 #include "fallback.h"
@@ -46,7 +45,7 @@ static double peak_loop(int integers, int64_t rounds)
 
 /* The first entry that applies and pays is used. A path's own come first, so each overrides any of the same name. */
 static const GemmKernel *const gemm_kernels[] = {
-    OWN_KERNELS &int8_gemv_k_major, &int8_gemv_n_major, &int8, 
+    INT4_GEMV_KERNELS OWN_KERNELS &int8_gemv_k_major, &int8_gemv_n_major, &int8,
     &fp4, &fp8_gemv, &fp8_truncating, &fp8_fp32, &float_fallback, NULL};
 
 #define QUOTED(name) #name

@@ -3,7 +3,6 @@
 The grouped operators use it too, with inputs that have an entry for each group.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ from quantemu.jobs import (
     StoreInt32,
     Sum,
 )
-from quantemu.ops.quant_matmul.offsets import a8w4_offset, warn_of_unread_offset
+from quantemu.ops.quant_matmul.offsets import warn_of_unread_offset, with_a8w4_offset
 from quantemu.ops.quant_matmul.problem import Inputs, Problem
 from quantemu.ops.scale_words import packed_offsets, packed_signedness
 
@@ -180,10 +179,9 @@ def chain_sum(problem: Problem, inputs: Inputs) -> ChainSum:
     return ChainSum(problem.k // groups, inputs.cut(words.low), inputs.shifts(words), _saturates(problem))
 
 
-def a8w4(problem: Problem, inputs: Inputs, offset: Callable[[Inputs, SplitSum], Floats] = a8w4_offset) -> Recipe:
-    total = SplitSum(*chain_sum(problem, inputs))
-    steps = Step(inputs.called("yOffset"), _ADD, offset(inputs, total), role=Role.OFFSET), token_step(inputs)
-    return total, steps, CAST[problem.out_dtype]
+def a8w4(problem: Problem, inputs: Inputs, corrects: bool = False) -> Recipe:
+    total, steps = with_a8w4_offset(inputs, SplitSum(*chain_sum(problem, inputs)), corrects)
+    return total, (*steps, token_step(inputs)), CAST[problem.out_dtype]
 
 
 def cube_sum(problem: Problem, **fields: Any) -> CubeSum:

@@ -1,17 +1,16 @@
 """The two offsets that the chip treats otherwise than its manual says: x2Offset and A8W4's yOffset."""
 
 import numpy as np
-from numpy.typing import NDArray
 
 from quantemu import _kernels
-from quantemu.formats import INT4
-from quantemu.jobs import Floats, IntegerSum, Ints, MatmulJob, Operand, SplitSum, StoreInt32
+from quantemu.formats import FP32, INT8
+from quantemu.jobs import CastFloat, Ints, MatmulJob, Op, Operand, Role, SplitSum, Step
 from quantemu.ops.plan import warn
 from quantemu.ops.quant_matmul.problem import Inputs
 from quantemu.ops.scale_words import word_offsets
 
-_ACTIVATION_SHIFT = 8  # the A8W4 kernel multiplies x1 - 8, and never adds the 8 back
-_ONES = Operand(np.ones(1, np.uint8), INT4, 8, np.zeros(1, np.int64), True, 0, 0)
+_EIGHTS = Operand(np.full(1, 8, np.uint8), INT8, 8, np.zeros(1, np.int64), True, 0, 0)
+_ZERO = np.broadcast_to(np.float32(0), ())
 
 
 def warn_of_unread_offset(inputs: Inputs, packed: Ints) -> None:
@@ -27,31 +26,24 @@ def warn_of_unread_offset(inputs: Inputs, packed: Ints) -> None:
         )
 
 
-def a8w4_correction(inputs: Inputs, split: SplitSum) -> NDArray[np.float64]:
-    """Return 8 * the sum over k of x2 * scale, as (P, 1, n)."""
-    weight, n, groups = inputs.weight(), inputs.problem.n, inputs.problem.k // split.group
-    # Each group is a problem. More than one means a weight with no blocks along k.
-    step = split.group * (weight.inner_stride if weight.k_is_inner else weight.outer_stride)
-    starts = weight.starts[:, None] + step * np.arange(groups)
-    buffers = tuple(weight.buffer(at // groups) for at in range(starts.size))
-    weight = weight._replace(data=buffers, starts=starts.reshape(-1))
-    sums = np.empty((starts.size, 1, n), np.int32)
-    _kernels.matmul(MatmulJob(_ONES, weight, 1, n, split.group, IntegerSum(), (), StoreInt32(), sums))
-    terms = sums.reshape(-1, groups, n) * split.scales.astype(np.float64)
-    total = np.zeros((len(terms), 1, n))
-    for group in range(groups):  # in order, so that no host reorders it
-        total += terms[:, group, None]
-    return _ACTIVATION_SHIFT * total
+def _needs_correction(inputs: Inputs, split: SplitSum) -> bool:
+    """Multiply by a row of eights, whose halves are zero, so that only the correction is left."""
+    weight, n, k = inputs.weight(), inputs.problem.n, inputs.problem.k
+    out = np.empty((len(weight.starts), 1, n), np.float32)
+    _kernels.matmul(MatmulJob(_EIGHTS, weight, 1, n, k, split._replace(correction=_ZERO), (), CastFloat(FP32), out))
+    return bool(out.any())
 
 
-def a8w4_offset(inputs: Inputs, split: SplitSum) -> Floats:
-    """Return yOffset, which the chip adds as it is."""
-    given = inputs.floats("yOffset")
-    if not given.any() and a8w4_correction(inputs, split).any():
+def with_a8w4_offset(inputs: Inputs, split: SplitSum, corrects: bool) -> tuple[SplitSum, tuple[Step, ...]]:
+    """Add yOffset as it is, as the chip does. With `corrects`, add also the 8 that the split takes off x1."""
+    given = inputs.floats("yOffset") if "yOffset" in inputs.problem.descs else _ZERO
+    if corrects:
+        return split._replace(correction=given), ()
+    if not given.any() and _needs_correction(inputs, split):
         name, x1, x2, scale = map(inputs.called, ("yOffset", "x1", "x2", "x2Scale"))
         warn(
             f"{name} is all zero, so the result is the product of {x1} - 8, not of {x1}. The chip needs "
             f"{name}[j] = 8 * the sum over k of {x2}[k, j] * {scale}"
             + ("; quantemu.quant_matmul adds that itself" if name == "yOffset" else "")
         )
-    return given
+    return split, (Step(inputs.called("yOffset"), Op.ADD, given, role=Role.OFFSET),)

@@ -1,6 +1,5 @@
 """The arithmetic in which GroupedMatmul differs from QuantMatmul, whose names the inputs go by."""
 
-from collections.abc import Callable
 from enum import Enum
 
 import numpy as np
@@ -11,8 +10,7 @@ from quantemu.jobs import OFFSET_GROUP, RELU, Floats, IntegerSum, Op, Role, Spli
 from quantemu.ops.grouped.experts import ExpertInputs, GroupedProblem
 from quantemu.ops.quant_matmul import arithmetic as shared
 from quantemu.ops.quant_matmul.arithmetic import CAST, Recipe
-from quantemu.ops.quant_matmul.offsets import a8w4_offset
-from quantemu.ops.quant_matmul.problem import Inputs
+from quantemu.ops.quant_matmul.offsets import with_a8w4_offset
 
 _WIDE_SHAPES = ((1, 16, 256, 512), (256, 1024, 512, 32768))  # (E, M, K, N) that get that kernel with an NZ weight
 _WIDEST_HINT = 64
@@ -89,15 +87,13 @@ def _floor_to_bfloat16(values: Floats) -> Floats:
     return np.where(np.isnan(values), values, floored.view(np.float32))
 
 
-def a8w4(
-    problem: GroupedProblem, inputs: ExpertInputs, missing_bias: Callable[[Inputs, SplitSum], Floats] | None = None
-) -> Recipe:
-    """The bias is the correction for the split. `missing_bias` works out one that the call doesn't have."""
-    bias = a8w4_offset if "yOffset" in problem.descs else missing_bias
-    kernel, store = a8w4_kernel(problem, bias is not None), CAST[problem.out_dtype]
+def a8w4(problem: GroupedProblem, inputs: ExpertInputs, corrects: bool = False) -> Recipe:
+    """The bias is the correction for the split. `corrects` works one out if the call has none."""
+    has_bias = "yOffset" in problem.descs
+    kernel, store = a8w4_kernel(problem, has_bias or corrects), CAST[problem.out_dtype]
     if kernel is A8W4Kernel.DIRECT:
         return chained(problem, inputs)
-    if kernel is A8W4Kernel.CHANNEL or bias is None:
+    if kernel is A8W4Kernel.CHANNEL:
         scales = _floor_to_bfloat16(_whole_scales(inputs)) if problem.out_dtype is BF16 else _whole_scales(inputs)
         return (
             IntegerSum(),
@@ -108,8 +104,8 @@ def a8w4(
         total = SplitSum(OFFSET_GROUP, _whole_scales(inputs), None, saturate=False, wide=True)
     else:
         total = SplitSum(*shared.chain_sum(problem, inputs))
-    steps = [Step("bias", Op.ADD, bias(inputs, total), role=Role.OFFSET)]
+    total, steps = with_a8w4_offset(inputs, total, not has_bias)
     if "x2Offset" in problem.descs:
         row_sums = inputs.tensors("x")[0].array("x").sum(axis=1, dtype=np.int32, keepdims=True).astype(np.float32)
-        steps.append(Step("offset * the row's sum", Op.ADD, inputs.floats("x2Offset"), row_sums, role=Role.OFFSET))
+        steps += (Step("offset * the row's sum", Op.ADD, inputs.floats("x2Offset"), row_sums, role=Role.OFFSET),)
     return total, (*steps, shared.token_step(inputs)), store
