@@ -15,18 +15,10 @@ from quantemu import _kernels
 from quantemu.api.arrays import input_tensor, numbers_as
 from quantemu.api.quantizers import as_block
 from quantemu.chips import ASCEND_950
-from quantemu.errors import AclnnError
 from quantemu.formats import E8M0, FP32, INT4, INT8, INT32, UINT8, DType
 from quantemu.jobs import CastFloat, ConvertJob, Floats, Op, Step
 from quantemu.layouts import Shape, ceil_div, mx_scale_shape, unpack_nibbles, unpair_mx_scales
-from quantemu.ops.checks import (
-    as_axis,
-    check_choice,
-    check_dtype,
-    check_rank,
-    check_shape,
-    check_unblocked,
-)
+from quantemu.ops.checks import as_axis, check_choice, check_dtype, check_nd, check_range, check_shape
 from quantemu.ops.plan import exact_arithmetic
 from quantemu.ops.quantizers import block as tiled
 from quantemu.ops.quantizers import dynamic, mx, static
@@ -38,9 +30,8 @@ _VECTORS = (*FLOAT_INPUTS, INT8, UINT8, INT32)
 
 def _codes(y: Any, dtype: Any, choices: Sequence[DType], lowest_rank: int, packed: bool = False) -> Tensor:
     codes = input_tensor(y, "y", None if dtype is None else as_dtype(dtype, "dtype"))
-    check_dtype(codes, "y", choices, "(name what uint8 codes hold with dtype=)" if codes.dtype is UINT8 else "")
-    check_rank(codes, "y", lowest_rank, 8)
-    check_unblocked(codes, "y")
+    hint = "(name what uint8 codes hold with dtype=)" if codes.dtype is UINT8 else ""
+    check_nd(codes, "y", choices, lowest_rank, 8, when=hint)
     if packed and codes.dtype is INT32:
         return input_tensor(unpack_nibbles(codes.array("y")), "y", INT4)
     return codes
@@ -114,23 +105,15 @@ def mx_dequant(
     """
     codes, scales = _codes(y, dtype, tuple(mx.ROUND_MODES), 1), input_tensor(scale, "scale", E8M0)
     axis, size = as_axis(axis, codes, "y"), as_int(block_size, "block_size")
-    if size < 1:
-        raise AclnnError(f"block_size must be positive, got {size}")
+    check_range(size, "block_size", 1)
     check_shape(scales, "scale", mx_scale_shape(codes.shape, axis, size))
     length = codes.shape[axis]
     outer, blocks, inner = prod(codes.shape[:axis]), ceil_div(length, size), prod(codes.shape[axis + 1 :])
-    factors, size = (
-        _decode(unpair_mx_scales(scales.array("scale").view(np.uint8), axis, blocks), E8M0),
-        min(size, length),
-    )
+    factors = _decode(unpair_mx_scales(scales.array("scale").view(np.uint8), axis, blocks), E8M0)
+    grid, along, tile = (outer, length, inner), (outer, blocks, inner), (min(size, length), 1)
     if inner == 1:
-        grid, step = (1, outer, length), Step("scale", Op.MULTIPLY, factors.reshape(outer, blocks), tile=(1, size))
-    else:
-        grid, step = (
-            (outer, length, inner),
-            Step("scale", Op.MULTIPLY, factors.reshape(outer, blocks, inner), tile=(size, 1)),
-        )
-    return _decode(codes.array("y"), codes.dtype, grid, step)
+        grid, along, tile = (1, outer, length), (1, outer, blocks), tile[::-1]
+    return _decode(codes.array("y"), codes.dtype, grid, Step("scale", Op.MULTIPLY, factors.reshape(along), tile=tile))
 
 
 @exact_arithmetic()

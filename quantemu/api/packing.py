@@ -11,6 +11,7 @@ from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, E4M3, ELEMENTS, FP16, FP32, INT4, INT8, INT32, UINT8, DType, code_values
 from quantemu.jobs import ConvertJob, Quantize, Rounding
 from quantemu.layouts import nz_block_width, pack_nibbles, unpack_nibbles
+from quantemu.ops.checks import check_choice
 from quantemu.ops.plan import exact_arithmetic
 from quantemu.ops.quantizers.codes import extremes_job
 from quantemu.tensor import NzWeight, as_bool, as_dtype, as_int
@@ -36,10 +37,8 @@ def to_nz(weight: NDArray[Any], *, transposed: bool = False, dtype: Any = None, 
     array, kind = _array(weight, "weight", None if dtype is None else as_dtype(dtype, "dtype"))
     if not 2 <= array.ndim <= 6:
         raise AclnnError(f"weight must have 2 to 6 axes, got shape {array.shape}")
-    widths = list(dict.fromkeys([nz_block_width(kind), nz_block_width(kind, E4M3)]))
-    width = widths[0] if c0 is None else as_int(c0, "c0")
-    if width not in widths:
-        raise AclnnError(f"c0 must be {' or '.join(map(str, widths))} for {kind.name}, got {width}")
+    widths = dict.fromkeys([nz_block_width(kind), nz_block_width(kind, E4M3)])
+    width = nz_block_width(kind) if c0 is None else check_choice(as_int(c0, "c0"), "c0", widths, f"for {kind.name}")
     return NzWeight.from_array(array, kind, as_bool(transposed, "transposed"), width)
 
 

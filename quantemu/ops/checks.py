@@ -39,19 +39,47 @@ def as_float32(value: Any, name: str) -> float:
         return float(np.float32(as_float(value, name)))
 
 
-def as_axis(value: Any, tensor: Described, name: str) -> int:
-    """Return the `axis` argument counted from the first axis of `tensor`, which is called `name`."""
-    axis, rank = as_int(value, "axis"), tensor.ndim
-    if not -rank <= axis < rank:
-        raise AclnnError(f"axis must be {-rank} to {rank - 1} for {name} of shape {tensor.shape}, got {axis}")
+def as_axis(value: Any, tensor: Described, name: str, argument: str = "axis") -> int:
+    """Return an axis counted from the first one of `tensor`, which is called `name`."""
+    axis, rank = as_int(value, argument), tensor.ndim
+    check_range(axis, argument, -rank, rank - 1, f"for {name} of shape {tensor.shape}")
     return axis % rank
+
+
+def _refusal(name: str, rule: str, when: str, seen: object) -> AclnnError:
+    return AclnnError(f"{name} must be {rule}{when and ' '}{when}, got {seen}")
 
 
 def check_choice(value: T, name: str, choices: Collection[T], when: str = "") -> T:
     """Return `value` if it is one of `choices`. `when` is the circumstance that limits them, such as "on A2"."""
     if value not in choices:
-        raise AclnnError(f"{name} must be {listed(choices)}{when and ' '}{when}, got {listed([value])}")
+        raise _refusal(name, listed(choices), when, listed([value]))
     return value
+
+
+def check_range(value: float, name: str, lowest: int | None, highest: int | None = None, when: str = "") -> None:
+    """None is no bound."""
+    if not (value if lowest is None else lowest) <= value <= (value if highest is None else highest):
+        rule = (
+            f"at least {lowest}"
+            if highest is None
+            else f"at most {highest}"
+            if lowest is None
+            else f"{lowest} to {highest}"
+        )
+        raise _refusal(name, rule, when, f"{value:g}" if isinstance(value, float) else value)
+
+
+def check_multiple(size: int, name: str, multiple: int, when: str = "") -> None:
+    if size % multiple:
+        raise _refusal(name, f"a multiple of {multiple}", when, size)
+
+
+def check_absent(value: object, name: str, when: str, status: Status = Status.ACLNN_ERR_PARAM_INVALID) -> None:
+    """Refuse a tensor, or a list that is not empty."""
+    if value:
+        seen = ", ".join(map(str, value)) if isinstance(value, tuple) else value
+        raise AclnnError(f"{name} must be None {when}, got {seen!s:.80}", status)
 
 
 def check_dtype(tensor: Described, name: str, dtypes: Collection[DType], when: str = "") -> None:
@@ -85,6 +113,15 @@ def check_unblocked(tensor: Described, name: str) -> None:
     """Refuse FRACTAL_NZ and its kin. Plain labels, such as NCL, count as ND."""
     if tensor.format in BLOCKED_FORMATS:
         raise AclnnError(f"the format of {name} must be ACL_FORMAT_ND, got {tensor.format.name}")
+
+
+def check_nd(tensor: Described | None, name: str, dtypes: Collection[DType], *ranks: int, when: str = "") -> None:
+    """Check an ND tensor's dtype, and its rank if that or its two bounds are given. An absent tensor passes."""
+    if tensor is not None:
+        check_dtype(tensor, name, dtypes, when)
+        if ranks:
+            check_rank(tensor, name, *ranks)
+        check_unblocked(tensor, name)
 
 
 def check_not_empty(tensor: Described, name: str) -> None:

@@ -123,6 +123,10 @@ class Call(dict[str, Any]):
         dtype: DType | None = getattr(self[key], "dtype", self[key])
         return default if dtype is None or dtype is DType.ACL_DT_UNDEFINED else dtype
 
+    def members(self, key: str) -> tuple[Any, ...]:
+        """Return an argument's descriptors, be it a list or one tensor."""
+        return self[key] if isinstance(self[key], tuple) else (self[key],)
+
     def read_as(self, key: str, layout: TensorDesc | tuple[TensorDesc, ...] | None) -> None:
         """Say where a checked tensor's elements lie, if not where its descriptor says. None means it is never read.
 
@@ -267,7 +271,16 @@ class Operator:
             self.precheck(call)
         for parameter in self.parameters:
             if parameter.required:
-                required(call[parameter.key], call.called(parameter.key))
+                given = required(call[parameter.key], name := call.called(parameter.key))
+                for at, member in enumerate(given if isinstance(given, tuple) else ()):
+                    required(member, f"{name}[{at}]")
+        for parameter in self.parameters if self.takes_nz_only else ():
+            if parameter.role is TensorRole.WEIGHT and any(
+                w.is_array and not w.is_nz for w in call.members(parameter.key)
+            ):
+                raise AclnnError(
+                    f"{parameter.name} must be FRACTAL_NZ, got a bare array; convert it with quantemu.to_nz"
+                )
         schedule = self.check(call)
         results = dict(self.results(call))
         for key, result in results.items():

@@ -23,7 +23,15 @@ from quantemu.jobs import (
     Step,
 )
 from quantemu.layouts import Shape, ceil_div
-from quantemu.ops.checks import check_choice, check_dtype, check_rank, check_shape, check_unblocked, not_emulated
+from quantemu.ops.checks import (
+    check_choice,
+    check_dtype,
+    check_multiple,
+    check_nd,
+    check_range,
+    check_shape,
+    not_emulated,
+)
 from quantemu.ops.grouped.group_list import COUNTS, ENDS, PAIRS
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Array, Result, Run, Schedule, constant_step
@@ -182,21 +190,16 @@ def _check_routing(call: Call) -> Schedule:
     if pads or mode in _LEFT_OUT[call.chip]:
         raise not_emulated("dropPadMode 1" if pads else f"quantMode {mode}", "no framework that we follow uses it")
     quantizer = QUANTIZERS.get(check_choice(mode, "quantMode", _QUANT_MODES[call.chip], f"on {call.chip}"))
+    inputs: tuple[DType, ...] = (x.dtype,) if x.bits == 8 and call.chip is ASCEND_950 else (*FLOAT_INPUTS, INT8)
     if quantizer:
         inputs = (FP16, BF16) if quantizer.mx_rule else (BF16, FP32) if quantizer.dtype is INT4 else FLOAT_INPUTS
-        check_dtype(x, "x", inputs, f"with quantMode {mode}")
-    elif x.bits != 8 or call.chip is ASCEND_910B:
-        check_dtype(x, "x", (*FLOAT_INPUTS, INT8))
-    check_dtype(ids, "expertIdx", (INT32,))
-    for name in ("x", "expertIdx"):
-        check_rank(call[name], name, 2)
-        check_unblocked(call[name], name)
+    check_nd(x, "x", inputs, 2, when=f"with quantMode {mode}")
+    check_nd(ids, "expertIdx", (INT32,), 2)
     (tokens, width), k = x.shape, ids.shape[1]
     check_shape(ids, "expertIdx", (tokens, k), "(the rows of x, k)")
-    if quantizer and ELEMENTS[quantizer.dtype].bits == 4 and width % 2:
-        raise AclnnError(f"the last axis of x must be even with quantMode {mode}, got shape {x.shape}")
-    if call["activeNum"] < -1:
-        raise AclnnError(f"activeNum must be -1 or more, got {call['activeNum']}")
+    if quantizer and ELEMENTS[quantizer.dtype].bits == 4:
+        check_multiple(width, "the last axis of x", 2, f"with quantMode {mode}")
+    check_range(call["activeNum"], "activeNum", -1)
     _check_experts(call)
     _check_routing_scale(call, quantizer)
     check_choice(call["rowIdxType"], "rowIdxType", (0, 1))
@@ -258,15 +261,9 @@ def _unpermute_results(call: Call) -> dict[str, Result]:
 def _check_unpermute(call: Call) -> Schedule:
     rows, indices, probs = call["permutedTokens"], call["sortedIndices"], call["probs"]
     check_choice(call["paddedMode"], "paddedMode", (False,))
-    for name, dtypes, rank in (
-        ("permutedTokens", FLOAT_INPUTS, 2),
-        ("sortedIndices", (INT32,), 1),
-        ("probs", FLOAT_INPUTS, 2),
-    ):
-        if call[name]:
-            check_dtype(call[name], name, dtypes)
-            check_rank(call[name], name, rank)
-            check_unblocked(call[name], name)
+    check_nd(rows, "permutedTokens", FLOAT_INPUTS, 2)
+    check_nd(indices, "sortedIndices", (INT32,), 1)
+    check_nd(probs, "probs", FLOAT_INPUTS, 2)
     tokens, k = probs.shape if probs else (indices.size, 1)
     check_shape(indices, "sortedIndices", (tokens * k,), "(the size of probs,)")
     (count, width), is_a2 = rows.shape, call.chip is ASCEND_910B

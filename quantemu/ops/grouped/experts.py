@@ -3,22 +3,23 @@
 A stack is one tensor whose first axis is the expert. A list has a tensor for each expert, without that axis.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from quantemu import _kernels
 from quantemu.errors import AclnnError, Status
-from quantemu.formats import E2M1, FP32, INT4, INT32, DType
-from quantemu.jobs import MatmulJob, Operand
-from quantemu.layouts import CARRIED, contiguous_strides, nz_block_width
-from quantemu.ops.checks import given_tensor
-from quantemu.ops.grouped.group_list import Groups
+from quantemu.formats import E2M1, E8M0, FP32, INT4, INT32, DType
+from quantemu.jobs import Job, MatmulJob, Operand
+from quantemu.layouts import CARRIED, contiguous_strides, nz_block_width, nz_shape, swapped
+from quantemu.ops.checks import check_storage, given_tensor
+from quantemu.ops.grouped.group_list import Groups, read_groups
 from quantemu.ops.operands import MatrixLayout
 from quantemu.ops.operator import Call
-from quantemu.ops.plan import Run
+from quantemu.ops.plan import Run, Schedule
 from quantemu.ops.quant_matmul.arithmetic import Recipe
 from quantemu.ops.quant_matmul.problem import Inputs, Problem
 from quantemu.ops.scale_words import Words
@@ -34,7 +35,7 @@ def code_dtype(matrix: TensorDesc) -> DType:
 
 def members(call: Call, key: str) -> Members:
     """Return the tensors of an optional list, or none in any of the ways in which the chip takes it to be absent."""
-    given = call[key] if isinstance(call[key], tuple) else (call[key],)
+    given = call.members(key)
     if not given or given[0] is None or (len(given) == 1 and given[0].shape == (0,)):
         return ()
     return tuple(required(member, f"{key}[{at}]", Status.ACLNN_ERR_PARAM_INVALID) for at, member in enumerate(given))
@@ -74,6 +75,27 @@ def check_x_layout(x: TensorDesc, mx_scale: TensorDesc | None = None) -> None:
     single = x.shape == (1, 1) or (mx_scale is not None and mx_scale.shape[:2] == (1, 1))
     if not x.from_numpy and x.strides == (1, x.shape[0]) and not single:
         raise AclnnError(f"x must not be transposed, got shape {x.shape} with strides {x.strides}")
+
+
+def check_scale_layout(weight: TensorDesc, scale: TensorDesc, key: str) -> None:
+    """A descriptor of block or MX scales must be laid out as its weight is."""
+    transposed = is_transposed_mx_scale(scale) if scale.dtype is E8M0 else is_transposed(scale)
+    if not (scale.from_numpy or weight.is_array) and transposed != is_transposed(weight):
+        raise AclnnError(
+            f"weight and {key} must both be transposed, or both be plain, got weight {weight.shape} with strides "
+            f"{weight.strides} and {key} {scale.shape} with strides {scale.strides}"
+        )
+
+
+def check_nz_storage(weight: TensorDesc, x: TensorDesc) -> None:
+    transposed = is_transposed(weight)
+    wanted = nz_shape(swapped(weight.shape) if transposed else weight.shape, nz_block_width(weight.dtype, x.dtype))
+    check_storage(weight, "weight", wanted, f"when its strides say that it is {'' if transposed else 'not '}transposed")
+
+
+def check_k(m: int, k: int, n: int) -> None:
+    if m and n and not k:
+        raise AclnnError(f"K, the last axis of x, must be positive unless M or N is 0, got M = {m}, K = 0, N = {n}")
 
 
 def read_mx_scales_densely(call: Call, key: str) -> None:
@@ -189,3 +211,16 @@ class ExpertInputs(Inputs):
         x = problem.x1.operand(self.tensors("x")[0], "x")
         x = x._replace(starts=x.starts.repeat(len(ends)))
         return MatmulJob(x, self.weight(), problem.m, problem.n, problem.k, *recipe, out[None], ends)
+
+
+def by_expert(
+    problem: GroupedProblem, list_type: int, jobs: Callable[[ExpertInputs], list[Job]], mode: str = ""
+) -> Schedule:
+    """Return the schedule that reads groupList, and then has `jobs` made for the experts that have rows."""
+
+    def for_busy_experts(run: Run) -> list[Job]:
+        groups = read_groups(run.array("groupList"), list_type, problem.m)
+        return jobs(ExpertInputs(problem, run, groups)) if groups else []
+
+    workspace_size = _kernels.workspace_size(problem.x1_dtype, problem.m, problem.k)
+    return Schedule(for_busy_experts, workspace_size, mode, writes_all=False)

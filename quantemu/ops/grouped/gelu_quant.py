@@ -2,9 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from quantemu import _kernels
 from quantemu.chips import ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, E8M0, INT64, DType, Format
@@ -16,24 +13,29 @@ from quantemu.ops.checks import (
     check_choice,
     check_dtype,
     check_format,
+    check_multiple,
+    check_nd,
+    check_range,
     check_rank,
     check_shape,
-    check_storage,
-    check_unblocked,
 )
 from quantemu.ops.grouped.experts import (
     ExpertInputs,
+    by_expert,
+    check_k,
+    check_nz_storage,
+    check_scale_layout,
     check_x_layout,
     grouped_problem,
     is_transposed,
-    is_transposed_mx_scale,
     read_mx_scales_densely,
 )
-from quantemu.ops.grouped.group_list import COUNTS, ENDS, MOST_EXPERTS, read_groups
+from quantemu.ops.grouped.group_list import COUNTS, ENDS, MOST_EXPERTS
 from quantemu.ops.mx_rules import HIGHEST_DST_TYPE_MAX, LOWEST_DST_TYPE_MAX, SCALE_ALGS, mx_rule
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
-from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.plan import Result, Schedule
 from quantemu.ops.quant_matmul.arithmetic import mx_sum
+from quantemu.ops.quantizers.codes import code_rows
 from quantemu.tensor import TensorDesc, required
 
 
@@ -70,38 +72,6 @@ def _scale_rule(y_dtype: DType, scale_alg: int, dst_type_max: float) -> MxRule:
     return mx_rule(y_dtype, algorithm, limit)
 
 
-def _check_weight_kind(weight: TensorDesc, variant: Variant) -> None:
-    if weight.is_array and not weight.is_nz:
-        raise AclnnError("weight must be FRACTAL_NZ, got a bare array; convert it with quantemu.to_nz")
-    check_rank(weight, "weight", 3)
-    check_dtype(weight, "weight", variant.weight, f"for an {variant.name} x")
-    check_format(weight, "weight", Format.ACL_FORMAT_FRACTAL_NZ)
-
-
-def _check_transposition(x: TensorDesc, x_scale: TensorDesc, weight: TensorDesc, weight_scale: TensorDesc) -> bool:
-    """Return whether the weight is transposed."""
-    transposed = is_transposed(weight)
-    if not weight_scale.from_numpy and transposed != is_transposed_mx_scale(weight_scale):
-        raise AclnnError(
-            "weight and weightScale must both be transposed, with strides (K*N, 1, K) and (any, 2, 2*ceil(K/64), 1), "
-            f"or both be plain, got weight {weight.shape} with strides {weight.strides} and weightScale "
-            f"{weight_scale.shape} with strides {weight_scale.strides}"
-        )
-    check_x_layout(x, x_scale)
-    return transposed
-
-
-def _check_sizes(variant: Variant, experts: int, m: int, k: int, n: int) -> None:
-    if experts > MOST_EXPERTS:
-        raise AclnnError(f"groupList must have at most {MOST_EXPERTS} groups, got {experts}")
-    if m and n and not k:
-        raise AclnnError(f"K, the last axis of x, must be positive unless M or N is 0, got M = {m}, K = 0, N = {n}")
-    if n % N_MULTIPLE:
-        raise AclnnError(f"N, axis 2 of weightScale and of weight, must be a multiple of {N_MULTIPLE}, got {n}")
-    if variant is _FP4 and (k % 2 or k == 2):
-        raise AclnnError(f"K, the last axis of x, must be even and not 2 for FP4, got {k}")
-
-
 def _precheck(call: Call) -> None:
     """The order matters down to the x scale: before that, a null gives 161001 and other faults 161002."""
     for name in ("x", "groupList", "weight", "weightScale", "y", "yScale", "activationType"):
@@ -131,50 +101,45 @@ def _check(call: Call) -> Schedule:
     check_choice(call["roundMode"] or "rint", "roundMode", ("rint",))
     if (shapes := [bias and bias.shape for bias in call["bias"] or ()]) not in ([], [(0,)]):
         raise AclnnError(f"bias must be None, an empty list or one tensor of shape (0,), got shapes {shapes}")
-    check_dtype(x, "x", VARIANT_OF_X)
+    check_nd(x, "x", VARIANT_OF_X, 2)
     variant = VARIANT_OF_X[x.dtype]
     check_choice(y_dtype, "the dtype of y", variant.y, f"for an {variant.name} x")
     list_type = check_choice(call["groupListType"], "groupListType", (ENDS, COUNTS))
     rule = _scale_rule(y_dtype, call["scaleAlg"], call["dstTypeMax"])
-    for tensor, name, rank, dtype in (
-        (x, "x", 2, x.dtype),
-        (x_scale, "xScaleOptional", 3, E8M0),
-        (weight_scale, "weightScale", 4, E8M0),
-        (group_list, "groupList", 1, INT64),
-    ):
-        check_rank(tensor, name, rank)
-        check_dtype(tensor, name, (dtype,))
-        check_unblocked(tensor, name)
-    _check_weight_kind(weight, variant)
-    transposed = _check_transposition(x, x_scale, weight, weight_scale)
+    check_nd(x_scale, "xScaleOptional", (E8M0,), 3)
+    check_nd(weight_scale, "weightScale", (E8M0,), 4)
+    check_nd(group_list, "groupList", (INT64,), 1)
+    check_rank(weight, "weight", 3)
+    check_dtype(weight, "weight", variant.weight, f"for an {variant.name} x")
+    check_format(weight, "weight", Format.ACL_FORMAT_FRACTAL_NZ)
+    check_scale_layout(weight, weight_scale, "weightScale")
+    check_x_layout(x, x_scale)
 
     (m, k), (experts,) = x.shape, group_list.shape
     # The two must agree on N. Trusting a weight that fits x puts the blame on the tensor whose axes are misplaced.
     n = (weight if weight.shape[1] == k else weight_scale).shape[2]
-    _check_sizes(variant, experts, m, k, n)
+    check_range(experts, "the length of groupList", None, MOST_EXPERTS)
+    check_k(m, k, n)
+    check_multiple(n, "N, axis 2 of weightScale and of weight,", N_MULTIPLE)
+    if variant is _FP4 and (k % 2 or k == 2):
+        raise AclnnError(f"K, the last axis of x, must be even and not 2 for FP4, got {k}")
     pairs = ceil_div(k, 64)
     check_shape(x_scale, "xScaleOptional", (m, pairs, 2), "(M, ceil(K/64), 2)")
     check_shape(weight_scale, "weightScale", (experts, pairs, n, 2), "(len(groupList), ceil(K/64), N, 2)")
     check_shape(weight, "weight", (experts, k, n), "(len(groupList), K, N)")
-    layout = "when its strides say that it is transposed" if transposed else "when it is not transposed"
-    check_storage(weight, "weight", weight_storage_shape(weight), layout)
+    check_nz_storage(weight, x)
 
     call.read_as("bias", None)
     read_mx_scales_densely(call, "weightScale")
     keys = {"x1Scale": "xScaleOptional", "x2Scale": "weightScale"}
-    problem = grouped_problem(call, keys, (weight,), transposed=transposed, nz=True)
+    problem = grouped_problem(call, keys, (weight,), transposed=is_transposed(weight), nz=True)
 
-    def jobs(run: Run) -> list[Job]:
-        if not (groups := read_groups(run.array("groupList"), list_type, m)):
-            return []
-        inputs, (y, y_scale) = ExpertInputs(problem, run, groups), run.outputs.values()
-        scales = y_scale.view(np.uint8).reshape(1, m, -1)
-        store = MxQuantize(y_dtype, rule, scales, problem.target.options.mx_output_group)
+    def jobs(inputs: ExpertInputs) -> list[Job]:
+        y, y_scale = inputs.run.outputs.values()
+        store = MxQuantize(y_dtype, rule, code_rows(y_scale, 1, m), problem.target.options.mx_output_group)
         return [inputs.job((mx_sum(problem, inputs), (GELU,), store), y)]
 
-    if not (x.size and weight.size):
-        return Schedule()
-    return Schedule(jobs, _kernels.workspace_size(x.dtype, m, k), writes_all=False)
+    return by_expert(problem, list_type, jobs) if x.size and weight.size else Schedule()
 
 
 _CHOICES = ("m", "k", "n", "experts", "transpose_x2")

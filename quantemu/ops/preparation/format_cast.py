@@ -22,7 +22,15 @@ from quantemu.layouts import (
     swapped,
 )
 from quantemu.ops import examples
-from quantemu.ops.checks import check_choice, check_contiguous, check_dtype, check_rank, check_shape, check_storage
+from quantemu.ops.checks import (
+    check_choice,
+    check_contiguous,
+    check_dtype,
+    check_multiple,
+    check_rank,
+    check_shape,
+    check_storage,
+)
 from quantemu.ops.operator import Call, Mode, Operator, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.preparation import store
@@ -93,9 +101,7 @@ def _check_view(source: TensorDesc, ranks: tuple[int, int]) -> None:
 def _check_for_nz(chip: Chip, source: TensorDesc, fractal: Fractal) -> None:
     _check_view(source, fractal.ranks)
     if chip is ASCEND_950 and source.dtype in (FP16, BF16, FP32) and fractal.format is _NZ and source.shape[-2] == 1:
-        raise AclnnError(
-            f"an unquantized srcTensor must have more than one row on {chip.value}, got shape {source.shape}"
-        )
+        raise AclnnError(f"an unquantized srcTensor must have more than one row on {chip}, got shape {source.shape}")
 
 
 def cast_destination(chip: Chip, source: TensorDesc, dst_format: int, additional: DType | None) -> tuple[Shape, Format]:
@@ -105,13 +111,13 @@ def cast_destination(chip: Chip, source: TensorDesc, dst_format: int, additional
         raise _unknown_pair(source.format, dst_format, Status.ACLNN_ERR_RUNTIME_ERROR)
     if chip is ASCEND_910B and not source.size:
         raise AclnnError(
-            f"srcTensor must not be empty on {chip.value}, got shape {source.shape}", Status.ACLNN_ERR_RUNTIME_ERROR
+            f"srcTensor must not be empty on {chip}, got shape {source.shape}", Status.ACLNN_ERR_RUNTIME_ERROR
         )
     if to_nd:
         return source.shape, _ND
-    check_dtype(source, "srcTensor", FRACTALS[chip], f"on {chip.value}")
+    check_dtype(source, "srcTensor", FRACTALS[chip], f"on {chip}")
     fractals = FRACTALS[chip][source.dtype]
-    when = f"for an {source.dtype.name} srcTensor on {chip.value}"
+    when = f"for an {source.dtype.name} srcTensor on {chip}"
     fractal = fractals[
         check_choice(source.dtype if additional is None else additional, "additionalDtype", fractals, when)
     ]
@@ -124,7 +130,7 @@ def _fractal_of(chip: Chip, destination: TensorDesc, c0: int) -> Fractal:
     if (destination.format, c0) not in fractals:
         choices = " or ".join(f"{label.name} with {width}" for label, width in fractals)
         raise AclnnError(
-            f"the format and last storage axis of an {destination.dtype.name} dstTensor on {chip.value} must be "
+            f"the format and last storage axis of an {destination.dtype.name} dstTensor on {chip} must be "
             f"{choices}, got {destination.format.name} with storage shape {destination.storage_shape}"
         )
     return fractals[destination.format, c0]
@@ -144,7 +150,7 @@ def _check(call: Call) -> Schedule:
         in_scope = {source.format, destination.format} <= {*_PLAIN, *NZ_FORMATS}
         status = Status.ACLNN_ERR_PARAM_INVALID if in_scope else Status.ACLNN_ERR_RUNTIME_ERROR
         raise _unknown_pair(source.format, destination.format, status)
-    check_dtype(source, "srcTensor", FRACTALS[chip], f"on {chip.value}")
+    check_dtype(source, "srcTensor", FRACTALS[chip], f"on {chip}")
     check_dtype(destination, "dstTensor", (source.dtype,), "like that of srcTensor")
     check_shape(destination, "dstTensor", source.shape, "that of srcTensor")
     check_contiguous(source, "srcTensor")
@@ -155,8 +161,7 @@ def _check(call: Call) -> Schedule:
         _check_for_nz(chip, source, _fractal_of(chip, destination, c0))
     else:
         _check_view(source, (3, 4) if is_scale else (2, 6))
-        if source.is_four_bit and source.shape[-1] % 2:
-            raise AclnnError(f"the last axis of an FP4 dstTensor must be even, got shape {source.shape}")
+        check_multiple(source.shape[-1], "the last axis of an FP4 dstTensor", 2 if source.is_four_bit else 1)
     # Only an NzWeight gets this far with other strides, and its fractals then tile the transposed matrices.
     transposed = nz.from_numpy and nz.holds_nz and nz.strides != contiguous_strides(nz.shape)
     stored_shape = swapped(nz.shape) if transposed else nz.shape

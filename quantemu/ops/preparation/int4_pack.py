@@ -17,6 +17,7 @@ from quantemu.ops.checks import (
     check_contiguous,
     check_dtype,
     check_format,
+    check_multiple,
     check_not_empty,
     check_rank,
     check_shape,
@@ -71,11 +72,7 @@ def _check(call: Call) -> Schedule:
     check_dtype(packed, _NAME, packings, f"for an {weight.dtype.name} weight")
     check_format(packed, _NAME, Format.ACL_FORMAT_ND, Format.ACL_FORMAT_FRACTAL_NZ)
     carried = CARRIED if result.carries else 1
-    if weight.shape[-1] % (multiple := max(carried, 2)):
-        raise AclnnError(
-            f"the last axis of weight must be a multiple of {multiple} for an {packed.dtype.name} {_NAME}, "
-            f"got shape {weight.shape}"
-        )
+    check_multiple(weight.shape[-1], "the last axis of weight", max(carried, 2), f"for an {packed.dtype.name} {_NAME}")
     check_shape(packed, _NAME, result.shape)
     if not (packed.is_array or packed.is_contiguous):  # a transposed NzWeight won't do either
         raise AclnnError(f"{_NAME} must be contiguous, got shape {packed.shape} with strides {packed.strides}")

@@ -58,9 +58,14 @@ class Matrix:
         return self.desc.shape[:-2]
 
     @property
+    def carried(self) -> int:
+        """The codes in one element."""
+        return 1 if self.dtype is self.desc.dtype else CARRIED
+
+    @property
     def stored(self) -> tuple[int, int]:
         *_, rows, columns = swapped(self.desc.shape) if self.is_swapped else self.desc.shape
-        return rows, columns * (1 if self.dtype is self.desc.dtype else CARRIED)
+        return rows, columns * self.carried
 
     @property
     def k(self) -> int:

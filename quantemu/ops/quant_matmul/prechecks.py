@@ -3,6 +3,7 @@
 from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT4, INT8, INT32, Format
+from quantemu.ops.checks import check_absent, check_rank
 from quantemu.ops.operator import Call
 from quantemu.ops.quant_matmul.matrices import is_v5, is_weight_nz, matrices, mode_named, reads_nz
 from quantemu.ops.quant_matmul.shapes import check_nz_weight, group_choices, orient
@@ -32,42 +33,35 @@ def _is_a8w4(call: Call) -> bool:
     return _is_integer_pair(call, carrier_only=False) or _is_float_pair(call) or packed_float
 
 
-def _must_be_absent(call: Call, name: str, why: str, status: Status = Status.ACLNN_ERR_PARAM_INVALID) -> None:
-    if call[name]:
-        raise AclnnError(f"{name} must be None {why}, got {call[name]}", status)
-
-
 def _check_v5_absences(call: Call) -> None:
     # The chip answers with the null-pointer status when an argument should have been null.
     status = Status.ACLNN_ERR_PARAM_NULLPTR
     why = f"when x1 is {call['x1'].dtype.name} and x2 is {call['x2'].dtype.name}"
     if _is_integer_pair(call, carrier_only=False) and not _is_integer_pair(call):
         why += f" ({PACK_A8W4})"
-    _must_be_absent(call, "x1Offset", "or empty, since no mode uses it", status)
-    _must_be_absent(call, "x2Offset" if _is_a8w4(call) else "yScale", why, status)
+    check_absent(call["x1Offset"], "x1Offset", "or empty, since no mode uses it", status)
+    unused = "x2Offset" if _is_a8w4(call) else "yScale"
+    check_absent(call[unused], unused, why, status)
     if not _is_integer_pair(call):
-        _must_be_absent(call, "yOffset", why, status)
+        check_absent(call["yOffset"], "yOffset", why, status)
 
 
 def _check_weight_nz(call: Call) -> None:
     """Check what WeightNz does even for an empty call. Choosing a mode covers the rest of its unused arguments."""
-    _must_be_absent(call, "x1Offset", "or empty, since no mode uses it")
-    if call["x2"].from_numpy and not call["x2"].is_nz:
-        raise AclnnError("x2 must be FRACTAL_NZ, got a plain array, which has no format; convert it with to_nz")
+    check_absent(call["x1Offset"], "x1Offset", "or empty, since no mode uses it")
     x1, x2 = matrices(call)
     check_nz_weight(call, x1, x2)
     if _is_a8w4(call):
         return
-    _must_be_absent(call, "yScale", "unless x1 is FP8 and x2 is FP4")
-    _must_be_absent(call, "yOffset", "unless x1 is INT8 and x2 is INT4")
+    check_absent(call["yScale"], "yScale", "unless x1 is FP8 and x2 is FP4")
+    check_absent(call["yOffset"], "yOffset", "unless x1 is INT8 and x2 is INT4")
     ranks = {name: len(call[name].shape) for name in ("x1Scale", "x2Scale") if call[name]}
     integers = x1.dtype in (INT8, INT4)
     if call["groupSize"] and (integers or len(ranks) < 2 or min(ranks.values()) < 2):
         raise AclnnError(f"groupSize must be 0 when the scales are not grouped, got {call['groupSize']}")
     if call.chip is ASCEND_950 and x1.dtype is INT8 and x2.dtype is INT8:
-        for name, rank in ranks.items():
-            if rank != 1:
-                raise AclnnError(f"{name} must have one axis beside an INT8 NZ x2, got shape {call[name].shape}")
+        for name in ranks:
+            check_rank(call[name], f"beside an INT8 NZ x2, {name}", 1)
 
 
 def _is_empty_call(call: Call) -> bool:
@@ -91,8 +85,7 @@ def _refuse_other_chips_a8w4(call: Call) -> None:
     else:
         return
     for name in ("x1", "x2", "out"):
-        if len(call[name].shape) != 2:
-            raise AclnnError(f"{name} must have 2 axes in mode {mode.name}, got shape {call[name].shape}")
+        check_rank(call[name], f"in mode {mode.name}, {name}", 2)
     group_choices(call, mode, *orient(call, mode, *matrices(call)))
     raise AclnnError(
         f"x1 of {call['x1'].dtype.name} with x2 of {call['x2'].dtype.name} runs only on {mode.chips[0]}, "

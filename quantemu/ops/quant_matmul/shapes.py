@@ -5,15 +5,8 @@ from math import prod
 from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import E2M1, E4M3, INT4, INT8, Format
-from quantemu.layouts import (
-    BLOCKED_FORMATS,
-    CARRIED,
-    Shape,
-    nz_block_width,
-    nz_shape,
-    pack_group_size,
-    unpack_group_size,
-)
+from quantemu.layouts import BLOCKED_FORMATS, Shape, nz_block_width, nz_shape, pack_group_size, unpack_group_size
+from quantemu.ops.checks import check_multiple, check_not_empty, check_range, check_rank
 from quantemu.ops.operator import Call
 from quantemu.ops.quant_matmul.matrices import Matrix, batch_shape, is_v5, is_weight_nz, reads_nz, tensors
 from quantemu.ops.quant_matmul.modes import INNER_LIMIT, GroupSize, MatmulMode, Scaling
@@ -34,14 +27,10 @@ def check_labels(call: Call) -> None:
             raise AclnnError(f"{call.called(name)} must have format {wanted}, got {desc.format.name}")
 
 
-def _codes_per_element(x2: Matrix) -> int:
-    return 1 if x2.dtype is x2.desc.dtype else CARRIED
-
-
 def fractal_width(x1: Matrix, x2: Matrix) -> int:
     """Return C0, in codes."""
     if x2.desc.from_numpy and x2.dtype is E2M1:  # an NzWeight knows which of FP4's two widths it has
-        width = x2.desc.storage_shape[-1] * _codes_per_element(x2)
+        width = x2.desc.storage_shape[-1] * x2.carried
         if width in (32, 64):
             return width
     if x2.dtype is E2M1:
@@ -59,7 +48,7 @@ def check_nz_weight(call: Call, x1: Matrix, x2: Matrix) -> None:
         raise AclnnError(f"x2 must not have a k or n of 1 when it is NZ, got shape {desc.shape}")
 
     *fractals, width = nz_shape((*x2.batch, *x2.stored), fractal_width(x1, x2))
-    wanted = (*fractals, width // _codes_per_element(x2))
+    wanted = (*fractals, width // x2.carried)
     legal = prod(declared) == prod(wanted)
     if desc.from_numpy:
         legal = declared == wanted
@@ -72,10 +61,9 @@ def check_nz_weight(call: Call, x1: Matrix, x2: Matrix) -> None:
 
 def check_ranks(call: Call) -> None:
     for name, desc in tensors(call).items():
-        if name in ("x1", "x2", "out") and not 2 <= len(desc.shape) <= 6:
-            raise AclnnError(f"{name} must have 2 to 6 axes, got shape {desc.shape}")
-        if not desc.size:
-            raise AclnnError(f"{call.called(name)} must not be empty, got shape {desc.shape}")
+        if name in ("x1", "x2", "out"):
+            check_rank(desc, name, 2, 6)
+        check_not_empty(desc, call.called(name))
 
 
 def orient(call: Call, mode: MatmulMode, x1: Matrix, x2: Matrix) -> tuple[Matrix, Matrix]:
@@ -95,14 +83,9 @@ def _check_lengths(call: Call, mode: MatmulMode, x1: Matrix, x2: Matrix) -> None
     where = f"in mode {mode.name} on {call.chip}"
     k_multiple = max(mode.k_multiple, 2 if x2.dtype is INT4 else 1)
     n_multiple = max(mode.n_multiple, mode.nz_n_multiple if reads_nz(call) else 1)
-    for what, length, multiple in (("k of x1 and x2", x1.k, k_multiple), ("n of x2", x2.lines, n_multiple)):
-        if length % multiple:
-            raise AclnnError(f"{what} must be a multiple of {multiple} {where}, got {length}")
-    least_k = 3 if x1.dtype is E2M1 else mode.least_k
-    if x1.k < least_k:
-        raise AclnnError(f"k of x1 and x2 must be at least {least_k} {where}, got {x1.k}")
-    if mode.most_k and x1.k > mode.most_k:
-        raise AclnnError(f"k of x1 and x2 must be at most {mode.most_k} {where}, got {x1.k}")
+    check_multiple(x1.k, "k of x1 and x2", k_multiple, where)
+    check_multiple(x2.lines, "n of x2", n_multiple, where)
+    check_range(x1.k, "k of x1 and x2", 3 if x1.dtype is E2M1 else mode.least_k, mode.most_k, where)
 
 
 def _check_inner_axes(call: Call, mode: MatmulMode, x1: Matrix, x2: Matrix) -> None:

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from quantemu.chips import ASCEND_910B, ASCEND_950
-from quantemu.errors import AclnnError
 from quantemu.formats import BF16, FP16, FP32, HIF8, INT8, DType
 from quantemu.jobs import ConvertJob, Job, Op, Role, Step
 from quantemu.layouts import Shape, ceil_div
 from quantemu.ops import examples
-from quantemu.ops.checks import as_float32, check_choice, check_dtype, check_not_empty, check_rank, check_unblocked
+from quantemu.ops.checks import as_float32, check_choice, check_nd, check_not_empty, check_range
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import (
@@ -55,10 +54,8 @@ def _results(call: Call) -> dict[str, Result]:
 
 def _check(call: Call) -> Schedule:
     x, dtype, support, on_chip = call["x"], call["dstType"], SUPPORT[call.chip], f"on {call.chip}"
-    check_dtype(x, "x", FLOAT_INPUTS)
-    check_rank(x, "x", 2, 3)
+    check_nd(x, "x", FLOAT_INPUTS, 2, 3)
     check_not_empty(x, "x")
-    check_unblocked(x, "x")
     check_choice(dtype, "dstType", support.outputs, on_chip)
     if call["roundModeOptional"]:
         mode = "round" if dtype is HIF8 else "rint"
@@ -68,8 +65,7 @@ def _check(call: Call) -> Schedule:
         check_choice(call["colBlockSize"], "colBlockSize", support.columns, on_chip),
     )
     floor = as_float32(call["minScale"], "minScale")
-    if not floor >= 0:
-        raise AclnnError(f"minScale must be 0 or more, got {floor:g}")
+    check_range(floor, "minScale", 0)
     largest = scale_limit(call, dtype)
 
     def jobs(run: Run) -> Iterator[Job]:

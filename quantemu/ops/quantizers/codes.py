@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E4M3, E5M2, ELEMENTS, FP16, FP32, HIF8, INT4, INT8, INT32, DType
 from quantemu.jobs import ExtremesJob, Floats, Quantize, Rounding, Step
 from quantemu.layouts import CARRIED, Shape, ceil_div
-from quantemu.ops.checks import as_float32
+from quantemu.ops.checks import as_float32, check_multiple, check_range
 from quantemu.ops.operator import Call, Kind, Parameter, TensorRole, tensor_in
 from quantemu.ops.plan import Result
 
@@ -38,10 +37,7 @@ def nearest(dtype: DType) -> Quantize:
 def codes_result(dst_type: DType, shape: Shape) -> Result:
     """Return the output that holds the codes of an x of `shape`, where a dstType of INT32 means packed INT4."""
     together = CARRIED if dst_type is INT32 else 8 // ELEMENTS[dst_type].bits
-    if shape[-1] % together:
-        raise AclnnError(
-            f"the last axis of x must be a multiple of {together} for dstType {dst_type.name}, got shape {shape}"
-        )
+    check_multiple(shape[-1], "the last axis of x", together, f"for dstType {dst_type.name}")
     return Result(INT32, (*shape[:-1], shape[-1] // CARRIED), INT4) if dst_type is INT32 else Result(dst_type, shape)
 
 
@@ -68,9 +64,7 @@ def scale_limit(call: Call, dtype: DType) -> float:
     limit = as_float32(call["dstTypeMax"], "dstTypeMax")
     if not limit:
         return largest
-    highest = ELEMENTS[HIF8].largest or 0.0
-    if not 0 < limit <= highest:
-        raise AclnnError(f"dstTypeMax must be 0 to {highest}, got {limit:g}")
+    check_range(limit, "dstTypeMax", 0, int(ELEMENTS[HIF8].largest or 0))
     if dtype is not HIF8:
         call.warnings.append(
             f"dstTypeMax = {limit:g} is ignored: it applies to HiFloat8 only, and the output is {dtype.name}"

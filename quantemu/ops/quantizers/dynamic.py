@@ -14,7 +14,7 @@ from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UIN
 from quantemu.jobs import ConvertJob, Floats, Job, Op, Role, RowQuantize, Step
 from quantemu.layouts import Shape
 from quantemu.ops import examples
-from quantemu.ops.checks import check_choice, check_dtype, check_rank, check_shape, check_unblocked
+from quantemu.ops.checks import check_choice, check_nd, check_range, check_shape
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule, constant_step, exact_arithmetic
 from quantemu.ops.quantizers.codes import (
@@ -68,18 +68,14 @@ def _results(call: Call) -> dict[str, Result]:
 
 def _check_smoothing(call: Call, mode: str) -> None:
     x, smooth, groups = call["x"], call[_SMOOTH], call[_GROUPS]
+    check_nd(groups, _GROUPS, GROUP_INDICES, 1)
+    check_nd(smooth, _SMOOTH, (x.dtype,), when="like that of x")
     if groups is not None:
-        check_dtype(groups, _GROUPS, GROUP_INDICES)
-        check_rank(groups, _GROUPS, 1)
-        check_unblocked(groups, _GROUPS)
-        if not 1 <= groups.size <= MOST_GROUPS:
-            raise AclnnError(f"{_GROUPS} must have 1 to {MOST_GROUPS} groups, got {groups.size}")
+        check_range(groups.size, f"the length of {_GROUPS}", 1, MOST_GROUPS)
         if smooth is None:
             raise AclnnError(f"{_GROUPS} picks a row of {_SMOOTH}, which is None")
         check_choice(mode, "quantMode", ("pertoken",), f"with {_GROUPS}")
     if smooth is not None:
-        check_dtype(smooth, _SMOOTH, (x.dtype,), "like that of x")
-        check_unblocked(smooth, _SMOOTH)
         if mode == "perchannel":
             check_shape(smooth, _SMOOTH, x.shape[-2:-1], "(the rows of a matrix of x,)")
         elif groups is None:
@@ -152,9 +148,7 @@ def _check(call: Call) -> Schedule:
         raise AclnnError("offsetOut must be None when isSymmetrical is true, got a tensor")
     if not symmetric and not isinstance(call["scaleOut"], DType):
         required(call["offsetOut"], "offsetOut")
-    check_dtype(x, "x", INPUTS)
-    check_rank(x, "x", 2, 8)
-    check_unblocked(x, "x")
+    check_nd(x, "x", INPUTS, 2, 8)
     dtype = element_dtype(check_choice(call["dstType"], "dstType, the dtype of yOut,", OUTPUTS[call.chip], on_chip))
     mode = check_choice(call["quantMode"] or "pertoken", "quantMode", QUANT_MODES[call.chip], on_chip)
     _check_smoothing(call, mode)

@@ -11,7 +11,7 @@ from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, E8M0, FP16, FP32, DTy
 from quantemu.jobs import MX_BLOCK, Job, MxJob, MxRule, Quantize, Rounding
 from quantemu.layouts import mx_scale_shape
 from quantemu.ops import examples
-from quantemu.ops.checks import as_axis, as_float32, check_choice, check_dtype, check_rank, check_unblocked
+from quantemu.ops.checks import as_axis, as_float32, check_choice, check_multiple, check_nd, check_range
 from quantemu.ops.mx_rules import HIGHEST_DST_TYPE_MAX, LOWEST_DST_TYPE_MAX, SCALE_ALGS, mx_rule
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
@@ -25,14 +25,13 @@ LARGEST_BLOCK = 1024
 
 
 def _check_block(x: TensorDesc, axis: int, block: int, scale_alg: int) -> None:
-    if block % MX_BLOCK or not 0 < block <= LARGEST_BLOCK:
-        raise AclnnError(f"blocksize must be a multiple of 32 from 32 to {LARGEST_BLOCK}, got {block}")
+    check_multiple(block, "blocksize", MX_BLOCK)
+    check_range(block, "blocksize", MX_BLOCK, LARGEST_BLOCK)
     if scale_alg == 2:
         check_choice(block, "blocksize", (MX_BLOCK,), "with scaleAlg 2")
     if x.dtype is FP32:
         check_choice(block, "blocksize", (MX_BLOCK,), "for a float32 x")
-        if x.shape[axis] < MX_BLOCK:
-            raise AclnnError(f"a float32 x must have at least 32 elements along axis {axis}, got shape {x.shape}")
+        check_range(x.shape[axis], f"the length of a float32 x along axis {axis}", MX_BLOCK)
 
 
 def _scale_rule(call: Call, dtype: DType, scale_alg: int, truncate: bool) -> MxRule:
@@ -60,9 +59,7 @@ def _results(call: Call) -> dict[str, Result]:
 
 def _check(call: Call) -> Schedule:
     x, dtype, block = call["x"], call["dstType"], call["blocksize"]
-    check_dtype(x, "x", FLOAT_INPUTS)
-    check_rank(x, "x", 1, 7)
-    check_unblocked(x, "x")
+    check_nd(x, "x", FLOAT_INPUTS, 1, 7)
     axis = as_axis(call["axis"], x, "x")
     modes, for_dtype = ROUND_MODES[check_choice(dtype, "dstType", ROUND_MODES)], f"for dstType {dtype.name}"
     mode = check_choice(call["roundModeOptional"] or "rint", "roundModeOptional", modes, for_dtype)

@@ -12,7 +12,16 @@ from quantemu.formats import BF16, E4M3, E5M2, FP16, FP32, HIF8, INT4, INT8, INT
 from quantemu.jobs import ConvertJob, Floats, Job, Op, Quantize, Role, Rounding, Step
 from quantemu.layouts import Shape
 from quantemu.ops import examples
-from quantemu.ops.checks import Described, as_axis, check_choice, check_dtype, check_rank, check_unblocked
+from quantemu.ops.checks import (
+    Described,
+    as_axis,
+    check_choice,
+    check_dtype,
+    check_nd,
+    check_rank,
+    check_unblocked,
+    not_emulated,
+)
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import (
@@ -62,9 +71,7 @@ def check_along_axis(vector: Described, name: str, x: Described, x_name: str, ax
 def _check_inputs(call: Call, scale: str, offset: str, axis: int) -> int:
     """Check x and the shapes of the two vectors with these keys, and return the axis counted from the first."""
     x, scales, offsets = call["x"], call[scale], call[offset]
-    check_dtype(x, "x", FLOAT_INPUTS)
-    check_rank(x, "x", 1, 8)
-    check_unblocked(x, "x")
+    check_nd(x, "x", FLOAT_INPUTS, 1, 8)
     axis = as_axis(axis, x, "x")
     check_dtype(scales, scale, FLOAT_INPUTS)
     check_along_axis(scales, scale, x, "x", axis)
@@ -103,17 +110,13 @@ def _schedule(
 def _check_multiplying(call: Call) -> Schedule:
     x, mode = call["x"], call["roundMode"]
     if x.is_nz and x.dtype is FP32 and call["dstType"] is INT32 and call.chip is ASCEND_910B:
-        raise AclnnError(
-            "an x in FRACTAL_NZ is legal on the chip but is not emulated; quantize it as ND, then cast the result",
-            Status.ACLNN_ERR_RUNTIME_ERROR,
-        )
+        raise not_emulated("an x in FRACTAL_NZ", "quantize it as ND, then cast the result")
     axis = _check_inputs(call, "scale", "offset", call["axis"])
     if x.dtype is not FP32:
         check_dtype(call["scale"], "scale", (x.dtype,), f"for an {x.dtype.name} x")
     if axis < x.ndim - 2:
         raise AclnnError(f"axis must be one of the last two of x {x.shape}, got {call['axis']}")
-    if call["offset"] is not None:
-        check_dtype(call["offset"], "offset", (call["scale"].dtype,), "like that of scale")
+    check_nd(call["offset"], "offset", (call["scale"].dtype,), when="like that of scale")
     dtype = element_dtype(check_choice(call["dstType"], "dstType", MULTIPLYING_OUTPUTS[call.chip], f"on {call.chip}"))
     rounding = ROUND_MODES[dtype][
         check_choice(mode, "roundMode", ROUND_MODES[dtype], f"for dstType {call['dstType'].name}")
@@ -154,8 +157,7 @@ def _check_dividing(call: Call) -> Schedule:
     if call["scales"].size == 1 and not -x.ndim <= axis < x.ndim:  # one scale needs no axis
         axis = -1
     axis = _check_inputs(call, "scales", "zeroPoints", axis)
-    if call["zeroPoints"] is not None:
-        check_dtype(call["zeroPoints"], "zeroPoints", ZERO_POINTS[call.chip], on_chip)
+    check_nd(call["zeroPoints"], "zeroPoints", ZERO_POINTS[call.chip], when=on_chip)
     _check_as_vendor_code(call)
     store = nearest(check_choice(call["dtype"], "dtype", DIVIDING_OUTPUTS[call.chip], on_chip))
 

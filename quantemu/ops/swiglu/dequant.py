@@ -15,12 +15,20 @@ from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, FP16, FP32, HIF8, INT
 from quantemu.jobs import ROUND_TO, ConvertJob, Floats, Job, Op, Quantize, Role, Rounding, RowQuantize, Step
 from quantemu.layouts import Shape
 from quantemu.ops import examples
-from quantemu.ops.checks import as_float32, check_choice, check_dtype, check_rank, check_unblocked, not_emulated
+from quantemu.ops.checks import (
+    as_float32,
+    check_absent,
+    check_choice,
+    check_multiple,
+    check_nd,
+    check_rank,
+    not_emulated,
+)
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import ROUND_MODE, X, code_rows, codes_result
 from quantemu.ops.swiglu.arithmetic import Halves, RowRule, Steps, SwiGlu
-from quantemu.tensor import required
+from quantemu.tensor import TensorDesc, required
 
 WEIGHT_SCALE, TOKEN_SCALE, BIAS, QUANT_SCALE, QUANT_OFFSET, GROUPS = (
     f"{name}Optional" for name in ("weightScale", "activationScale", "bias", "quantScale", "quantOffset", "groupIndex")
@@ -54,21 +62,26 @@ class _Kernel:
         self.a2_grouped, self.a2_whole = self.on_a2 and wants_groups, self.on_a2 and not wants_groups
         self.when = f"on {call.chip}" + (f" {'with' if groups else 'without'} {GROUPS}" if self.on_a2 else "")
         self.groups = 1 if groups is None else groups.size
+        self._takes_vectors = groups is None or (self.on_a2 and self.groups == 1)
         self.row_rule = RowRule.DIVIDE
         if self.on_a2:
             self.row_rule = RowRule.DIVIDE_WITH_INVERSE_LIMIT if wants_groups else RowRule.MULTIPLY
 
-    def per_group(self, width: int, has_groups: bool) -> list[Shape]:
+    def per_group(self, width: int) -> list[Shape]:
         """Return the shapes of a tensor that has `width` values for each group."""
-        return [(self.groups, width)] + [(width,)] * (not has_groups or (self.on_a2 and self.groups == 1))
+        return [(self.groups, width)] + [(width,)] * self._takes_vectors
 
 
-def _check_tensor(call: Call, key: str, dtypes: tuple[DType, ...], shapes: list[Shape] | None, when: str = "") -> None:
+def _check_tensor(call: Call, key: str, dtypes: tuple[DType, ...], shapes: list[Shape], when: str = "") -> None:
     if (tensor := call[key]) is not None:
-        check_dtype(tensor, key, dtypes, when)
-        check_unblocked(tensor, key)
-        if shapes is not None:
-            check_choice(tensor.shape, f"the shape of {key}", dict.fromkeys(shapes), when)
+        check_nd(tensor, key, dtypes, when=when)
+        check_choice(tensor.shape, f"the shape of {key}", dict.fromkeys(shapes), when)
+
+
+def check_row_scales(scales: TensorDesc | None, name: str, rows: int) -> None:
+    check_nd(scales, name, (FP32,))
+    if scales is not None and scales.size != rows:
+        raise AclnnError(f"{name} must hold one value for each of x's {rows} rows, got {scales}")
 
 
 def _ignore(call: Call, key: str, why: str) -> None:
@@ -82,16 +95,14 @@ def _check_dequantization(call: Call, kernel: _Kernel) -> tuple[str, ...]:
     x, keys = call["x"], (WEIGHT_SCALE, TOKEN_SCALE, BIAS)
     if x.dtype is not INT32:
         for key in keys:
-            if call[key] is not None and not kernel.on_a2:
-                raise AclnnError(f"{key} must be None for an {x.dtype.name} x {kernel.when}, got {call[key]}")
+            if not kernel.on_a2:
+                check_absent(call[key], key, f"for an {x.dtype.name} x {kernel.when}")
             _ignore(call, key, f"for an {x.dtype.name} x")
         return ()
-    shapes, rows = kernel.per_group(x.shape[-1], call[GROUPS] is not None), prod(x.shape[:-1])
+    shapes = kernel.per_group(x.shape[-1])
     _check_tensor(call, WEIGHT_SCALE, (FP32,), shapes)
     _check_tensor(call, BIAS, (INT32, FP32, FP16, BF16), shapes)
-    _check_tensor(call, TOKEN_SCALE, (FP32,), None)
-    if call[TOKEN_SCALE] is not None and call[TOKEN_SCALE].size != rows:
-        raise AclnnError(f"{TOKEN_SCALE} must hold one value for each of x's {rows} rows, got {call[TOKEN_SCALE]}")
+    check_row_scales(call[TOKEN_SCALE], TOKEN_SCALE, prod(x.shape[:-1]))
     return tuple(key for key in keys if call[key] is not None)
 
 
@@ -101,15 +112,15 @@ def _check_quantization(call: Call, kernel: _Kernel, is_static: bool) -> tuple[s
     if kernel.a2_whole:  # it counts the values, whatever their shape
         shapes = [tensor.shape for tensor in (scale, offset) if tensor and tensor.size in (1, half)] or [(half,), (1,)]
     elif not is_static:
-        shapes = kernel.per_group(half, call[GROUPS] is not None)
+        shapes = kernel.per_group(half)
     elif kernel.on_a2:
         shapes = [(kernel.groups,), (kernel.groups, half)]
     else:
-        shapes = [(kernel.groups,), (kernel.groups, 1), *kernel.per_group(half, call[GROUPS] is not None)]
+        shapes = [(kernel.groups,), (kernel.groups, 1), *kernel.per_group(half)]
     _check_tensor(call, QUANT_SCALE, (FP32,), shapes, kernel.when)
     if not is_static:
-        if offset is not None and not kernel.a2_whole:
-            raise AclnnError(f"{QUANT_OFFSET} must be None in dynamic mode {kernel.when}, got {offset}")
+        if not kernel.a2_whole:
+            check_absent(offset, QUANT_OFFSET, f"in dynamic mode {kernel.when}")
         _ignore(call, QUANT_OFFSET, "in dynamic mode")
         return () if scale is None else (QUANT_SCALE,)
     if offset is None:
@@ -189,17 +200,14 @@ def _results(call: Call) -> dict[str, Result]:
 
 def _check(call: Call, is_vllm: bool = False) -> Schedule:
     x, kernel = call["x"], _Kernel(call, is_vllm)
-    check_dtype(x, "x", (INT32, BF16) if kernel.a2_grouped else (INT32, BF16, FP16), kernel.when)
-    check_rank(x, "x", 2, 8)
-    check_unblocked(x, "x")
+    check_nd(x, "x", (INT32, BF16) if kernel.a2_grouped else (INT32, BF16, FP16), 2, 8, when=kernel.when)
     if (dim := call["activateDim"]) not in (-1, x.ndim - 1):
         if kernel.on_a2 or not -x.ndim <= dim < x.ndim:
             raise AclnnError(f"activateDim must name the last axis of x {x.shape}, got {dim}")
         raise not_emulated(f"activateDim {dim}", "only the last axis is, since another has a kernel of its own")
-    if x.shape[-1] % 2:
-        raise AclnnError(f"the last axis of x must be even, got shape {x.shape}")
+    check_multiple(x.shape[-1], "the last axis of x", 2)
     if (groups := call[GROUPS]) is not None:
-        _check_tensor(call, GROUPS, (INT64,) if kernel.on_a2 else (INT64, INT32), None, kernel.when)
+        check_nd(groups, GROUPS, (INT64,) if kernel.on_a2 else (INT64, INT32), when=kernel.when)
         if groups.ndim == 2:
             raise not_emulated(f"a {GROUPS} of rank 2", "no framework that we follow passes one; give row counts")
         check_rank(groups, GROUPS, 1)

@@ -5,15 +5,15 @@ from math import prod
 import numpy as np
 
 from quantemu.chips import ASCEND_950
-from quantemu.errors import AclnnError
-from quantemu.formats import BF16, E4M3, E5M2, E8M0, FP16, FP32
+from quantemu.formats import BF16, E4M3, E5M2, E8M0, FP16
 from quantemu.jobs import ROUND_TO, ConvertJob, Job, MxQuantize, MxRule, Op, Role, ScaleRule, Step
 from quantemu.layouts import mx_scale_shape
-from quantemu.ops.checks import as_float32, check_choice, check_dtype, check_rank, check_unblocked
+from quantemu.ops.checks import as_float32, check_choice, check_multiple, check_nd
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import DST_TYPE, X, code_rows
 from quantemu.ops.swiglu.arithmetic import SwiGlu
+from quantemu.ops.swiglu.dequant import check_row_scales
 
 _RULE = MxRule(ScaleRule.FLOOR, flush_below=0.0)
 
@@ -25,16 +25,9 @@ def _results(call: Call) -> dict[str, Result]:
 
 def _check(call: Call) -> Schedule:
     x, weights, dtype = call["x"], call["topkWeight"], check_choice(call["dstType"], "dstType", (E4M3, E5M2))
-    check_dtype(x, "x", (FP16, BF16))
-    check_rank(x, "x", 1, 8)
-    check_unblocked(x, "x")
-    if x.shape[-1] % 128:
-        raise AclnnError(f"the last axis of x must be a multiple of 128, got shape {x.shape}")
-    rows = prod(x.shape[:-1])
-    if weights is not None:
-        check_dtype(weights, "topkWeight", (FP32,))
-        if weights.size != rows:
-            raise AclnnError(f"topkWeight must hold one value for each of x's {rows} rows, got {weights}")
+    check_nd(x, "x", (FP16, BF16), 1, 8)
+    check_multiple(x.shape[-1], "the last axis of x", 128)
+    check_row_scales(weights, "topkWeight", rows := prod(x.shape[:-1]))
     activation = SwiGlu(limit=as_float32(call["clampValue"], "clampValue") or None)
 
     def jobs(run: Run) -> list[Job]:

@@ -6,16 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantemu import _kernels
 from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import BF16, E8M0, ELEMENTS, FP16, FP32, INT4, INT8, INT32, INT64, DType
 from quantemu.jobs import ROUND_TO, ConvertJob, Job, MxQuantize, RowQuantize
-from quantemu.layouts import CARRIED, Shape, ceil_div, mx_scale_shape, nz_block_width, nz_shape, swapped
+from quantemu.layouts import CARRIED, Shape, ceil_div, mx_scale_shape, nz_block_width, nz_shape
 from quantemu.ops.checks import (
     as_float32,
+    check_absent,
     check_choice,
     check_dtype,
+    check_multiple,
+    check_nd,
+    check_not_empty,
+    check_range,
     check_rank,
     check_shape,
     check_storage,
@@ -25,17 +29,20 @@ from quantemu.ops.checks import (
 from quantemu.ops.grouped.experts import (
     ExpertInputs,
     Members,
+    by_expert,
     check_alike,
+    check_k,
+    check_nz_storage,
+    check_scale_layout,
     check_x_layout,
     grouped_problem,
     is_transposed,
-    is_transposed_mx_scale,
     members,
     read_mx_scales_densely,
 )
-from quantemu.ops.grouped.group_list import COUNTS, ENDS, MOST_EXPERTS, read_groups
+from quantemu.ops.grouped.group_list import COUNTS, ENDS, MOST_EXPERTS
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
-from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.plan import Result, Schedule
 from quantemu.ops.quantizers.codes import code_rows, nearest
 from quantemu.ops.swiglu import grouped_modes
 from quantemu.ops.swiglu.arithmetic import BLOCK_RULE, SwiGlu
@@ -61,24 +68,17 @@ def _is_mx(call: Call) -> bool:
     return call.chip is ASCEND_950 and call["dequantMode"] == MX
 
 
-def _precheck(call: Call) -> None:
-    for key in ("weight", "weightScale"):
-        for at, member in enumerate(call[key] if isinstance(call[key], tuple) else ()):
-            required(member, f"{key}[{at}]")
-
-
 def _tensors(call: Call, key: str) -> Members:
     """Return a required tensor or list."""
-    tensors: Members = call[key] if isinstance(call[key], tuple) else (call[key],)
-    if not tensors:
+    if not (tensors := call.members(key)):
         raise AclnnError(f"{key} must hold at least one tensor, got an empty list")
     check_alike(tensors, key)
     return tensors
 
 
 def _results(call: Call) -> dict[str, Result]:
-    x, scale, is_mx = call["x"], call["weightScale"], _is_mx(call)
-    shape = (x.shape[0], (scale[0] if isinstance(scale, tuple) else scale).shape[-1 - is_mx] // 2)
+    x, scale, is_mx = call["x"], call.members("weightScale")[0], _is_mx(call)
+    shape = (x.shape[0], scale.shape[-1 - is_mx] // 2)
     scales = Result(E8M0, mx_scale_shape(shape, -1)) if is_mx else Result(FP32, shape[:1])
     return {"output": Result(call.dtype("output", x.dtype), shape), "outputScale": scales}
 
@@ -104,10 +104,8 @@ def _choose_mode(call: Call, weight: TensorDesc, nz: bool) -> GroupedSwigluMode:
 def _check_sizes(mode: GroupedSwigluMode, nz: bool, k: int, n: int) -> None:
     when = f"in mode {mode.name} with an {'NZ' if nz else 'ND'} weight"
     for name, size, multiple in zip(("K, from x,", "N, from weightScale,"), (k, n), mode.multiples(nz), strict=True):
-        if size % multiple:
-            raise AclnnError(f"{name} must be a multiple of {multiple} {when}, got {size}")
-    if mode.most_k and k > mode.most_k:
-        raise AclnnError(f"K, from x, must be at most {mode.most_k} {when}, got {k}")
+        check_multiple(size, name, multiple, when)
+    check_range(k, "K, from x,", None, mode.most_k, when)
     if k == 2 and ELEMENTS[mode.x[0]].bits == 4:
         raise AclnnError(f"K, from x, must not be 2 {when}")
 
@@ -152,18 +150,14 @@ def _check_a2(call: Call, form: Form, mode: GroupedSwigluMode, nz: bool) -> tupl
     check_shape(scales[0], "weightScale", (*stack, *scales[0].shape[len(stack) :]))
     if has_groups and (not scales[0].shape[-2] or k % scales[0].shape[-2]):
         raise AclnnError(f"the groups of weightScale {scales[0].shape} must divide K = {k}")
-    if n > form.most_n:
-        raise AclnnError(f"N, from weightScale, must be at most {form.most_n} on {call.chip}, got {n}")
+    check_range(n, "N, from weightScale,", None, form.most_n, f"on {call.chip}")
     _check_sizes(mode, nz, k, n)
     logical = {weight: _a2_weight(call, form, weight, nz, (*stack, k, n)) for weight in dict.fromkeys(weights)}
-    if "smoothScale" in call and not weights[0].size:
-        raise AclnnError(f"weight must not be empty, got shape {weights[0].shape}")
-    if call["groupList"].size > (experts := len(weights) if is_list else stack[0]):
-        raise AclnnError(
-            f"groupList must have at most one entry for each of {experts} experts, got {call['groupList']}"
-        )
-    if call.get("smoothScale") is not None:
-        raise AclnnError(f"smoothScale must be None for an INT8 x, got {call['smoothScale']}")
+    if "smoothScale" in call:
+        check_not_empty(weights[0], "weight")
+        check_absent(call["smoothScale"], "smoothScale", "for an INT8 x")
+    experts = len(weights) if is_list else stack[0]
+    check_range(call["groupList"].size, "the length of groupList", None, experts, f"for {experts} experts")
 
     keys = {}
     if is_a8w4:
@@ -172,9 +166,8 @@ def _check_a2(call: Call, form: Form, mode: GroupedSwigluMode, nz: bool) -> tupl
             members(call, form.correction) or None, f"{form.correction}, for an INT4 weight,", status
         )
         for correction in dict.fromkeys(corrections):
-            check_dtype(correction, form.correction, (FP32,))
+            check_nd(correction, form.correction, (FP32,))
             check_shape(correction, form.correction, (*stack, n))
-            check_unblocked(correction, form.correction)
         keys["yOffset"] = form.correction
     for key in ("weightScale", *keys.values()):
         if isinstance(call[key], tuple) and len(call[key]) != len(weights):
@@ -190,8 +183,7 @@ def _check_950(call: Call, mode: GroupedSwigluMode, nz: bool) -> bool:
     x, weight, scale, is_mx = call["x"], call["weight"][0], call["weightScale"][0], _is_mx(call)
     check_choice(len(call["weightScale"]), "the number of tensors in weightScale", (1,))
     for key in ("weightAssistMatrix", "bias", "smoothScale", "tuningConfigOptional"):
-        if call[key]:
-            raise AclnnError(f"{key} must be None on {call.chip}, got {call[key]!s:.80}")
+        check_absent(call[key], key, f"on {call.chip}")
     call.read_as("weightAssistMatrix", None)
     check_choice(call["quantMode"], "quantMode", (call["dequantMode"],), "like dequantMode")
     check_choice(call["dequantDtype"], "dequantDtype", (0,) if is_mx else _DEQUANT_DTYPES, f"in mode {mode.name}")
@@ -203,32 +195,25 @@ def _check_950(call: Call, mode: GroupedSwigluMode, nz: bool) -> bool:
     check_rank(weight, "weight", 3)
     check_rank(scale, "weightScale", 4 if is_mx else 2)
     k, experts, n = x.shape[1], call["groupList"].size, scale.shape[-1 - is_mx]
-    if experts > MOST_EXPERTS:
-        raise AclnnError(f"groupList must have at most {MOST_EXPERTS} groups, got {experts}")
+    check_range(experts, "the length of groupList", None, MOST_EXPERTS)
     _check_sizes(mode, nz, k, n)
     check_shape(weight, "weight", (experts, k, n), "(len(groupList), K, N)")
     check_shape(scale, "weightScale", (experts, ceil_div(k, 64), n, 2) if is_mx else (experts, n))
     transposed = is_transposed(weight)
     if mode.needs_transposed and not (transposed or weight.is_array):
         raise AclnnError(f"weight must be transposed in mode {mode.name}, got strides {weight.strides}")
-    if is_mx and not (scale.from_numpy or weight.is_array) and transposed != is_transposed_mx_scale(scale):
-        raise AclnnError(
-            f"weight and weightScale must both be transposed or both be plain, got strides {weight.strides} and "
-            f"{scale.strides}"
-        )
     if nz and not weight.is_array:
-        stored = swapped(weight.shape) if transposed else weight.shape
-        check_storage(weight, "weight", nz_shape(stored, nz_block_width(weight.dtype, x.dtype)))
+        check_nz_storage(weight, x)
     check_x_layout(x, call["xScale"] if is_mx else None)
     if is_mx:
+        check_scale_layout(weight, scale, "weightScale")
         read_mx_scales_densely(call, "weightScale")
     return transposed
 
 
 def _limit(call: Call, form: Form, mode: GroupedSwigluMode) -> float | None:
     limit = as_float32(call.get("swigluLimit", 0.0), "swigluLimit")
-    if not limit >= 0:
-        raise AclnnError(f"swigluLimit must be 0 or more, got {limit:g}")
+    check_range(limit, "swigluLimit", 0)
     if limit <= as_float32(form.least_limit, "swigluLimit"):
         return None
     if call.chip is ASCEND_950:
@@ -246,19 +231,17 @@ def check(call: Call, form: Form) -> Schedule:
             f"a list of several weights on {call.chip}", "no framework that we follow passes one; stack the weights"
         )
     nz = call.operator.takes_nz_only or weights[0].is_nz
-    if nz and any(weight.is_array and not weight.is_nz for weight in weights):
-        raise AclnnError("weight must be FRACTAL_NZ, got a bare array; convert it with quantemu.to_nz")
     mode = _choose_mode(call, weights[0], nz)
     is_mx, in_mode = mode.row_rule is None, f"in mode {mode.name}"
     y_dtype = check_choice(call.dtype("output", x.dtype), "the dtype of output", mode.dtypes("output", nz), in_mode)
     list_type = check_choice(call.get("groupListType", ENDS), "groupListType", (ENDS, COUNTS))
-    check_dtype(scale, "weightScale", mode.weight_scale, in_mode)
-    check_dtype(call["xScale"], "xScale", (E8M0 if is_mx else FP32,), in_mode)
-    check_dtype(call["groupList"], "groupList", (INT64,))
+    check_nd(scale, "weightScale", mode.weight_scale, when=in_mode)
+    check_nd(call["xScale"], "xScale", (E8M0 if is_mx else FP32,), when=in_mode)
+    check_nd(call["groupList"], "groupList", (INT64,), 1)
     check_rank(x, "x", 2)
-    check_rank(call["groupList"], "groupList", 1)
-    for name in ("x", "xScale", "groupList", "weightScale", *(() if nz else ("weight",))):
-        check_unblocked(_tensors(call, name)[0], name)
+    check_unblocked(x, "x")
+    if not nz:
+        check_unblocked(weights[0], "weight")
     (m, k), transposed = x.shape, False
     keys: dict[str, str] = {}
     check_shape(call["xScale"], "xScale", mx_scale_shape(x.shape, -1) if is_mx else (m,))
@@ -267,10 +250,9 @@ def check(call: Call, form: Form) -> Schedule:
     else:
         weights, keys = _check_a2(call, form, mode, nz)
     activation = SwiGlu(limit=_limit(call, form, mode), exact_divide=call.chip is ASCEND_950)
-    if not (m and scale.shape[-1 - is_mx]):
+    check_k(m, k, n := scale.shape[-1 - is_mx])
+    if not (m and n):
         return Schedule()
-    if not k:
-        raise AclnnError(f"K, from x, must be positive unless M or N is 0, got x of shape {x.shape}")
     keys |= {"x1Scale": "xScale", "x2Scale": "weightScale"}
     problem = grouped_problem(call, keys, weights, transposed=transposed, nz=nz)
     rounded_to: DType = FP32
@@ -279,10 +261,8 @@ def check(call: Call, form: Form) -> Schedule:
     rounding = () if rounded_to is FP32 else (ROUND_TO[rounded_to],)
     row_store = mode.row_rule and mode.row_rule.store(nearest(y_dtype)._replace(saturate=y_dtype is INT8))
 
-    def jobs(run: Run) -> list[Job]:
-        if not (groups := read_groups(run.array("groupList"), list_type, m)):
-            return []
-        inputs, (y, scales), rows = ExpertInputs(problem, run, groups), run.outputs.values(), groups.ends[-1]
+    def jobs(inputs: ExpertInputs) -> list[Job]:
+        (y, scales), rows = inputs.run.outputs.values(), inputs.groups.ends[-1]
         product = inputs.job(mode.recipe(problem, inputs), np.empty((m, problem.n), np.float32))
         store: RowQuantize | MxQuantize
         if row_store:
@@ -292,9 +272,7 @@ def check(call: Call, form: Form) -> Schedule:
         a, steps = activation.of(product.out[:, :rows])
         return [product, ConvertJob(a, steps + rounding, store, code_rows(y, 1, m)[:, :rows])]
 
-    if not call["groupList"].size:
-        return Schedule()
-    return Schedule(jobs, _kernels.workspace_size(x.dtype, m, k), mode.name, writes_all=False)
+    return by_expert(problem, list_type, jobs, mode.name) if call["groupList"].size else Schedule()
 
 
 _X = tensor_in("x", TensorRole.ACTIVATIONS, required=True)
@@ -331,7 +309,6 @@ GROUPED_SWIGLU_V1 = Operator(
     _results,
     chips=(ASCEND_910B,),
     modes=grouped_modes.V1_MODES,
-    precheck=_precheck,
     example=grouped_modes.example,
 )
 GROUPED_SWIGLU = Operator(
@@ -352,7 +329,6 @@ GROUPED_SWIGLU = Operator(
     partial(check, form=Form()),
     _results,
     modes=grouped_modes.V2_MODES,
-    precheck=_precheck,
     example=grouped_modes.example,
 )
 _IN_NZ = "Compute as {} does, with a weight in FRACTAL_NZ."

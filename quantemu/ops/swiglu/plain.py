@@ -3,13 +3,13 @@
 from math import prod
 from typing import Any
 
-from quantemu.errors import AclnnError
 from quantemu.formats import BF16, FP16, FP32
 from quantemu.jobs import CastFloat, ConvertJob, Job, Op, Role, Step
 from quantemu.ops import examples
-from quantemu.ops.checks import check_dtype, check_rank, check_unblocked
-from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
+from quantemu.ops.checks import as_axis, check_multiple, check_nd
+from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule, constant_step
+from quantemu.ops.quantizers.codes import FLOAT_INPUTS, X
 from quantemu.ops.swiglu.arithmetic import SwiGlu
 
 _MODE = Mode("swiglu", "SwiGLU of float16, bfloat16 or float32", choices=examples.ROW_CHOICES)
@@ -24,14 +24,9 @@ def _results(call: Call) -> dict[str, Result]:
 
 
 def _check(call: Call) -> Schedule:
-    x, dim = call["x"], call["dim"]
-    check_dtype(x, "x", (FP16, BF16, FP32))
-    check_rank(x, "x", 1, 8)
-    check_unblocked(x, "x")
-    if not -x.ndim <= dim < x.ndim:
-        raise AclnnError(f"dim must be {-x.ndim} to {x.ndim - 1} for x of shape {x.shape}, got {dim}")
-    if x.shape[dim] % 2:
-        raise AclnnError(f"x must have an even length along dim {dim}, got shape {x.shape}")
+    check_nd(x := call["x"], "x", FLOAT_INPUTS, 1, 8)
+    dim = as_axis(call["dim"], x, "x", "dim")
+    check_multiple(x.shape[dim], f"the length of x {x.shape} along dim {dim}", 2)
     rows, store = prod(x.shape[:dim]), CastFloat(x.dtype)
 
     def jobs(run: Run) -> list[Job]:
@@ -51,11 +46,7 @@ def _example(request: examples.Request) -> dict[str, Any]:
 SWIGLU = Operator(
     "aclnnSwiGlu",
     "Cut x in two along dim, and multiply SiLU of the first half by the second.",
-    (
-        tensor_in("x", TensorRole.VALUES, required=True),
-        Parameter("dim", Kind.INT, -1),
-        tensor_out("out", TensorRole.VALUES),
-    ),
+    (X, Parameter("dim", Kind.INT, -1), tensor_out("out", TensorRole.VALUES)),
     _check,
     _results,
     modes=(_MODE,),

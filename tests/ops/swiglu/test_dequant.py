@@ -200,7 +200,7 @@ CASES = {
     "scales of one group": (A5, legal(weightScale=blank(FP32, (128,))), INVALID, "(2, 128)"),
     "token scales": (A5, legal(activationScale=PAIR), INVALID, "6 rows"),
     "int32 groups": (A2, legal(groupIndex=blank(INT32, (2,))), INVALID, "groupIndexOptional"),
-    "odd width": (A5, legal(7), INVALID, "even"),
+    "odd width": (A5, legal(7), INVALID, "multiple of 2"),
     "width of 96": (A2, legal(96), INVALID, "multiple of 64"),
     "widest": (A2, legal(10496), OK),
     "too wide": (A2, legal(10624), INVALID, "10560"),

@@ -60,7 +60,7 @@ def test_an_empty_x_gives_an_empty_result():
     [
         (None, -1, blank(FP16, (4, 3)), NULLPTR, ["x"]),
         (blank(INT32, (4, 6)), -1, blank(INT32, (4, 3)), INVALID, ["dtype of x", "ACL_INT32"]),
-        (blank(FP16, (4, 7)), -1, blank(FP16, (4, 3)), INVALID, ["even", "(4, 7)"]),
+        (blank(FP16, (4, 7)), -1, blank(FP16, (4, 3)), INVALID, ["multiple of 2", "(4, 7)"]),
         (blank(FP16, (4, 6)), 2, blank(FP16, (4, 3)), INVALID, ["dim", "got 2"]),
         (blank(FP16, (4, 6)), -1, blank(BF16, (4, 3)), INVALID, ["dtype of out"]),
         (blank(FP16, (4, 6)), 0, blank(FP16, (4, 3)), INVALID, ["out", "(2, 6)"]),

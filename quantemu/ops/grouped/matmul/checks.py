@@ -15,24 +15,26 @@ from quantemu.layouts import (
     is_transposed_view,
     mx_scale_shape,
     nz_block_width,
-    nz_shape,
-    swapped,
 )
 from quantemu.ops.checks import (
     check_choice,
     check_dtype,
     check_format,
+    check_multiple,
+    check_nd,
+    check_range,
     check_rank,
     check_shape,
-    check_storage,
     check_unblocked,
 )
 from quantemu.ops.grouped.experts import (
     check_alike,
+    check_k,
+    check_nz_storage,
+    check_scale_layout,
     check_x_layout,
     code_dtype,
     is_transposed,
-    is_transposed_mx_scale,
     members,
     weight_size,
 )
@@ -83,8 +85,6 @@ def _count_experts(call: Call, mode: GroupedMode) -> int:
 def _reads_nz(call: Call, mode: GroupedMode) -> bool:
     weight = call["weight"][0]
     if call.operator.takes_nz_only:
-        arrays = any(each.is_array for each in call["weight"])
-        _require(not arrays, "weight must be FRACTAL_NZ, as quantemu.to_nz makes it", "a bare array")
         if call.chip is ASCEND_950:
             check_format(
                 weight, "weight", *(sorted(NZ_FORMATS) if mode.widens_weight else [Format.ACL_FORMAT_FRACTAL_NZ])
@@ -111,10 +111,7 @@ def _check_nz_sizes(call: Call, mode: GroupedMode, sizes: Matrices) -> None:
     for each in dict.fromkeys(call["weight"]):
         # Where the chip ignores a declared storage shape, that of an NzWeight is still how its bytes lie.
         if each.from_numpy or (call.chip is ASCEND_950 and not mode.widens_weight):
-            stored = swapped(each.shape) if sizes.transposed else each.shape
-            check_storage(
-                each, "weight", nz_shape(stored, nz_block_width(each.dtype, x.dtype)), f"as {layout} NZ weight"
-            )
+            check_nz_storage(each, x)
 
 
 def _check_layout(call: Call, mode: GroupedMode, sizes: Matrices) -> None:
@@ -126,7 +123,7 @@ def _check_layout(call: Call, mode: GroupedMode, sizes: Matrices) -> None:
         rule = f"K, and N unless the weight is transposed, must be at most {INNER_LIMIT} on {call.chip}"
         _require(max(sizes.k, 0 if along_k else sizes.n) <= INNER_LIMIT, rule, f"K = {sizes.k} and N = {sizes.n}")
     if mode.splits_x:
-        _require(sizes.k <= LONGEST_A8W4_K, f"K must be at most {LONGEST_A8W4_K} in mode {mode.name}", sizes.k)
+        check_range(sizes.k, "K", None, LONGEST_A8W4_K, f"in mode {mode.name}")
         _require(not sizes.transposed, f"weight must not be transposed in mode {mode.name}", seen)
     elif mode.widens_weight:
         _require(nz and along_k, f"weight must be NZ and transposed in mode {mode.name}", seen)
@@ -157,17 +154,16 @@ def check_matrices(call: Call, mode: GroupedMode) -> Matrices:
     (k, n), depth = weight_size(weight), x.shape[1] * (CARRIED if x.bits == 32 else 1)
     _require(k == depth, f"weight must be (..., K, N) with the K = {depth} of x", f"{weight}, so K = {k}")
     sizes = Matrices(experts, x.shape[0], k, n, weight.ndim == 2, nz, flags[0], mode.any_layout and weight.is_array)
-    _require(k or not (sizes.m and n), "K must be positive unless M or N is 0", f"M = {sizes.m}, K = 0, N = {n}")
-    for name, size, multiple in (("K", k, mode.k_multiple), ("N", n, mode.n_multiple)):
-        _require(size % multiple == 0, f"{name} must be a multiple of {multiple} in mode {mode.name}", size)
+    check_k(sizes.m, k, n)
+    check_multiple(k, "K", mode.k_multiple, f"in mode {mode.name}")
+    check_multiple(n, "N", mode.n_multiple, f"in mode {mode.name}")
     _check_layout(call, mode, sizes)
     if nz:
         _check_nz_sizes(call, mode, sizes)
 
     if mode.splits_x or mode.widens_weight:
         check_choice(call["groupListType"], "groupListType", (ENDS, COUNTS), f"in mode {mode.name}")
-    check_dtype(group_list, "groupList", (INT64,))
-    check_unblocked(group_list, "groupList")
+    check_nd(group_list, "groupList", (INT64,))
     pairs = call["groupListType"] == PAIRS
     check_shape(group_list, "groupList", (experts, 2) if pairs else (experts,), "(E, 2)" if pairs else "(E)")
     return sizes
@@ -201,20 +197,13 @@ def _group_shapes(call: Call, mode: GroupedMode, sizes: Matrices) -> dict[str, S
     return {"G, N": (groups, sizes.n)} | ({} if mode.splits_x else {"N": (sizes.n,)})
 
 
-def _check_scale_layouts(call: Call, mode: GroupedMode, sizes: Matrices) -> None:
-    """A descriptor of block or MX scales must be laid out as its matrix is."""
-    token, is_mx = call["perTokenScale"][0], mode.scaling is Scaling.MX
-    last = -2 if is_mx else -1
+def _check_scale_layouts(call: Call, mode: GroupedMode) -> None:
+    token, last = call["perTokenScale"][0], -2 if mode.scaling is Scaling.MX else -1
     swapped_token = not token.from_numpy and token.size and is_transposed_view(token.shape, token.strides, last)
     _require(not swapped_token, "perTokenScale must not be transposed", f"{token.shape} with strides {token.strides}")
     for scale in dict.fromkeys(call[mode.scale_key]):
-        if scale.from_numpy or call["weight"][0].is_array or scale.shape[last - 1] == scale.shape[last] == 1:
-            continue
-        _require(
-            sizes.transposed == (is_transposed_mx_scale(scale) if is_mx else is_transposed(scale)),
-            f"{mode.scale_key} must {'be' if sizes.transposed else 'not be'} transposed, like weight",
-            f"{scale.shape} with strides {scale.strides}",
-        )
+        if not scale.shape[last - 1] == scale.shape[last] == 1:
+            check_scale_layout(call["weight"][0], scale, mode.scale_key)
 
 
 def check_side_inputs(call: Call, mode: GroupedMode, sizes: Matrices) -> None:
@@ -252,4 +241,4 @@ def check_side_inputs(call: Call, mode: GroupedMode, sizes: Matrices) -> None:
             _check_shapes(token[0], "perTokenScale", token_shapes)
     check_x_layout(call["x"][0], token[0] if mode.scaling is Scaling.MX else None)
     if mode.scaling in (Scaling.BLOCK, Scaling.MX):
-        _check_scale_layouts(call, mode, sizes)
+        _check_scale_layouts(call, mode)

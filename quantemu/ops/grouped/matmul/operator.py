@@ -2,18 +2,24 @@
 
 from dataclasses import replace
 
-from quantemu import _kernels
 from quantemu.errors import AclnnError, Status
 from quantemu.jobs import Job
-from quantemu.ops.checks import check_choice, check_rank
-from quantemu.ops.grouped.experts import ExpertInputs, grouped_problem, members, read_mx_scales_densely, weight_size
-from quantemu.ops.grouped.group_list import COUNTS, ENDS, PAIRS, read_groups
+from quantemu.ops.checks import check_absent, check_choice, check_range, check_rank
+from quantemu.ops.grouped.experts import (
+    ExpertInputs,
+    by_expert,
+    grouped_problem,
+    members,
+    read_mx_scales_densely,
+    weight_size,
+)
+from quantemu.ops.grouped.group_list import COUNTS, ENDS, PAIRS
 from quantemu.ops.grouped.matmul.arithmetic import A8W4Kernel, a8w4_kernel
 from quantemu.ops.grouped.matmul.checks import check_matrices, check_side_inputs
 from quantemu.ops.grouped.matmul.example import example
 from quantemu.ops.grouped.matmul.modes import MODES, WEIGHT_NZ, GroupedMode, choose_mode
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
-from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.plan import Result, Schedule
 from quantemu.ops.quant_matmul.modes import Scaling
 from quantemu.tensor import required
 
@@ -23,14 +29,11 @@ _ALONG_M, _ALONG_K, _NO_SPLIT = 0, 2, -1  # the values of groupType
 _ONE_OUTPUT = (2, 3)  # and of splitItem
 
 
-def _precheck(call: Call) -> None:
+def _check_split(call: Call) -> None:
     """Make the checks that come before the chip looks at dtypes, and so before we find a mode that we leave out."""
     for key in ("x", "weight", "out"):
-        if isinstance(given := required(call[key], key), tuple):
-            if not given:
-                raise AclnnError(f"{key} must hold a tensor, got an empty list", Status.ACLNN_ERR_PARAM_NULLPTR)
-            for at, member in enumerate(given):
-                required(member, f"{key}[{at}]")
+        if call[key] == ():
+            raise AclnnError(f"{key} must hold a tensor, got an empty list", Status.ACLNN_ERR_PARAM_NULLPTR)
     types = (_NO_SPLIT, _ALONG_M) if call.operator.takes_nz_only else (_NO_SPLIT, _ALONG_M, _ALONG_K)
     group_type = check_choice(call["groupType"], "groupType", types)
     if group_type == _NO_SPLIT and call["splitItem"] in _ONE_OUTPUT:
@@ -52,8 +55,7 @@ def _check_arguments(call: Call, mode: GroupedMode) -> None:
         if len(given := members(call, key)) > 1:
             raise AclnnError(f"{key} must be a list of one tensor, got {len(given)} tensors")
     for key in ("antiquantOffset", *_ACTIVATION_INPUTS, *_MORE_OUTPUTS):
-        if given := members(call, key):
-            raise AclnnError(f"{key} must be None or an empty list for quantized matrices, got {given[0]}")
+        check_absent(members(call, key), key, "or an empty list for quantized matrices")
 
 
 def _results(call: Call) -> dict[str, Result]:
@@ -62,15 +64,13 @@ def _results(call: Call) -> dict[str, Result]:
 
 
 def _check(call: Call) -> Schedule:
+    _check_split(call)
     mode = choose_mode(call)
     _check_arguments(call, mode)
     sizes = check_matrices(call, mode)
     check_side_inputs(call, mode, sizes)
     hint, *_ = call["tuningConfig"] or (0,)
-    if not 0 <= hint <= sizes.m:
-        raise AclnnError(
-            f"tuningConfig[0], the rows that an expert is expected to have, must be 0 to M = {sizes.m}, got {hint}"
-        )
+    check_range(hint, "tuningConfig[0], the rows that an expert is expected to have,", 0, sizes.m)
     if not (sizes.m and sizes.n):
         return Schedule(mode=mode.name)
 
@@ -95,14 +95,10 @@ def _check(call: Call) -> Schedule:
         list_type = COUNTS
         call.warnings.append("the chip reads groupList as counts in this INT8 x INT4 call, although groupListType is 0")
 
-    def jobs(run: Run) -> list[Job]:
-        if not (groups := read_groups(run.array("groupList"), list_type, sizes.m)):
-            return []
-        inputs = ExpertInputs(problem, run, groups)
-        return [inputs.job(mode.recipe(problem, inputs), run.outputs["out"])]
+    def jobs(inputs: ExpertInputs) -> list[Job]:
+        return [inputs.job(mode.recipe(problem, inputs), inputs.run.outputs["out"])]
 
-    workspace_size = _kernels.workspace_size(problem.x1_dtype, sizes.m, sizes.k)
-    return Schedule(jobs, workspace_size, mode.name, writes_all=False, contiguous=False)
+    return by_expert(problem, list_type, jobs, mode.name)._replace(contiguous=False)
 
 
 GROUPED_MATMUL = Operator(
@@ -131,7 +127,6 @@ GROUPED_MATMUL = Operator(
     _results,
     modes=MODES,
     example=example,
-    precheck=_precheck,
 )
 GROUPED_MATMUL_V4 = GROUPED_MATMUL.version(
     "aclnnGroupedMatmulV4", "Multiply as V5 does, with no tuningConfig.", without=["tuningConfig"]
