@@ -10,7 +10,7 @@ from quantemu.formats import ELEMENTS, INT64, DType
 from quantemu.ops.checks import given_tensor
 from quantemu.ops.operator import Operator
 from quantemu.ops.plan import Result, exact_arithmetic
-from quantemu.tensor import Tensor, as_dtype, as_tensor, required
+from quantemu.tensor import Tensor, as_dtype, as_tensor, pending_nz, required
 
 _PYTHON_VALUES = (int, float, list, tuple)
 _FLOAT64 = np.dtype(np.float64)
@@ -36,6 +36,11 @@ def input_tensor(value: Any, name: str, dtype: Any = None) -> Tensor:
                 "unpack_int4 and unpack_fp4 separate packed ones"
             )
     return tensor
+
+
+def as_if_nz(weight: Tensor) -> Tensor:
+    """Let an array stand for an NZ weight. The kernels read it by its strides, so it needn't be converted."""
+    return weight if weight.desc.is_nz else Tensor(pending_nz(weight.desc, weight.shape), weight.data)
 
 
 def at_least_1d(tensor: Tensor, name: str) -> Tensor:

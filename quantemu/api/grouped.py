@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import computed, group_tensor, input_tensor, is_python_integers
+from quantemu.api.arrays import as_if_nz, computed, group_tensor, input_tensor, is_python_integers
 from quantemu.api.quant_matmul import check_words, side_input
 from quantemu.errors import AclnnError
 from quantemu.formats import E2M1, E4M3, E8M0, FP32, INT4, INT8, INT32, INT64, DType
-from quantemu.ops.checks import check_dtype, check_rank
-from quantemu.ops.grouped.experts import code_dtype
-from quantemu.ops.grouped.gelu_quant import GELU_QUANT, weight_storage_shape
+from quantemu.ops.checks import check_dtype
+from quantemu.ops.grouped.experts import check_alike, code_dtype
+from quantemu.ops.grouped.gelu_quant import GELU_QUANT
 from quantemu.ops.grouped.group_list import COUNTS, ENDS, row_ends
 from quantemu.ops.grouped.matmul.arithmetic import a8w4
 from quantemu.ops.grouped.matmul.modes import MODES, GroupedMode
 from quantemu.ops.grouped.matmul.operator import GROUPED_MATMUL, GROUPED_MATMUL_NZ
 from quantemu.ops.quant_matmul.modes import WORD
-from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_int, pending_nz
+from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_int, required
 
 Weight = NDArray[Any] | NzWeight
 
@@ -44,12 +44,14 @@ def _like_weights(value: Any, name: str, is_list: bool, numbers: DType = FP32) -
     """Return a stack or a sequence of the experts' side inputs in whichever of those forms the weights have."""
     if value is None:
         return []
-    if _holds_arrays(value) and not is_list:
-        if len({(np.shape(part), getattr(part, "dtype", None)) for part in value}) > 1:
-            raise AclnnError(f"the arrays of {name} must agree in dtype and shape, got {value!r:.60}")
-        value = np.stack(value)
-    splits = is_list and (isinstance(value, list | tuple) or np.ndim(value) > 0)
-    return [tensor for part in (value if splits else [value]) if (tensor := side_input(part, name, numbers))]
+    is_split = _holds_arrays(value) or (is_list and (isinstance(value, list | tuple) or np.ndim(value) > 0))
+    parts = [
+        required(side_input(part, name, numbers), f"each entry of {name}") for part in (value if is_split else [value])
+    ]
+    if is_list or not is_split:
+        return parts
+    check_alike(tuple(part.desc for part in parts), name)
+    return [input_tensor(np.stack([part.array(name) for part in parts]), name)]
 
 
 def grouped_matmul(
@@ -97,8 +99,8 @@ def grouped_matmul(
     weights = [input_tensor(each, "weight", weight_dtype) for each in given]
     is_list, pair = weights[0].ndim == 2, (rows.dtype, code_dtype(weights[0].desc))
     scales, token_scale = _like_weights(weight_scale, "weight_scale", is_list), side_input(x_scale, "x_scale")
-    if scales and scales[0].dtype in WORD and scales[0].size:  # the first expert's show it, and the rest stay unread
-        check_words(input_tensor(scales[0].array("weight_scale")[:1], "weight_scale"), "weight_scale")
+    if scales:
+        check_words(scales[0], "weight_scale")
     list_type = as_int(group_list_type, "group_list_type")
 
     if pair == (INT8, INT4):
@@ -163,15 +165,12 @@ def grouped_matmul_activation_quant(
     Returns y, which is (M, N) of `out_dtype` (by default x's), and its scales, (M, N/64, 2). Rows that no expert owns
     are zeros in both.
     """
-    rows, weights = input_tensor(x, "x", x_dtype), input_tensor(weight, "weight", weight_dtype)
-    if not weights.desc.is_nz:
-        check_rank(weights, "weight", 3)
-        weights = Tensor(pending_nz(weights.desc, weight_storage_shape(weights.desc)), weights.data)
+    rows = input_tensor(x, "x", x_dtype)
     y, y_scale = computed(
         GELU_QUANT,
         x=rows,
         groupList=group_tensor(group_list, "group_list"),
-        weight=[weights],
+        weight=[as_if_nz(input_tensor(weight, "weight", weight_dtype))],
         weightScale=[input_tensor(weight_scale, "weight_scale", E8M0)],
         xScaleOptional=input_tensor(x_scale, "x_scale", E8M0),
         groupListType=group_list_type,

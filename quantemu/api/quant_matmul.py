@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.api.arrays import at_least_1d, computed, input_tensor, is_python_integers, numbers_as
+from quantemu.api.arrays import as_if_nz, at_least_1d, computed, input_tensor, is_python_integers, numbers_as
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, E2M1, E4M3, E8M0, FP16, FP32, INT4, INT8, INT32, UINT8, DType
-from quantemu.layouts import Shape, nz_block_width, nz_shape
+from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, UINT8, DType
+from quantemu.layouts import Shape
 from quantemu.ops.checks import check_dtype, given_tensor
 from quantemu.ops.operator import Operator
 from quantemu.ops.quant_matmul import arithmetic
@@ -19,7 +19,7 @@ from quantemu.ops.quant_matmul.gelu_quant import MATMUL_GELU_QUANT
 from quantemu.ops.quant_matmul.modes import MODES, WORD, MatmulMode
 from quantemu.ops.quant_matmul.operator import QUANT_MATMUL, QUANT_MATMUL_NZ
 from quantemu.ops.scale_words import build_scale_words, with_offsets
-from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_group_size, as_tensor, pending_nz, required
+from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_group_size, as_tensor, required
 
 _FLOAT32 = np.dtype(np.float32)
 _SMALLEST_WORD = 1 << 28  # below it, a word's scale is under 1e-28
@@ -65,6 +65,8 @@ def _as_row(tensor: Tensor | None, name: str) -> Tensor | None:
 
 def check_words(scale: Tensor, name: str) -> None:
     """Refuse plain integers, which have the words' dtypes too, and as words would scale everything to nothing."""
+    if scale.dtype not in WORD:
+        return
     words = scale.array(name).view(np.int64)
     if (
         words.size
@@ -90,8 +92,7 @@ def as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
         check_dtype(
             scale, "x2Scale" if name == "x2_scale" else "yScale", (FP32, *WORD), "to be packed into scale words"
         )
-    if scale.dtype in WORD:
-        check_words(scale, name)
+    check_words(scale, name)
     if scale.dtype in WORD and offsets is not None:
         return input_tensor(with_offsets(scale.array(name).view(np.uint64), offsets), name)
     return scale
@@ -205,13 +206,11 @@ def quant_matmul_activation_quant(
 
     Returns the codes, (..., m, n) of `out_dtype` (by default x1's), and their scales, (..., m, ceil(n/64), 2).
     """
-    left, right = input_tensor(x1, "x1"), input_tensor(x2, "x2")
-    if not right.desc.is_nz and right.ndim >= 2:
-        right = Tensor(pending_nz(right.desc, nz_shape(right.shape, nz_block_width(E4M3))), right.data)
+    left = input_tensor(x1, "x1")
     y, y_scale = computed(
         MATMUL_GELU_QUANT,
         x1=left,
-        x2=right,
+        x2=as_if_nz(input_tensor(x2, "x2")),
         x1ScaleOptional=side_input(x1_scale, "x1_scale"),
         x2Scale=side_input(x2_scale, "x2_scale"),
         biasOptional=side_input(bias, "bias"),

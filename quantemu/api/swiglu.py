@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import computed, group_tensor, input_tensor, is_python_integers, numbers_as
-from quantemu.api.quant_matmul import as_words, side_input
+from quantemu.api.arrays import as_if_nz, computed, group_tensor, input_tensor, is_python_integers, numbers_as
+from quantemu.api.quant_matmul import check_words, side_input
 from quantemu.chips import ASCEND_910B, ASCEND_950, current_target
 from quantemu.errors import AclnnError
 from quantemu.formats import E1M2, E2M1, E4M3, E8M0, FP32, HIF8, INT4, INT8, INT32
@@ -22,7 +22,7 @@ from quantemu.ops.swiglu.dequant import DEQUANT_SWIGLU_QUANT
 from quantemu.ops.swiglu.grouped import GROUPED_SWIGLU, GROUPED_SWIGLU_NZ, with_limit
 from quantemu.ops.swiglu.grouped_modes import A8W4, A8W8, A8W8_V1, MX, PER_CHANNEL, PER_GROUP, V2_MODES
 from quantemu.ops.swiglu.plain import SWIGLU
-from quantemu.tensor import NzWeight, Tensor, as_dtype, as_int, pending_nz, required
+from quantemu.tensor import NzWeight, Tensor, as_dtype, as_int, required
 
 Array = NDArray[Any]
 
@@ -92,11 +92,10 @@ def dequant_swiglu_quant(
 
 @cache
 def _grouped_operator(nz: bool, version: int, corrects: bool) -> Operator:
-    """Return V2 with a limit, perhaps with the first form's arithmetic, or working out A8W4's correction itself."""
+    """Return V2 with a limit, and float scales for A8W4. It may have the first form's bits, or find the correction."""
     operator = GROUPED_SWIGLU_NZ if nz else GROUPED_SWIGLU
-    changed = {A8W8: A8W8_V1} if version == 1 else {}
-    if corrects:
-        changed[A8W4] = replace(A8W4, recipe=partial(a8w4, corrects=True))
+    int4 = replace(A8W4, recipe=partial(a8w4, corrects=corrects), weight_scale=(*A8W4.weight_scale, FP32))
+    changed = {A8W8: A8W8_V1 if version == 1 else A8W8, A8W4: int4}
     return replace(
         operator,
         parameters=with_limit(operator.parameters),
@@ -147,15 +146,15 @@ def grouped_matmul_swiglu_quant(
     mode, is_int4 = MX if scales.dtype is E8M0 else PER_CHANNEL, weights.dtype in (INT4, INT32)
     corrections = _floats(correction, "correction")
     if is_int4:
-        scales, mode = as_words(scales, "weight_scale"), PER_GROUP if scales.ndim == 3 else PER_CHANNEL
+        check_words(scales, "weight_scale")
+        mode = PER_GROUP if scales.ndim == 3 else PER_CHANNEL
         zeros = np.broadcast_to(np.float32(0), (weights.shape[0], scales.shape[-1]))
         corrections = corrections or input_tensor(zeros, "correction")
     elif correction is not None:
         raise AclnnError(f"correction is for an int4 weight only, got one of {weights.dtype.name}")
     pair = rows.dtype, weights.dtype
     needs_nz = pair == (E4M3, E2M1) or E1M2 in pair if chip is ASCEND_950 else weights.dtype is INT8
-    if needs_nz and not weights.desc.is_nz:
-        weights = Tensor(pending_nz(weights.desc, weights.shape), weights.data)
+    weights = as_if_nz(weights) if needs_nz else weights
     rounded_to = as_dtype(dequant_dtype, "dequant_dtype")
     if chip is ASCEND_910B:
         check_choice(rounded_to, "dequant_dtype", (FP32,), f"on {chip}")

@@ -99,8 +99,9 @@ def check_shape(tensor: Described, name: str, shape: Shape, meaning: str = "") -
         raise AclnnError(f"{name} must have shape {meaning}{meaning and ' = '}{shape}, got {tensor.shape}")
 
 
-def check_storage(tensor: Described, name: str, shape: Shape, when: str = "") -> None:
-    if tensor.storage_shape != shape:
+def check_storage(tensor: TensorDesc, name: str, shape: Shape, when: str = "") -> None:
+    """An array that stands for an NZ tensor has no storage shape, and passes."""
+    if tensor.storage_shape != shape and not tensor.is_array:
         raise AclnnError(f"{name} must have storage shape {shape}{when and ' '}{when}, got {tensor.storage_shape}")
 
 

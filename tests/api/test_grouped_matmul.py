@@ -110,3 +110,12 @@ def test_an_array_stands_for_the_layout_that_a_mode_needs(rng):
 def test_mistakes(rng, mode, changes, message):
     with pytest.raises(AclnnError, match=message):
         through_api(A2, example(mode, rng), **changes)
+
+
+@pytest.mark.parametrize("stack", [list, np.stack])
+@pytest.mark.parametrize("stray", [None, [1, [2]], np.ones(63, F32)])
+def test_a_bad_entry_among_the_experts_scales_is_refused(stack, stray):
+    x, weights, scale = np.ones((2, 64), np.int8), stack([np.ones((64, 64), np.int8)] * 2), np.ones(64, F32)
+    for scales in ([scale, stray], [scale, stray, scale]):
+        with soc(A2), pytest.raises(AclnnError, match="scale"):
+            grouped_matmul(x, weights, None, scales, [1, 2], out_dtype=F16)

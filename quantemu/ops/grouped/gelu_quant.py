@@ -6,7 +6,7 @@ from quantemu.chips import ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, E8M0, INT64, DType, Format
 from quantemu.jobs import GELU, Job, MxQuantize, MxRule
-from quantemu.layouts import Shape, ceil_div, mx_scale_shape, nz_block_width, nz_shape, swapped
+from quantemu.layouts import ceil_div, mx_scale_shape, nz_block_width
 from quantemu.ops import examples
 from quantemu.ops.checks import (
     as_float32,
@@ -36,7 +36,7 @@ from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorR
 from quantemu.ops.plan import Result, Schedule
 from quantemu.ops.quant_matmul.arithmetic import mx_sum
 from quantemu.ops.quantizers.codes import code_rows
-from quantemu.tensor import TensorDesc, required
+from quantemu.tensor import required
 
 
 class Variant(NamedTuple):
@@ -55,11 +55,6 @@ VARIANTS = (_FP8, _FP4)
 VARIANT_OF_X = {dtype: variant for variant in VARIANTS for dtype in variant.x}
 
 _ZERO_TOLERANCE = 1e-6  # of dstTypeMax
-
-
-def weight_storage_shape(weight: TensorDesc) -> Shape:
-    """Return the FRACTAL_NZ storage shape that an (E, K, N) weight with these strides must have."""
-    return nz_shape(swapped(weight.shape) if is_transposed(weight) else weight.shape, nz_block_width(weight.dtype))
 
 
 def _scale_rule(y_dtype: DType, scale_alg: int, dst_type_max: float) -> MxRule:

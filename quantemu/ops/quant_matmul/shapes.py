@@ -51,7 +51,7 @@ def check_nz_weight(call: Call, x1: Matrix, x2: Matrix) -> None:
     wanted = (*fractals, width // x2.carried)
     legal = prod(declared) == prod(wanted)
     if desc.from_numpy:
-        legal = declared == wanted
+        legal = declared == wanted or (desc.is_array and desc.is_nz)  # such an array only stands for an NZ weight
     elif not is_weight_nz(call):
         k_axis = -4 if x2.transposed else -3
         legal = legal and 4 <= len(declared) <= 8 and declared[k_axis] == wanted[k_axis]

@@ -202,7 +202,7 @@ def _check_950(call: Call, mode: GroupedSwigluMode, nz: bool) -> bool:
     transposed = is_transposed(weight)
     if mode.needs_transposed and not (transposed or weight.is_array):
         raise AclnnError(f"weight must be transposed in mode {mode.name}, got strides {weight.strides}")
-    if nz and not weight.is_array:
+    if nz:
         check_nz_storage(weight, x)
     check_x_layout(x, call["xScale"] if is_mx else None)
     if is_mx:

@@ -25,7 +25,13 @@ def test_it_is_the_matmul_then_gelu_and_mx(rng, dtype, scale_alg, k, n, has_bias
     with quantemu.soc("Ascend950"):
         v = gelu(quantemu.quant_matmul(x, weight, weight_scale, x1_scale=x_scale, bias=bias, out_dtype=F32))
     codes, scales = mx_quantize(v, dtype, 1, grouped=True) if scale_alg else block_rule(v, dtype)
-    for each in (weight, quantemu.to_nz(weight), quantemu.to_nz(weight.T).T):
+    for each in (
+        weight,
+        weight.copy("F"),
+        weight.repeat(2, 1)[:, ::2],
+        quantemu.to_nz(weight),
+        quantemu.to_nz(weight.T).T,
+    ):
         found = quantemu.quant_matmul_activation_quant(x, each, x_scale, weight_scale, bias=bias, scale_alg=scale_alg)
         assert_outputs(found, (codes, scales.reshape(2, 6, -1, 2)))
 

@@ -196,9 +196,10 @@ def test_mx(x_dtype, weight_dtype, y_dtype, k, n):
     assert_outputs(found, block_rule(swiglu(t).astype(BFLOAT16), y_dtype))
 
 
-def test_memory_follows_the_experts_that_have_rows():
+@pytest.mark.parametrize(("weight_type", "scale_type"), [(np.int8, BFLOAT16), (ml_dtypes.int4, F32)])
+def test_memory_follows_the_experts_that_have_rows(weight_type, scale_type):
     experts, k, n = 1024, 64, 4096
-    weight, scales = np.broadcast_to(np.int8(1), (experts, k, n)), np.ones((experts, n), BFLOAT16)
+    weight, scales = np.broadcast_to(weight_type(1), (experts, k, n)), np.ones((experts, n), scale_type)
     counts = np.bincount([3, 900], minlength=experts)
     tracemalloc.start()
     with soc(A2):
