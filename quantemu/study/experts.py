@@ -57,12 +57,23 @@ def _correction(weights: Sequence[QuantizedWeight], codes: Any, scales: Any) -> 
 
 
 class GroupedExperts:
-    """Routing, the fused gate and up projection, the down projection, and the weighted sum. Choose its chip first."""
+    """Routing, the gate and up projection, the down projection, and the weighted sum. Choose its chip first.
+
+    `activation` is SwiGLU's limit, 0 for none, to fuse that with the first projection; or a function of its result.
+    """
 
     def __init__(
-        self, experts: Sequence[Expert], method: Method, chip: Chip, dtype: torch.dtype, limit: float, multiple: int
+        self,
+        experts: Sequence[Expert],
+        method: Method,
+        chip: Chip,
+        dtype: torch.dtype,
+        activation: float | Callable[[Tensor], Tensor],
+        multiple: int,
     ) -> None:
-        self._method, self._chip, self._dtype, self._limit = method, chip, dtype, limit
+        self._method, self._chip, self._dtype, self._activation = method, chip, dtype, activation
+        # For FP8 and INT4 weights, vllm-ascend asks for bfloat16 whatever the model's dtype.
+        self._sum_dtype = torch.bfloat16 if method.scaling is Scaling.CHANNEL and method.weights is not INT8 else dtype
         self._count, (self._outputs, inner) = len(experts), experts[0][1].codes.shape
         self._hidden, padded_inner = round_up(self._outputs, multiple), round_up(inner, multiple)
         self.notes = []
@@ -70,13 +81,9 @@ class GroupedExperts:
             experts = [_padded(expert, method, self._hidden, padded_inner) for expert in experts]
             self.notes.append("padded with zeros")
         self._up, self._down = (_Projection(weights, method, dtype) for weights in zip(*experts, strict=True))
-        if method.weights is INT4:
-            self._up.scale = self._up.scale[:, 0]
-        if method.weights is INT8:
-            self._up.scale = self._up.scale.float()
-            if dtype is torch.float16:
-                self._down.scale = self._down.scale.float()
-                self.notes.append("the scale is float32, as the chip takes no float16 one")
+        if method.weights is INT8 and dtype is torch.float16:
+            self._up.scale, self._down.scale = self._up.scale.float(), self._down.scale.float()
+            self.notes.append("the scale is float32, as the chip takes no float16 one")
 
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         method = self._method
@@ -95,32 +102,37 @@ class GroupedExperts:
         )
         if mode == _ROUTING_MXFP8:
             scale = scale.reshape(len(scale), -1, 2)
-        elif method.activations is E2M1:
-            rows, scale = npu.npu_dynamic_mx_quant(rows, dst_type=_FP4)
-        elif method.activations is E4M3:
-            rows, scale = npu.npu_dynamic_quant(rows, dst_type=_FP8)
-        hidden, scale = self._activate(rows, scale, counts)
-        # For these two, vllm-ascend asks for bfloat16 whatever the model's dtype.
-        always_bfloat16 = method.scaling is Scaling.CHANNEL and method.weights is not INT8
-        y = self._multiply(hidden, scale, self._down, counts, torch.bfloat16 if always_bfloat16 else self._dtype)
+        elif mode == _ROUTING_COPIES:
+            rows, scale = self._quantize(rows)
+        if callable(self._activation):
+            sums = self._multiply(rows, scale, self._up, counts, self._sum_dtype)
+            hidden, scale = self._quantize(self._activation(sums))
+        else:
+            hidden, scale = self._fused(rows, scale, counts, self._activation)
+        y = self._multiply(hidden, scale, self._down, counts, self._sum_dtype)
         return npu.npu_moe_token_unpermute(y, places, probs=weights.to(self._dtype))[:, : self._outputs]
 
-    def _activate(self, x: Tensor, scale: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        method = self._method
+        quantizer = npu.npu_dynamic_mx_quant if method.scaling is Scaling.MX else npu.npu_dynamic_quant
+        return quantizer(x, dst_type={INT8: torch.int8, E4M3: _FP8, E2M1: _FP4}[method.activations])
+
+    def _fused(self, x: Tensor, scale: Tensor, counts: Tensor, limit: float) -> tuple[Tensor, Tensor]:
         """Return SwiGLU of the gate and up projections, quantized."""
         method, up, ends = self._method, self._up, counts.cumsum(0)
         outputs: tuple[Tensor, ...]
         if method.weights is INT4:
             outputs = vllm_ascend.grouped_matmul_swiglu_quant_v2(
-                x, [up.weight], [up.scale], scale, counts, weight_assist_matrix=up.correction,
-                dequant_mode=0, group_list_type=_COUNTS, swiglu_limit=self._limit,
+                x, [up.weight], [up.scale[:, 0]], scale, counts, weight_assist_matrix=up.correction,
+                dequant_mode=0, group_list_type=_COUNTS, swiglu_limit=limit,
             )  # fmt: skip
         elif self._chip is ASCEND_910B:
             outputs = vllm_ascend.grouped_matmul_swiglu_quant_weight_nz(
-                x, up.weight, up.scale, scale, ends, swiglu_limit=self._limit
+                x, up.weight, up.scale.float(), scale, ends, swiglu_limit=limit
             )
         elif method.activations is not method.weights:
             sums = self._multiply(x, scale, up, counts, torch.bfloat16)
-            outputs = swiglu_to_mxfp8(sums, self._limit)
+            outputs = swiglu_to_mxfp8(sums, limit)
         else:
             labels: dict[str, Any] = {"quant_dtype": x.dtype}
             if method.scaling is Scaling.MX:
@@ -128,7 +140,13 @@ class GroupedExperts:
             if method.weights is E2M1:
                 labels |= {"quant_dtype": _FP4, "x_dtype": _FP4, "weight_dtype": _FP4}
             outputs = npu.npu_grouped_matmul_swiglu_quant_v2(
-                x, [up.weight], [up.scale], scale, ends, dequant_dtype=torch.float32, **labels
+                x,
+                [up.weight],
+                [up.scale.float() if method.weights is INT8 else up.scale],
+                scale,
+                ends,
+                dequant_dtype=torch.float32,
+                **labels,
             )
         return outputs[0], outputs[1]
 
@@ -178,7 +196,7 @@ def _padded(expert: Expert, method: Method, hidden: int, inner: int) -> Expert:
 
 
 class SeparateExperts:
-    """Each expert as two linear layers with the model's own activation between, where no grouped operator fits."""
+    """Each expert as two linear layers with the model's activation between, for a method with no grouped form."""
 
     def __init__(
         self, experts: Sequence[Expert], method: Method, chip: Chip, dtype: torch.dtype, gate: Callable[..., Tensor]

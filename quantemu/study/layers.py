@@ -1,5 +1,6 @@
 """What stands in for the `forward` of a linear layer, of a layer's experts, or of an MLP that the chip fuses."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -21,7 +22,7 @@ from quantemu.study.schemes import Method
 from quantemu.study.settings import Settings, layer_dtype
 from quantemu.study.watch import ParameterWatch, unwatched
 from quantemu.study.weights import Array, QuantizedWeight, joined, round_weight
-from quantemu.torch import NpuError
+from quantemu.torch import NpuError, npu_swiglu
 from quantemu.torch.bridge import as_array, as_tensor
 from quantemu.torch.tracing import untraced
 
@@ -172,22 +173,33 @@ class EmulatedExperts(EmulatedLayer[Callable[[Tensor, Tensor, Tensor], Tensor]])
                 for gate_up, down in zip(module.gate_up_proj, module.down_proj, strict=True)
             ]
         weights = [weight for expert in experts for weight in expert]
-        limit = swiglu_limit(module._apply_gate, getattr(module, "config", None))
-        reason = "their activation is not SwiGLU" if method.expert_chips else "vllm-ascend has no such experts"
-        for multiple in _EXPERT_PADDINGS if method.expert_chips and limit is not None else ():
+        if not method.expert_chips:
+            separate = SeparateExperts(experts, method, chip, self.dtype, module._apply_gate)
+            self._record(weights, False, ["each expert runs as linear layers", *separate.notes])
+            return separate
+        config, refusal = getattr(module, "config", None), ""
+        limit = swiglu_limit(module._apply_gate, config)
+        unfused = npu_swiglu if limit == 0 else module._apply_gate
+        for activation, multiple in itertools.product(
+            [unfused] if limit is None else [limit, unfused], _EXPERT_PADDINGS
+        ):
             try:  # the operators know their own limits, so one token finds out whether they take these shapes
-                grouped = GroupedExperts(experts, method, chip, self.dtype, limit or 0.0, multiple)
+                grouped = GroupedExperts(experts, method, chip, self.dtype, activation, multiple)
                 grouped(torch.ones(1, self.matrix.k, dtype=self.dtype), torch.zeros(1, 1), torch.ones(1, 1))
-            except NpuError as refusal:
-                reason = refusal.message
+            except NpuError as error:
+                refusal = error.message
                 continue
-            deployed = chip in method.expert_chips
-            notes = [] if deployed else [f"vllm-ascend cannot run {method.name} experts on {chip}"]
-            self._record(weights, deployed, notes + grouped.notes)
+            deployed, notes = chip in method.expert_chips, grouped.notes
+            if not deployed:
+                notes.append(f"vllm-ascend cannot run {method.name} experts on {chip}")
+            if activation is unfused:  # which vllm-ascend can do with INT8 activations
+                is_known = limit == 0 or "gelu" in str(getattr(config, "hidden_act", ""))
+                deployed = deployed and is_known and method.activations is INT8
+                why = "it is not SwiGLU" if limit is None else "the fused operator refuses these sizes"
+                notes.append(f"the activation is a step of its own, as {why}")
+            self._record(weights, deployed, notes)
             return grouped
-        separate = SeparateExperts(experts, method, chip, self.dtype, module._apply_gate)
-        self._record(weights, False, [f"each expert runs as linear layers, as {reason}", *separate.notes])
-        return separate
+        raise StudyError(f"the chip cannot run these experts: {refusal}")
 
     @untraced
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

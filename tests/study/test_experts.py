@@ -147,8 +147,11 @@ def test_a_checkpoints_experts_must_share_a_type(tmp_path):
         *((name, "A2", {"hidden_size": 40, "moe_intermediate_size": 24}, "padded", 0.3) for name in ("w8a8", "w4a8")),
         ("w4a8-mx", "950", {"hidden_size": 40, "moe_intermediate_size": 24}, "padded", 0.3),
         ("w8a8", "950", {}, "vllm-ascend cannot run W8A8_DYNAMIC experts on Ascend950", 0.05),
-        ("w8a8", "A2", {"hidden_act": "gelu"}, "as linear layers, as their activation is not SwiGLU", 0.05),
-        ("hif8", "950", {}, "as linear layers, as vllm-ascend has no such experts", 0.15),
+        ("w8a8", "A2", {"hidden_act": "gelu"}, "a step of its own, as it is not SwiGLU", 0.05),
+        ("w4a8", "A2", {"hidden_act": "gelu"}, "a step of its own, as it is not SwiGLU", 0.3),
+        ("mxfp4", "950", {"hidden_act": "gelu"}, "a step of its own, as it is not SwiGLU", 0.45),
+        ("w8a8", "A2", {"moe_intermediate_size": 5184}, "the fused operator refuses these sizes", 0.05),
+        ("hif8", "950", {}, "each expert runs as linear layers", 0.15),
     ],
 )
 def test_experts_that_the_deployed_calls_do_not_fit_say_so(scheme, soc, sizes, note, most_error):
@@ -161,7 +164,7 @@ def test_experts_that_the_deployed_calls_do_not_fit_say_so(scheme, soc, sizes, n
     assert 0 < error < most_error
     assert 10 ** (-layer.sqnr_db / 20) == pytest.approx(error, rel=1e-3)
     assert note in layer.note
-    assert bool(layer.method) == (note == "padded")
+    assert bool(layer.method) == (note == "padded" or soc == "A2")
 
 
 @torch.no_grad()
