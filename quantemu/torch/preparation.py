@@ -3,19 +3,21 @@
 from contextlib import nullcontext
 from enum import IntEnum
 
+import numpy as np
 import torch
 
 from quantemu import formats
 from quantemu.chips import ASCEND_910B, ASCEND_950, current_target, get_soc, soc
 from quantemu.errors import AclnnError, Status
-from quantemu.formats import ELEMENTS, FP32, INT32, INT64
-from quantemu.layouts import BLOCKED_FORMATS, CARRIED
+from quantemu.formats import ELEMENTS, FP32, INT32, INT64, UINT8
+from quantemu.layouts import BLOCKED_FORMATS, CARRIED, copy_into
+from quantemu.ops.plan import Result
 from quantemu.ops.preparation.format_cast import cast_destination
 from quantemu.ops.preparation.int4_pack import INT4_PACK
 from quantemu.ops.preparation.quant_param import QUANT_PARAM
 from quantemu.tensor import as_int, describe
 from quantemu.torch.calls import Translation
-from quantemu.torch.descriptors import as_nd, checked_tensor, descriptor, optional_descriptor
+from quantemu.torch.descriptors import as_nd, checked_tensor, descriptor, new_output, optional_descriptor
 from quantemu.torch.dtypes import DTypeArgument, acl_dtype
 from quantemu.torch.library import torch_function
 from quantemu.torch.nz_tags import NzTag, nz_tag, tag_as_nz, tag_of, tagged
@@ -91,9 +93,12 @@ def _nz_layout(
 
 
 def _contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dtype is torch.float4_e2m1fn_x2:  # torch can't copy it across strides
-        return _contiguous_copy(tensor.view(torch.uint8)).view(tensor.dtype)
-    return tensor.clone(memory_format=torch.contiguous_format)
+    if tensor.element_size() > 1 or tensor.is_contiguous() or tensor.is_meta or tensor.requires_grad:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    # torch transposes bytes slowly, and FP4 not at all.
+    copy, array = new_output(Result(UINT8, tuple(tensor.shape)), zeros=False)
+    copy_into(np.from_dlpack(tensor.resolve_neg().view(torch.uint8)), array)
+    return copy.view(tensor.dtype)
 
 
 @torch_function

@@ -217,3 +217,18 @@ def test_a_cast_in_place(rng):
     npu.npu_format_cast_(weight, values // 2)
     assert npu.get_npu_format(weight) == NZ
     assert_same(weight, values // 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn, torch.float4_e2m1fn_x2])
+def test_a_cast_follows_any_strides(rng, dtype):
+    values = integers(rng, (2, 3, 40, 70))
+    for view in (
+        values,
+        values.mT,
+        values[:, ::2, 1:, ::3],
+        values[:, :1].expand(2, 3, 40, 70),
+        values.permute(3, 1, 0, 2),
+    ):
+        cast = npu.npu_format_cast(view.view(dtype), NZ)
+        assert (cast.dtype, cast.is_contiguous(), npu.get_npu_format(cast)) == (dtype, True, NZ)
+        assert torch.equal(cast.view(torch.int8), view)
