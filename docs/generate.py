@@ -16,7 +16,6 @@ from quantemu.formats import DType
 from quantemu.layouts import nz_block_width
 from quantemu.ops.grouped.gelu_quant import VARIANTS
 from quantemu.ops.grouped.matmul.modes import MODES as GROUPED_MODES
-from quantemu.ops.mx_rules import SCALE_ALGS
 from quantemu.ops.preparation.format_cast import FRACTALS
 from quantemu.ops.preparation.int4_pack import PACKINGS
 from quantemu.ops.preparation.matmul_weight import HIGHEST_RANKS
@@ -34,6 +33,7 @@ from quantemu.ops.quant_matmul.modes import (
 from quantemu.ops.quantizers import block, dynamic, mx, static
 from quantemu.ops.quantizers.codes import FLOAT_INPUTS
 from quantemu.ops.registry import OPERATORS
+from quantemu.ops.scale_rules import SCALE_ALGS
 from quantemu.ops.swiglu.grouped_modes import V1_MODES, V2_MODES
 from quantemu.tensor import TensorLike
 

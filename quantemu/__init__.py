@@ -5,7 +5,7 @@ from quantemu._kernels import available_isas, get_isa, get_num_threads, set_isa,
 from quantemu.api.dequantizers import ascend_dequant, block_dequant, dequantize, dynamic_dequant, mx_dequant
 from quantemu.api.grouped import grouped_matmul, grouped_matmul_activation_quant
 from quantemu.api.packing import from_nz, pack_fp4, pack_int4, to_nz, unpack_fp4, unpack_int4
-from quantemu.api.quant_matmul import quant_matmul, quant_matmul_activation_quant
+from quantemu.api.quant_matmul import quant_matmul, quant_matmul_activation_quant, trans_quant_param
 from quantemu.api.quantizers import (
     ascend_quant,
     dynamic_block_quant,
@@ -14,7 +14,6 @@ from quantemu.api.quantizers import (
     dynamic_quant_asymmetric,
     quantize,
 )
-from quantemu.api.scale_words import trans_quant_param
 from quantemu.api.swiglu import dequant_swiglu_quant, grouped_matmul_swiglu_quant, swiglu
 from quantemu.chips import SocNotChosenError, get_options, get_soc, set_soc, soc
 from quantemu.errors import AclnnError, QuantemuWarning, Status

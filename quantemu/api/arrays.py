@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu.errors import AclnnError
-from quantemu.formats import ELEMENTS, INT64, DType
+from quantemu.formats import ELEMENTS, FP32, INT64, DType
 from quantemu.ops.checks import given_tensor
 from quantemu.ops.operator import Operator
 from quantemu.ops.plan import Result, exact_arithmetic
@@ -16,10 +16,10 @@ _PYTHON_VALUES = (int, float, list, tuple)
 _FLOAT64 = np.dtype(np.float64)
 
 
-def computed(operator: Operator, **arguments: Any) -> list[NDArray[Any]]:
+def computed(operator: Operator, **arguments: Any) -> tuple[Any, ...]:
     """Run a call into new arrays that hold one value to an element. An output may be named by its dtype."""
     plan = operator.plan(arguments, allocate=True)
-    return list(map(Result.logical, plan.checked.results.values(), plan.compute()))
+    return tuple(map(Result.logical, plan.checked.results.values(), plan.compute()))
 
 
 def input_tensor(value: Any, name: str, dtype: Any = None) -> Tensor:
@@ -83,6 +83,11 @@ def numbers_as(value: Any, name: str, dtype: DType, may_vanish: bool = True) -> 
     if lost.any():
         raise AclnnError(f"{name} must hold {element.name} values, got {numbers[lost][0]}")
     return converted
+
+
+def numbers_tensor(value: Any, name: str, dtype: DType = FP32) -> Tensor | None:
+    """Return an optional argument, in which Python numbers stand for `dtype`."""
+    return as_tensor(numbers_as(value, name, dtype), name)
 
 
 def group_tensor(value: Any, name: str) -> Tensor:

@@ -166,7 +166,7 @@ def grouped_matmul_activation_quant(
     are zeros in both.
     """
     rows = input_tensor(x, "x", x_dtype)
-    y, y_scale = computed(
+    return computed(
         GELU_QUANT,
         x=rows,
         groupList=group_tensor(group_list, "group_list"),
@@ -178,4 +178,3 @@ def grouped_matmul_activation_quant(
         dstTypeMax=dst_type_max,
         y=rows.dtype if out_dtype is None else as_dtype(out_dtype, "out_dtype"),
     )
-    return y, y_scale

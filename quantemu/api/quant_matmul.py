@@ -1,4 +1,4 @@
-"""The quantized matmul in one call, alone or with GELU and MX quantization."""
+"""The quantized matmul in one call, alone or with GELU and MX quantization, and the scale words that it reads."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from quantemu.api.arrays import as_if_nz, at_least_1d, computed, input_tensor, is_python_integers, numbers_as
 from quantemu.errors import AclnnError
@@ -14,6 +14,7 @@ from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, UI
 from quantemu.layouts import Shape
 from quantemu.ops.checks import check_dtype, given_tensor
 from quantemu.ops.operator import Operator
+from quantemu.ops.preparation.quant_param import QUANT_PARAM
 from quantemu.ops.quant_matmul import arithmetic
 from quantemu.ops.quant_matmul.gelu_quant import MATMUL_GELU_QUANT
 from quantemu.ops.quant_matmul.modes import MODES, WORD, MatmulMode
@@ -42,6 +43,7 @@ _ND, _NZ = _lenient(QUANT_MATMUL), _lenient(QUANT_MATMUL_NZ)
 
 
 def side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
+    """Return an optional scale, offset or bias with at least one axis. Python numbers stand for `numbers`."""
     if value is None:
         return None
     if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.ndim:  # the usual case, with nothing to convert
@@ -207,7 +209,7 @@ def quant_matmul_activation_quant(
     Returns the codes, (..., m, n) of `out_dtype` (by default x1's), and their scales, (..., m, ceil(n/64), 2).
     """
     left = input_tensor(x1, "x1")
-    y, y_scale = computed(
+    return computed(
         MATMUL_GELU_QUANT,
         x1=left,
         x2=as_if_nz(input_tensor(x2, "x2")),
@@ -217,4 +219,13 @@ def quant_matmul_activation_quant(
         scaleAlg=scale_alg,
         yOut=left.dtype if out_dtype is None else as_dtype(out_dtype, "out_dtype"),
     )
-    return y, y_scale
+
+
+def trans_quant_param(scale: ArrayLike, offset: ArrayLike | None = None, *, round_mode: int = 0) -> NDArray[np.uint64]:
+    """Return the 64-bit words of float32 scales and offsets, as aclnnTransQuantParamV3 does.
+
+    A word keeps ten of a scale's fraction bits: `round_mode` 0 truncates and 1 rounds to nearest. `quant_matmul` packs
+    float scales by itself, so this is for the aclnn API and for mode 1.
+    """
+    scales, offsets = side_input(scale, "scale"), side_input(offset, "offset")
+    return computed(QUANT_PARAM, scale=scales, offset=offsets, roundMode=round_mode)[0]

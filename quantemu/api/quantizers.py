@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import at_least_1d, computed, input_tensor, is_numbers, numbers_as
+from quantemu.api.arrays import at_least_1d, computed, input_tensor, is_numbers, numbers_as, numbers_tensor
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, INT32, DType
 from quantemu.ops.checks import check_dtype
@@ -20,7 +20,7 @@ from quantemu.ops.quantizers.dynamic import DYNAMIC_QUANT
 from quantemu.ops.quantizers.dynamic import INPUTS as DYNAMIC_INPUTS
 from quantemu.ops.quantizers.mx import MX_QUANT
 from quantemu.ops.quantizers.static import ASCEND_QUANT, QUANTIZE
-from quantemu.tensor import Tensor, as_dtype, as_ints, as_tensor
+from quantemu.tensor import Tensor, as_dtype, as_ints
 
 Array = NDArray[Any]
 
@@ -29,10 +29,6 @@ def _values(x: Array, dtypes: Sequence[DType] = FLOAT_INPUTS) -> Tensor:
     tensor = input_tensor(x, "x")
     check_dtype(tensor, "x", dtypes)
     return tensor
-
-
-def _vector(value: ArrayLike | None, name: str, dtype: DType) -> Tensor | None:
-    return None if value is None else as_tensor(numbers_as(value, name, dtype), name)
 
 
 def _static_scale(scale: ArrayLike, dtype: DType) -> Tensor:
@@ -55,13 +51,13 @@ def _dynamic(
     symmetric: bool,
     quant_mode: str,
     dst_type_max: float,
-) -> list[Array]:
+) -> tuple[Any, ...]:
     values = _values(x, DYNAMIC_INPUTS)
     return computed(
         DYNAMIC_QUANT,
         x=values,
-        smoothScalesOptional=_vector(smooth_scales, "smooth_scales", values.dtype),
-        groupIndexOptional=_vector(group_index, "group_index", INT32),
+        smoothScalesOptional=numbers_tensor(smooth_scales, "smooth_scales", values.dtype),
+        groupIndexOptional=numbers_tensor(group_index, "group_index", INT32),
         dstType=as_dtype(dtype, "dtype"),
         isSymmetrical=symmetric,
         quantMode=quant_mode,
@@ -82,11 +78,10 @@ def dynamic_quant(
 
     x is first multiplied by `smooth_scales`, which is (H,), or (E, H) with the running row counts `group_index`.
     On Ascend950, `quant_mode` may also be "pertensor", or "perchannel" with a smooth scale for each row.
-    A `dtype` of int32 means int4 values packed
-    eight to an element. `dst_type_max` is the value that HiFloat8's largest magnitude is scaled to.
+    A `dtype` of int32 means int4 values packed eight to an element. `dst_type_max` is the value that HiFloat8's largest
+    magnitude is scaled to.
     """
-    y, scale = _dynamic(x, dtype, smooth_scales, group_index, True, quant_mode, dst_type_max)
-    return y, scale
+    return _dynamic(x, dtype, smooth_scales, group_index, True, quant_mode, dst_type_max)
 
 
 def dynamic_quant_asymmetric(
@@ -99,8 +94,7 @@ def dynamic_quant_asymmetric(
     dst_type_max: float = 0.0,
 ) -> tuple[Array, Array, Array]:
     """Quantize as `dynamic_quant` does, but map each row's range onto the whole type. Return (y, scale, offset)."""
-    y, scale, offset = _dynamic(x, dtype, smooth_scales, group_index, False, quant_mode, dst_type_max)
-    return y, scale, offset
+    return _dynamic(x, dtype, smooth_scales, group_index, False, quant_mode, dst_type_max)
 
 
 def dynamic_mx_quant(
@@ -120,7 +114,7 @@ def dynamic_mx_quant(
     a last axis of 2 is added. `scale_alg` 0 rounds a scale down, so the largest values may saturate; 1 (FP8) and
     2 (E2M1) round it up.
     """
-    y, scale = computed(
+    return computed(
         MX_QUANT,
         x=input_tensor(x, "x"),
         axis=axis,
@@ -131,7 +125,6 @@ def dynamic_mx_quant(
         dstTypeMax=dst_type_max,
         maxLowBound=max_low_bound,
     )
-    return y, scale
 
 
 def dynamic_block_quant(
@@ -143,8 +136,7 @@ def dynamic_block_quant(
     """
     values, dst_type, (rows, columns) = input_tensor(x, "x"), as_dtype(dtype, "dtype"), as_block(block)
     tile = {"rowBlockSize": rows, "colBlockSize": columns, "roundModeOptional": None}
-    y, scale = computed(BLOCK_QUANT, x=values, minScale=min_scale, dstType=dst_type, dstTypeMax=dst_type_max, **tile)
-    return y, scale
+    return computed(BLOCK_QUANT, x=values, minScale=min_scale, dstType=dst_type, dstTypeMax=dst_type_max, **tile)
 
 
 def ascend_quant(
@@ -164,7 +156,7 @@ def ascend_quant(
     """
     values = _values(x)
     scales = _static_scale(scale, values.dtype)
-    offsets, dst_type = _vector(offset, "offset", scales.dtype), as_dtype(dtype, "dtype")
+    offsets, dst_type = numbers_tensor(offset, "offset", scales.dtype), as_dtype(dtype, "dtype")
     attributes = {"sqrtMode": sqrt_mode, "roundMode": round_mode, "dstType": dst_type, "axis": axis}
     return computed(ASCEND_QUANT, x=values, scale=scales, offset=offsets, **attributes)[0]
 
@@ -178,7 +170,7 @@ def quantize(
     dtype of x for the scale, and must be integers for the zero point.
     """
     values = _values(x)
-    scales, zero_points = _static_scale(scale, values.dtype), _vector(zero_point, "zero_point", INT32)
+    scales, zero_points = _static_scale(scale, values.dtype), numbers_tensor(zero_point, "zero_point", INT32)
     if is_numbers(scale) and zero_points and zero_points.dtype is not BF16:
         # Rounded as usual, but passed as float32: the chip takes bfloat16 scales only with bfloat16 zero points.
         scales = input_tensor(scales.array("scale").astype(np.float32), "scale")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import as_if_nz, computed, group_tensor, input_tensor, is_python_integers, numbers_as
+from quantemu.api.arrays import as_if_nz, computed, group_tensor, input_tensor, is_python_integers, numbers_tensor
 from quantemu.api.quant_matmul import check_words, side_input
 from quantemu.chips import ASCEND_910B, ASCEND_950, current_target
 from quantemu.errors import AclnnError
@@ -22,13 +22,9 @@ from quantemu.ops.swiglu.dequant import DEQUANT_SWIGLU_QUANT
 from quantemu.ops.swiglu.grouped import GROUPED_SWIGLU, GROUPED_SWIGLU_NZ, with_limit
 from quantemu.ops.swiglu.grouped_modes import A8W4, A8W8, A8W8_V1, MX, PER_CHANNEL, PER_GROUP, V2_MODES
 from quantemu.ops.swiglu.plain import SWIGLU
-from quantemu.tensor import NzWeight, Tensor, as_dtype, as_int, required
+from quantemu.tensor import NzWeight, as_dtype, as_int, required
 
 Array = NDArray[Any]
-
-
-def _floats(value: ArrayLike | None, name: str) -> Tensor | None:
-    return None if value is None else input_tensor(numbers_as(value, name, FP32), name)
 
 
 def swiglu(x: Array, axis: int = -1) -> Array:
@@ -69,14 +65,14 @@ def dequant_swiglu_quant(
             f"got the Python integers {bias!r:.60}"
         )
     out = as_dtype(dtype, "dtype")
-    y, scales = computed(
+    return computed(
         DEQUANT_SWIGLU_QUANT,
         x=input_tensor(x, "x"),
-        weightScaleOptional=_floats(weight_scale, "weight_scale"),
-        activationScaleOptional=_floats(x_scale, "x_scale"),
-        biasOptional=_floats(bias, "bias"),
-        quantScaleOptional=_floats(quant_scale, "quant_scale"),
-        quantOffsetOptional=_floats(quant_offset, "quant_offset"),
+        weightScaleOptional=numbers_tensor(weight_scale, "weight_scale"),
+        activationScaleOptional=numbers_tensor(x_scale, "x_scale"),
+        biasOptional=numbers_tensor(bias, "bias"),
+        quantScaleOptional=numbers_tensor(quant_scale, "quant_scale"),
+        quantOffsetOptional=numbers_tensor(quant_offset, "quant_offset"),
         groupIndexOptional=None if group_counts is None else group_tensor(group_counts, "group_counts"),
         activateLeft=activate_left,
         quantModeOptional=quant_mode,
@@ -87,7 +83,6 @@ def dequant_swiglu_quant(
         gluAlpha=glu_alpha,
         gluBias=glu_bias,
     )
-    return y, scales
 
 
 @cache
@@ -144,7 +139,7 @@ def grouped_matmul_swiglu_quant(
     chip = current_target(ASCEND_910B if form == 1 else None).chip
     scales = required(side_input(weight_scale, "weight_scale"), "weight_scale")
     mode, is_int4 = MX if scales.dtype is E8M0 else PER_CHANNEL, weights.dtype in (INT4, INT32)
-    corrections = _floats(correction, "correction")
+    corrections = numbers_tensor(correction, "correction")
     if is_int4:
         check_words(scales, "weight_scale")
         mode = PER_GROUP if scales.ndim == 3 else PER_CHANNEL
@@ -158,7 +153,7 @@ def grouped_matmul_swiglu_quant(
     rounded_to = as_dtype(dequant_dtype, "dequant_dtype")
     if chip is ASCEND_910B:
         check_choice(rounded_to, "dequant_dtype", (FP32,), f"on {chip}")
-    y, y_scale = computed(
+    return computed(
         _grouped_operator(weights.desc.is_nz, form, correction is None),
         x=rows,
         weight=[weights],
@@ -173,4 +168,3 @@ def grouped_matmul_swiglu_quant(
         swigluLimit=limit,
         output=rows.dtype if out_dtype is None else as_dtype(out_dtype, "out_dtype"),
     )
-    return y, y_scale

@@ -34,9 +34,9 @@ from quantemu.ops.checks import (
 )
 from quantemu.ops.grouped.group_list import COUNTS, ENDS, PAIRS
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
-from quantemu.ops.plan import Array, Result, Run, Schedule, constant_step
+from quantemu.ops.plan import Array, Result, Run, Schedule
 from quantemu.ops.quantizers.codes import FLOAT_INPUTS, X, code_rows, nearest
-from quantemu.ops.swiglu.arithmetic import RowRule
+from quantemu.ops.scale_rules import BLOCK_RULE, RowRule
 from quantemu.tensor import required
 
 _COPY, _STATIC_HIF8 = -1, 7
@@ -71,7 +71,7 @@ QUANTIZERS = {
     6: Quantizer(HIF8),
     _STATIC_HIF8: Quantizer(HIF8),
     8: Quantizer(HIF8, has_row_scale=True),
-    9: Quantizer(E2M1, MxRule(ScaleRule.FLOOR, flush_below=2.0**-126)),
+    9: Quantizer(E2M1, BLOCK_RULE),
     13: Quantizer(INT4, has_row_scale=True, smooths=True),
     16: _rounding_up(E5M2, clamps=True),
     17: _rounding_up(E4M3, clamps=True),
@@ -147,12 +147,11 @@ def _quantize(
         return job._replace(store=MxQuantize(dtype, quantizer.mx_rule, code_rows(scales, 1, rows)))
     if not quantizer.has_row_scale:
         return job
-    if chip is ASCEND_910B:
-        store = RowRule.DIVIDE.store(nearest(dtype))
-    else:
-        store = RowRule.DIVIDE_WITH_INVERSE_LIMIT.store(Quantize(dtype, Rounding.NEAREST_AWAY))
-    multiplier = (constant_step(Op.DIVIDE_INTO, 7),) if dtype is INT4 else None
-    return job._replace(store=store._replace(scales=scales[None], multiplier=multiplier))
+    rule, cast = RowRule.DIVIDE, nearest(dtype)
+    if chip is ASCEND_950:
+        rule = RowRule.QUOTIENT if dtype is INT4 else RowRule.DIVIDE_WITH_INVERSE_LIMIT
+        cast = Quantize(dtype, Rounding.NEAREST_AWAY)
+    return job._replace(store=rule.store(cast)._replace(scales=scales[None]))
 
 
 def _gather(source: Array, rows: Array, out: Array) -> None:

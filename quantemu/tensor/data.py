@@ -1,5 +1,6 @@
 """A tensor's data, and reading it within bounds."""
 
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,10 @@ def as_bytes(buffer: Any, name: str) -> NDArray[np.uint8]:
         raise AclnnError(f"{name} must be a dense buffer of bytes, got {type(buffer).__name__}") from None
 
 
+def _of_desc(field: str) -> Any:
+    return property(attrgetter(f"desc.{field}"))
+
+
 class Tensor:
     """aclTensor: a `TensorDesc` and its data, which is flat bytes, an array, or None while only phase 1 is wanted.
 
@@ -37,6 +42,14 @@ class Tensor:
     """
 
     __slots__ = ("data", "desc")
+    dtype: DType = _of_desc("dtype")
+    shape: Shape = _of_desc("shape")
+    strides: Shape = _of_desc("strides")
+    offset: int = _of_desc("offset")
+    format: Format = _of_desc("format")
+    storage_shape: Shape = _of_desc("storage_shape")
+    ndim: int = _of_desc("ndim")
+    size: int = _of_desc("size")
 
     def __init__(self, desc: TensorDesc, data: NDArray[Any] | None = None) -> None:
         self.desc = desc
@@ -44,38 +57,6 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<aclTensor {self.desc} {self.format.name}>"
-
-    @property
-    def dtype(self) -> DType:
-        return self.desc.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.desc.shape
-
-    @property
-    def strides(self) -> Shape:
-        return self.desc.strides
-
-    @property
-    def offset(self) -> int:
-        return self.desc.offset
-
-    @property
-    def format(self) -> Format:
-        return self.desc.format
-
-    @property
-    def storage_shape(self) -> Shape:
-        return self.desc.storage_shape
-
-    @property
-    def ndim(self) -> int:
-        return len(self.desc.shape)
-
-    @property
-    def size(self) -> int:
-        return self.desc.size
 
     def point_at(self, buffer: Any, name: str) -> None:
         """Make `buffer`, which holds the device's bytes or is None, the tensor's data."""

@@ -32,9 +32,9 @@ from quantemu.jobs import (
     Sum,
 )
 from quantemu.layouts import ceil_div
-from quantemu.ops.mx_rules import SCALE_ALGS, mx_rule
 from quantemu.ops.operator import TensorRole
 from quantemu.ops.plan import constant_step
+from quantemu.ops.scale_rules import SCALE_ALGS, mx_rule
 from quantemu.ops.scale_words import cut_scale
 from quantemu.reference.activations import gelu_quotient
 

@@ -1,12 +1,13 @@
 """aclnnGroupedMatmulActivationQuantWeightNz: each expert's MX product, then GELU and MX quantization."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from quantemu.chips import ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, E8M0, INT64, DType, Format
 from quantemu.jobs import GELU, Job, MxQuantize, MxRule
-from quantemu.layouts import ceil_div, mx_scale_shape, nz_block_width
+from quantemu.layouts import ceil_div, mx_scale_shape
 from quantemu.ops import examples
 from quantemu.ops.checks import (
     as_float32,
@@ -19,6 +20,7 @@ from quantemu.ops.checks import (
     check_rank,
     check_shape,
 )
+from quantemu.ops.grouped.examples import expert_example
 from quantemu.ops.grouped.experts import (
     ExpertInputs,
     by_expert,
@@ -31,11 +33,12 @@ from quantemu.ops.grouped.experts import (
     read_mx_scales_densely,
 )
 from quantemu.ops.grouped.group_list import COUNTS, ENDS, MOST_EXPERTS
-from quantemu.ops.mx_rules import HIGHEST_DST_TYPE_MAX, LOWEST_DST_TYPE_MAX, SCALE_ALGS, mx_rule
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Schedule
 from quantemu.ops.quant_matmul.arithmetic import mx_sum
+from quantemu.ops.quant_matmul.modes import Scaling
 from quantemu.ops.quantizers.codes import code_rows
+from quantemu.ops.scale_rules import HIGHEST_DST_TYPE_MAX, LOWEST_DST_TYPE_MAX, SCALE_ALGS, mx_rule
 from quantemu.tensor import required
 
 
@@ -54,6 +57,7 @@ N_MULTIPLE = 64
 VARIANTS = (_FP8, _FP4)
 VARIANT_OF_X = {dtype: variant for variant in VARIANTS for dtype in variant.x}
 
+_SCALES = {"x1Scale": "xScaleOptional", "x2Scale": "weightScale"}
 _ZERO_TOLERANCE = 1e-6  # of dstTypeMax
 
 
@@ -126,8 +130,7 @@ def _check(call: Call) -> Schedule:
 
     call.read_as("bias", None)
     read_mx_scales_densely(call, "weightScale")
-    keys = {"x1Scale": "xScaleOptional", "x2Scale": "weightScale"}
-    problem = grouped_problem(call, keys, (weight,), transposed=is_transposed(weight), nz=True)
+    problem = grouped_problem(call, _SCALES, (weight,), transposed=is_transposed(weight), nz=True)
 
     def jobs(inputs: ExpertInputs) -> list[Job]:
         y, y_scale = inputs.run.outputs.values()
@@ -147,20 +150,12 @@ _MODES = {
 
 
 def _example(request: examples.Request) -> dict[str, Any]:
-    variant, transposed = _MODES[request.mode], bool(request.transpose_x2)
-    x_dtype, w_dtype = request.dtype("x", variant.x), request.dtype("weight", variant.weight)
-    m, k, n = request.size("m", 32), request.size("k", 256), request.size("n", 128, N_MULTIPLE)
-    experts = request.size("experts", 4)
-    x, x_scale = examples.quantize_mx(examples.activations(request, (m, k)), x_dtype, -1)
-    weight, weight_scale = examples.quantize_mx(examples.weights(request, (experts, k, n)), w_dtype, -2)
-    return {
-        "x": examples.Sample(x, x_dtype),
-        "groupList": examples.group_list(request.random, m, experts, request.attributes.get("groupListType", 0)),
-        "weight": examples.Sample(weight, w_dtype, transposed, nz_block_width(w_dtype)),
-        "weightScale": examples.Sample(weight_scale, E8M0, transposed),
-        "xScaleOptional": examples.Sample(x_scale, E8M0),
-        "y": request.dtype("y", (variant.x[0], *variant.y)),
-    }
+    variant = _MODES[request.mode]
+    tensors = {name: (key, E8M0) for name, key in _SCALES.items()}
+    tensors |= {"x1": ("x", request.dtype("x", variant.x)), "x2": ("weight", request.dtype("weight", variant.weight))}
+    k, n = request.size("k", 256), request.size("n", 128, N_MULTIPLE)
+    call = expert_example(replace(request, nz=True), Scaling.MX, tensors, k, n)
+    return call | {"y": request.dtype("y", (variant.x[0], *variant.y))}
 
 
 GELU_QUANT = Operator(

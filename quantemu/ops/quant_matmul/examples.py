@@ -15,22 +15,23 @@ from quantemu.layouts import nz_block_width, pack_group_size, unpack_group_size
 from quantemu.ops import examples
 from quantemu.ops.examples import Request, Sample, encode, names_of, peak, quantize, quantize_mx, rounded, tile_amax
 from quantemu.ops.quant_matmul.modes import SUPPORTED, V5, WEIGHT_NZ, WORD, MatmulMode, Scaling
-from quantemu.ops.scale_words import build_scale_words
+from quantemu.ops.scale_words import build_scale_words, cut_scale
 
 Codes = dict[str, NDArray[Any]]
 _OUTPUT_STEP = np.float32(4 / 127)  # an INT8 output spans four standard deviations
 
 
 @dataclass(frozen=True)
-class _FloatLayer:
-    mode: MatmulMode
+class FloatLayer:
+    """A layer before it is quantized. The weight and the bias may have a first axis of experts."""
+
     dtypes: Mapping[str, DType]  # of the tensors that are present
     x: Floats
     w: Floats
     bias: Floats
     offsets: Floats  # whole numbers, for an INT8 output
-    per_tensor: bool
-    group_m: int
+    per_tensor: bool = False
+    group_m: int = 1
 
     @property
     def whole_x(self) -> tuple[int, int]:
@@ -41,34 +42,33 @@ class _FloatLayer:
         return {key: examples.sample(tensors[key], self.dtypes[key]).codes for key in tensors.keys() & self.dtypes}
 
 
-def _a8w4_offset(codes: NDArray[Any], words: NDArray[np.uint64], group: int) -> Floats:
-    return examples.a8w4_offset(codes, np.atleast_2d(words.astype(np.uint32).view(np.float32)), group)
-
-
-def _by_channel(layer: _FloatLayer) -> Codes:
-    dtypes, (k, n) = layer.dtypes, layer.w.shape
+def _by_channel(layer: FloatLayer) -> Codes:
+    dtypes, (k, n) = layer.dtypes, layer.w.shape[-2:]
     per_token = "x1Scale" in dtypes and not (layer.per_tensor and dtypes["x1"] not in (INT8, INT4))
     x1, x_scales = quantize(layer.x, dtypes["x1"], (1, k) if per_token else layer.whole_x, shared=True)
     x2, w_scales = quantize(layer.w, dtypes["x2"], (k, n if layer.per_tensor else 1))
-    scales = w_scales[0] if "x1Scale" in dtypes else w_scales[0] * x_scales[0]
-    joins_the_sum = dtypes.get("bias") is INT32 or dtypes["x2Scale"] in WORD
-    bias = layer.bias / (w_scales[0] * x_scales.mean()) if joins_the_sum else layer.bias
-    offsets = layer.offsets[: len(scales)]
+    channels = w_scales[..., 0, :]
+    scales = channels if "x1Scale" in dtypes else channels * x_scales[0]
+    joins_the_sum = dtypes.get("bias") is INT32 or dtypes.get("x2Scale") in WORD
+    bias = layer.bias / (channels * x_scales.mean()) if joins_the_sum else layer.bias
+    offsets = layer.offsets[: scales.shape[-1]]
     codes = {"x1": x1, "x2": x2} | layer.encoded(x1Scale=x_scales[:, 0], x2Scale=scales, x2Offset=offsets, bias=bias)
-    if dtypes["out"] is INT8:
+    if dtypes.get("out") is INT8:
         codes["x2Scale"] = build_scale_words(scales / _OUTPUT_STEP, offsets if "x2Offset" in dtypes else None)
     if "yOffset" in dtypes:
-        codes |= layer.encoded(yOffset=_a8w4_offset(x2, codes["x2Scale"], k))
+        codes |= layer.encoded(yOffset=examples.a8w4_offset(x2, cut_scale(w_scales), k))
     return codes
 
 
-def _by_group(layer: _FloatLayer) -> Codes:
-    x1, x_scales = quantize(layer.x, layer.dtypes["x1"], (1, layer.x.shape[-1]))
+def _by_group(layer: FloatLayer) -> Codes:
+    k = layer.x.shape[-1]
+    x1, x_scales = quantize(layer.x, layer.dtypes["x1"], (1, k))
     codes, tile = {"x1": x1, **layer.encoded(x1Scale=x_scales)}, (OFFSET_GROUP, 1)
-    if "yOffset" in layer.dtypes:
-        x2, scales = quantize(layer.w, INT4, tile)
-        words = build_scale_words(scales)
-        return codes | {"x2": x2, "x2Scale": words} | layer.encoded(yOffset=_a8w4_offset(x2, words, OFFSET_GROUP))
+    if layer.dtypes["x2Scale"] in WORD:
+        group = k if "x2Offset" in layer.dtypes or k % OFFSET_GROUP else OFFSET_GROUP
+        codes["x2"], scales = quantize(layer.w, INT4, (group, 1))
+        correction = examples.a8w4_offset(codes["x2"], cut_scale(scales), group)
+        return codes | layer.encoded(x2Scale=scales, yOffset=correction, x2Offset=scales / 8)
     lowest, highest = examples.tile_range(layer.w, tile)
     scales = (highest - lowest) / np.float32(15)
     offsets = rounded(7 - highest / scales, FP16)
@@ -76,20 +76,19 @@ def _by_group(layer: _FloatLayer) -> Codes:
     return codes | layer.encoded(x2Scale=scales, x2Offset=offsets)
 
 
-def _by_block(layer: _FloatLayer) -> Codes:
+def _by_block(layer: FloatLayer) -> Codes:
     x1, x_scales = quantize(layer.x, layer.dtypes["x1"], (layer.group_m, SCALE_BLOCK))
     x2, w_scales = quantize(layer.w, layer.dtypes["x2"], (SCALE_BLOCK, SCALE_BLOCK))
     return {"x1": x1, "x2": x2} | layer.encoded(x1Scale=x_scales, x2Scale=w_scales, bias=layer.bias)
 
 
-def _by_mx(layer: _FloatLayer) -> Codes:
+def _by_mx(layer: FloatLayer) -> Codes:
     x1, x_scales = quantize_mx(layer.x, layer.dtypes["x1"], -1)
     x2, w_scales = quantize_mx(layer.w, layer.dtypes["x2"], -2)
-    bias = layer.encoded(bias=layer.bias[None] if layer.mode.is_a8w4 else layer.bias)
-    return {"x1": x1, "x2": x2, "x1Scale": x_scales, "x2Scale": w_scales} | bias
+    return {"x1": x1, "x2": x2, "x1Scale": x_scales, "x2Scale": w_scales} | layer.encoded(bias=layer.bias)
 
 
-def _by_weight_group(layer: _FloatLayer) -> Codes:
+def _by_weight_group(layer: FloatLayer) -> Codes:
     """The group scales bring each column to the range of E4M3, and yScale brings it back."""
     x1, x_scale = quantize(layer.x, E4M3, layer.whole_x, FP32)
     tile, dtype = (MX_BLOCK, 1), layer.dtypes["x2"]
@@ -100,7 +99,7 @@ def _by_weight_group(layer: _FloatLayer) -> Codes:
     return {"x1": x1, "x2": x2} | layer.encoded(x2Scale=scales, yScale=columns * x_scale)
 
 
-_QUANTIZERS: dict[Scaling, Callable[[_FloatLayer], Codes]] = {
+QUANTIZE_BY: dict[Scaling, Callable[[FloatLayer], Codes]] = {
     Scaling.CHANNEL: _by_channel,
     Scaling.GROUP: _by_group,
     Scaling.BLOCK: _by_block,
@@ -161,7 +160,8 @@ def example(request: Request) -> dict[str, Any]:
     x, w = examples.activations(request, (*batch, m, k)), examples.weights(request, (k, n))
     bias, offsets = random.normal(0, 0.25, n).astype(np.float32), random.integers(-8, 9, n).astype(np.float32)
     group_m = unpack_group_size(attributes["groupSize"])[0] or 1
-    codes = _QUANTIZERS[mode.scaling](_FloatLayer(mode, dtypes, x, w, bias, offsets, bool(request.per_tensor), group_m))
+    layer = FloatLayer(dtypes, x, w, bias[None] if mode.is_a8w4 else bias, offsets, bool(request.per_tensor), group_m)
+    codes = QUANTIZE_BY[mode.scaling](layer)
 
     scales_follow = mode.scaling not in (Scaling.CHANNEL, Scaling.GROUP)
     for matrix, flag in (("x1", "transposeX1"), ("x2", "transposeX2")):

@@ -9,15 +9,17 @@ from quantemu.chips import ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import E4M3, E5M2, E8M0, FP32
 from quantemu.jobs import GELU, MX_BLOCK, Job, MatmulJob, MxQuantize
-from quantemu.layouts import mx_scale_shape, nz_block_width, pack_group_size
+from quantemu.layouts import mx_scale_shape, pack_group_size
 from quantemu.ops import examples
 from quantemu.ops.checks import check_choice, check_dtype, check_not_empty, not_emulated
-from quantemu.ops.mx_rules import SCALE_ALGS, mx_rule
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.quant_matmul import arithmetic
+from quantemu.ops.quant_matmul.examples import example
 from quantemu.ops.quant_matmul.matrices import matrices
+from quantemu.ops.quant_matmul.modes import MODES
 from quantemu.ops.quant_matmul.operator import QUANT_MATMUL_NZ
-from quantemu.ops.swiglu.arithmetic import BLOCK_RULE
+from quantemu.ops.scale_rules import BLOCK_RULE, SCALE_ALGS, mx_rule
 from quantemu.tensor import relabelled, required
 
 _MODE = Mode(
@@ -82,18 +84,10 @@ def _check(call: Call) -> Schedule:
 
 
 def _example(request: examples.Request) -> dict[str, Any]:
-    x_dtype, n, transposed = request.dtype("x1", (E4M3, E5M2)), request.size("n", 128), bool(request.transpose_x2)
-    rows = examples.activations(request)
-    x, x_scale = examples.quantize_mx(rows, x_dtype, -1)
-    weight, weight_scale = examples.quantize_mx(examples.weights(request, (rows.shape[-1], n)), E4M3, -2)
-    return {
-        "x1": examples.Sample(x, x_dtype),
-        "x2": examples.Sample(weight, E4M3, transposed, nz_block_width(E4M3)),
-        "x1Scale": examples.Sample(x_scale, E8M0),
-        "x2Scale": examples.Sample(weight_scale, E8M0, transposed),
-        **({"bias": examples.sample(request.random.normal(0, 0.25, n), FP32)} if request.bias else {}),
-        "yOut": request.dtype("yOut", (x_dtype, E4M3, E5M2)),
-    }
+    x_dtype, mx = request.dtype("x1", (E4M3, E5M2)), next(mode for mode in MODES if mode.recipe is arithmetic.mx)
+    call = example(replace(request, mode=mx, nz=True, operator=None, dtypes={"x1": x_dtype, "x2": E4M3}))
+    del call["out"]
+    return call | {"yOut": request.dtype("yOut", (x_dtype, E4M3, E5M2))}
 
 
 MATMUL_GELU_QUANT = Operator(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from numpy.typing import NDArray
 from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
-from quantemu.jobs import ConvertJob, Floats, Job, Op, Role, RowQuantize, Step
+from quantemu.jobs import ConvertJob, Floats, Job, Op, Role, Step
 from quantemu.layouts import Shape
 from quantemu.ops import examples
 from quantemu.ops.checks import check_choice, check_nd, check_range, check_shape
+from quantemu.ops.grouped.group_list import row_ends
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
-from quantemu.ops.plan import Result, Run, Schedule, constant_step, exact_arithmetic
+from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import (
     DST_TYPE,
     FLOAT8_CODES,
@@ -30,6 +32,7 @@ from quantemu.ops.quantizers.codes import (
     nearest,
     scale_limit,
 )
+from quantemu.ops.scale_rules import RowRule
 from quantemu.tensor import required
 
 INPUTS = (FP16, BF16)
@@ -88,13 +91,7 @@ def _row_ends(run: Run, rows: int) -> NDArray[np.int64] | None:
     """Return where the rows of each group end, if there are groups."""
     if _GROUPS not in run.inputs:
         return None
-    ends = run.array(_GROUPS).tolist()
-    for group, (start, end) in enumerate(pairwise([0, *ends])):
-        if end < start:
-            raise AclnnError(
-                f"{_GROUPS} must hold running row counts, which are not negative and don't fall, "
-                f"got {end} after {start} at index {group}"
-            )
+    ends = row_ends(run.array(_GROUPS).tolist(), False, inf, _GROUPS)
     if ends[-1] < rows:
         raise AclnnError(f"{_GROUPS} must cover all {rows} rows of x, but it ends at {ends[-1]}")
     return np.array([min(end, rows) for end in ends], np.int64)
@@ -108,17 +105,15 @@ def _smoothing(run: Run, shape: Shape) -> Steps:
 
 def _per_token(call: Call, dtype: DType, largest: float) -> Schedule:
     """The symmetric form with a scale for each row, which takes one pass."""
-    length = call["x"].shape[-1]
-    with exact_arithmetic():
-        inverse = constant_step(Op.MULTIPLY, float(_ONE / np.float32(largest)))._replace(name=f"1 / {largest:g}")
-    scale: Steps = (inverse,)
-    multiplier = None if call.chip is ASCEND_950 else (constant_step(Op.DIVIDE_INTO, largest),)
-    if multiplier and (call[_GROUPS] or length > _LONGEST_SHORT_ROW[call[_SMOOTH] is not None, length % 8 == 0]):
-        scale = (*multiplier, constant_step(Op.DIVIDE_INTO, 1))
+    length, rule = call["x"].shape[-1], RowRule.DIVIDE_WITH_INVERSE_LIMIT
+    if call.chip is ASCEND_910B:
+        is_long = call[_GROUPS] or length > _LONGEST_SHORT_ROW[call[_SMOOTH] is not None, length % 8 == 0]
+        rule = RowRule.INVERTED_QUOTIENT if is_long else RowRule.QUOTIENT
+    row_store = rule.store(nearest(dtype), limit=largest)
 
     def jobs(run: Run) -> list[Job]:
         x, (codes, scales) = run.array("x").reshape(1, -1, length), run.outputs.values()
-        store = RowQuantize(nearest(dtype), scales.reshape(1, -1), scale, multiplier)
+        store = row_store._replace(scales=scales.reshape(1, -1))
         smoothing, ends = _smoothing(run, (-1, 1, length)), _row_ends(run, x.shape[1])
         return [ConvertJob(x, smoothing, store, code_rows(codes, *x.shape[:2]), ends)]
 

@@ -12,10 +12,10 @@ from quantemu.jobs import MX_BLOCK, Job, MxJob, MxRule, Quantize, Rounding
 from quantemu.layouts import mx_scale_shape
 from quantemu.ops import examples
 from quantemu.ops.checks import as_axis, as_float32, check_choice, check_multiple, check_nd, check_range
-from quantemu.ops.mx_rules import HIGHEST_DST_TYPE_MAX, LOWEST_DST_TYPE_MAX, SCALE_ALGS, mx_rule
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import DST_TYPE, DST_TYPE_MAX, FLOAT_INPUTS, ROUND_MODE, X, codes_result
+from quantemu.ops.scale_rules import HIGHEST_DST_TYPE_MAX, LOWEST_DST_TYPE_MAX, SCALE_ALGS, mx_rule
 from quantemu.tensor import TensorDesc
 
 _FP8_MODES = {"rint": Rounding.NEAREST_EVEN}

@@ -1,19 +1,14 @@
-"""SwiGLU and the ways to quantize its result, rounding by rounding."""
+"""SwiGLU, rounding by rounding."""
 
 from enum import Enum
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from quantemu.formats import ELEMENTS, FP16
-from quantemu.jobs import ROUND_TO, MxRule, Op, Quantize, Role, RowQuantize, ScaleRule, Step
-from quantemu.ops.plan import constant_step, exact_arithmetic
+from quantemu.jobs import Op, Role, Step
+from quantemu.ops.plan import constant_step
 
 Steps = tuple[Step, ...]
-
-# The floor rule, but a scale byte of 0 is an ordinary scale unless the block has no normal value.
-BLOCK_RULE = MxRule(ScaleRule.FLOOR, flush_below=2.0**-126)
 
 
 class Halves(Enum):
@@ -68,26 +63,3 @@ class SwiGlu:
         linear = (*_on_columns(before, b), *self.linear)
         gate = Step("the linear half", Op.GATE, rows[..., b], role=Role.ACTIVATION, steps=linear)
         return rows[..., a], (*_on_columns(before, a), *self.activated, gate)
-
-
-class RowRule(Enum):
-    """How a kernel finds a row's scale from its largest magnitude and the largest code L, and then applies it."""
-
-    MULTIPLY_VIA_FLOAT16 = "scale = amax / L; y = cast(float16(v * (1 / scale)))"
-    MULTIPLY = "scale = amax / L; y = cast(v * (1 / scale))"
-    DIVIDE = "scale = amax / L; y = cast(v / scale)"
-    DIVIDE_WITH_INVERSE_LIMIT = "scale = amax * (1 / L); y = cast(v / scale)"
-
-    def store(self, cast: Quantize, rounding: Steps = ()) -> RowQuantize:
-        """Return the store, still without an array for its scales. `rounding` comes just before the cast."""
-        limit = ELEMENTS[cast.dtype].largest or 0.0
-        scale = (constant_step(Op.DIVIDE, limit),)
-        if self is RowRule.DIVIDE_WITH_INVERSE_LIMIT:
-            with exact_arithmetic():
-                inverse = float(np.float32(1) / np.float32(limit))
-            scale = (constant_step(Op.MULTIPLY, inverse)._replace(name=f"1 / {limit:g}"),)
-        multiplies = self in (RowRule.MULTIPLY, RowRule.MULTIPLY_VIA_FLOAT16)
-        if self is RowRule.MULTIPLY_VIA_FLOAT16:
-            rounding = (ROUND_TO[FP16],)
-        multiplier = (*scale, constant_step(Op.DIVIDE_INTO, 1)) if multiplies else None
-        return RowQuantize(cast, np.empty((1, 0), np.float32), scale, multiplier, rounding)

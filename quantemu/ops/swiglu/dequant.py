@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from math import inf, prod
 from typing import Any
 
@@ -24,10 +23,12 @@ from quantemu.ops.checks import (
     check_rank,
     not_emulated,
 )
+from quantemu.ops.grouped.group_list import COUNTS, read_groups
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.quantizers.codes import ROUND_MODE, X, code_rows, codes_result
-from quantemu.ops.swiglu.arithmetic import Halves, RowRule, Steps, SwiGlu
+from quantemu.ops.scale_rules import RowRule
+from quantemu.ops.swiglu.arithmetic import Halves, Steps, SwiGlu
 from quantemu.tensor import TensorDesc, required
 
 WEIGHT_SCALE, TOKEN_SCALE, BIAS, QUANT_SCALE, QUANT_OFFSET, GROUPS = (
@@ -163,16 +164,6 @@ def _activation(call: Call, kernel: _Kernel) -> SwiGlu:
     return SwiGlu(Halves.INTERLEAVED if mode == 1 else halves, limit, alpha, bias)
 
 
-def _counts(run: Run, rows: int) -> list[int]:
-    """Return each group's number of rows."""
-    if GROUPS not in run.inputs:
-        return [rows]
-    counts = [max(count, 0) for count in run.array(GROUPS).tolist()]
-    if sum(counts) > rows:
-        raise AclnnError(f"{GROUPS} must hold row counts that add up to at most x's {rows}, got {sum(counts)} in all")
-    return counts
-
-
 def _static_steps(run: Run, kernel: _Kernel, of_groups: Callable[[str], Floats], keys: tuple[str, ...]) -> Steps:
     scale = of_groups(QUANT_SCALE)
     step = Step("quantScale", Op.DIVIDE, scale, role=Role.QUANT_SCALE)
@@ -219,30 +210,28 @@ def _check(call: Call, is_vllm: bool = False) -> Schedule:
     roundings = ROUND_MODES[call.chip][dtype]
     rounding = check_choice(call["roundModeOptional"] or "rint", "roundModeOptional", roundings, f"for {dtype.name}")
     cast, before_cast = Quantize(dtype, roundings[rounding]), (ROUND_TO[BF16],) * (dtype in (E2M1, E1M2))
-    activation, row_store = _activation(call, kernel), kernel.row_rule.store(cast, before_cast)
+    activation, row_store = _activation(call, kernel), kernel.row_rule.store(cast)._replace(steps=before_cast)
     keys = _check_dequantization(call, kernel) + _check_quantization(call, kernel, is_static)
     if kernel.a2_grouped:
         _check_grouped_width(call, kernel, BIAS in keys, is_static)
     rows, adds_integers = prod(x.shape[:-1]), BIAS in keys and call[BIAS].dtype is INT32
 
     def jobs(run: Run) -> list[Job]:
-        every_count = _counts(run, rows)
-        if not (active := [group for group, count in enumerate(every_count) if count]):
+        counts = np.array([rows]) if groups is None else run.array(GROUPS).clip(min=0)
+        if not (busy := read_groups(counts, COUNTS, rows, GROUPS)):
             return []
-        counts = [every_count[group] for group in active]
 
         def of_groups(key: str) -> NDArray[Any]:
-            array = run.array(key).reshape(kernel.groups, 1, -1)
-            return array if len(active) == kernel.groups else array[active]
+            return busy.take(run.array(key).reshape(kernel.groups, 1, -1))
 
-        values, before, owned = run.array("x").reshape(1, rows, -1), [], sum(counts)
+        values, before, owned = run.array("x").reshape(1, rows, -1), [], busy.ends[-1]
         if WEIGHT_SCALE in keys:
             before.append(Step("weightScale", Op.MULTIPLY, of_groups(WEIGHT_SCALE), role=Role.WEIGHT_SCALE))
         if TOKEN_SCALE in keys:
             tokens = run.array(TOKEN_SCALE).reshape(1, rows, 1)[:, :owned]
             before.append(Step("activationScale", Op.MULTIPLY, tokens, role=Role.TOKEN_SCALE))
         if adds_integers:  # the sum wraps
-            values = values[:, :owned] + np.repeat(of_groups(BIAS)[:, 0], counts, axis=0)
+            values = values[:, :owned] + np.repeat(of_groups(BIAS)[:, 0], np.diff(busy.ends, prepend=0), axis=0)
         elif BIAS in keys:
             before.append(Step("bias", Op.ADD, run.widen(of_groups(BIAS)), role=Role.BIAS))
         a, steps = activation.of(values[:, :owned], tuple(before))
@@ -253,7 +242,7 @@ def _check(call: Call, is_vllm: bool = False) -> Schedule:
             store = row_store._replace(scales=run.outputs["scaleOut"].reshape(1, rows)[:, :owned])
             if QUANT_SCALE in keys:
                 steps += (Step("quantScale", Op.MULTIPLY, of_groups(QUANT_SCALE), role=Role.SMOOTHING),)
-        ends = None if groups is None else np.array(list(accumulate(counts)), np.int64)
+        ends = None if groups is None else busy.ends
         return [ConvertJob(a, steps, store, code_rows(run.outputs["yOut"], 1, rows)[:, :owned], ends)]
 
     if not x.size:

@@ -44,8 +44,9 @@ from quantemu.ops.grouped.group_list import COUNTS, ENDS, MOST_EXPERTS
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Schedule
 from quantemu.ops.quantizers.codes import code_rows, nearest
+from quantemu.ops.scale_rules import BLOCK_RULE
 from quantemu.ops.swiglu import grouped_modes
-from quantemu.ops.swiglu.arithmetic import BLOCK_RULE, SwiGlu
+from quantemu.ops.swiglu.arithmetic import SwiGlu
 from quantemu.ops.swiglu.grouped_modes import MX, PER_CHANNEL, PER_GROUP, GroupedSwigluMode
 from quantemu.tensor import TensorDesc, describe, required
 

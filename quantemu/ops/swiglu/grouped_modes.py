@@ -4,19 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from quantemu.chips import ASCEND_910B, ASCEND_950
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, E8M0, FP16, FP32, HIF8, INT4, INT8, INT32, DType
-from quantemu.layouts import nz_block_width
-from quantemu.ops import examples
-from quantemu.ops.examples import Request, Sample
+from quantemu.ops.examples import Request
+from quantemu.ops.grouped.examples import expert_example
 from quantemu.ops.operator import Mode
 from quantemu.ops.quant_matmul import arithmetic
-from quantemu.ops.quant_matmul.modes import WORD
+from quantemu.ops.quant_matmul.modes import WORD, Scaling
 from quantemu.ops.quant_matmul.problem import Inputs, Problem
-from quantemu.ops.scale_words import cut_scale
-from quantemu.ops.swiglu.arithmetic import RowRule
+from quantemu.ops.scale_rules import RowRule
 
 V1, V1_NZ, V2, V2_NZ, TENSOR_LIST = (
     f"aclnnGroupedMatmulSwigluQuant{version}" for version in ("", "WeightNZ", "V2", "WeightNzV2", "WeightNzTensorList")
@@ -109,42 +105,22 @@ V2_MODES = (
 # fmt: on
 
 
-def _scaled_operands(request: Request, x: Any, w: Any, x_dtype: DType, w_dtype: DType) -> dict[str, Any]:
-    """Quantize per token and per channel."""
-    mode, k = request.mode, x.shape[1]
-    scale_dtype, is_int4 = request.dtype("weightScale", mode.weight_scale), w_dtype in (INT4, INT32)
-    rows, token_scales = examples.quantize(x, x_dtype, (1, k))
-    codes, scales = examples.quantize(w, INT4 if is_int4 else w_dtype, (k, 1), FP32 if is_int4 else scale_dtype)
-    call = {
-        "x": Sample(rows, x_dtype),
-        "xScale": examples.sample(token_scales[:, 0], FP32),
-        "weight": Sample(examples.in_carriers(codes) if w_dtype is INT32 else codes, w_dtype),
-        "weightScale": examples.sample(scales[:, 0], scale_dtype),
-    }
-    if is_int4:
-        correction = examples.a8w4_offset(codes, cut_scale(np.array(scales)), k)
-        call["bias" if mode in V1_MODES else "weightAssistMatrix"] = examples.sample(correction, FP32)
-    return call
-
-
 def example(request: Request) -> dict[str, Any]:
     mode: GroupedSwigluMode = request.mode
-    nz = bool(request.nz or not mode.weight or request.operator in (V1_NZ, V2_NZ, TENSOR_LIST))
-    transposed, (k_multiple, n_multiple) = bool(request.transpose_x2 or mode.needs_transposed), mode.multiples(nz)
+    nz, is_mx = (
+        bool(request.nz or not mode.weight or request.operator in (V1_NZ, V2_NZ, TENSOR_LIST)),
+        not mode.row_rule,
+    )
     x_dtype, w_dtype, y_dtype = (request.dtype(key, mode.dtypes(key, nz)) for key in ("x", "weight", "output"))
-    m, k, n = request.size("m", 32), request.size("k", 256, k_multiple), request.size("n", 128, n_multiple)
-    experts = request.size("experts", 4)
-    x, w = examples.activations(request, (m, k)), examples.weights(request, (experts, k, n))
-    call: dict[str, Any] = {}
-    if mode.row_rule is None:
-        (rows, x_scale), (codes, scales) = examples.quantize_mx(x, x_dtype, -1), examples.quantize_mx(w, w_dtype, -2)
-        call |= {"x": Sample(rows, x_dtype), "xScale": Sample(x_scale, E8M0), "weight": Sample(codes, w_dtype)}
-        call |= {"weightScale": Sample(scales, E8M0, transposed), "dequantMode": MX, "quantMode": MX}
-    else:
-        call |= _scaled_operands(request, x, w, x_dtype, w_dtype)
-    call["weight"] = call["weight"]._replace(transposed=transposed, c0=nz * nz_block_width(w_dtype, x_dtype))
-    if request.weight_list or request.operator == TENSOR_LIST:
-        for key in {"weight", "weightScale", "weightAssistMatrix"} & call.keys():
-            call[key] = [call[key]._replace(codes=codes) for codes in call[key].codes]
-    group_list = examples.group_list(request.random, m, experts, request.attributes.get("groupListType", 0))
-    return call | {"groupList": group_list, "output": y_dtype}
+    tensors = {"x1": ("x", x_dtype), "x2": ("weight", w_dtype), "x1Scale": ("xScale", E8M0 if is_mx else FP32)}
+    tensors["x2Scale"] = "weightScale", request.dtype("weightScale", mode.weight_scale)
+    if INT4 in mode.weight:
+        tensors["yOffset"] = "bias" if mode in V1_MODES else "weightAssistMatrix", FP32
+    k, n = map(request.size, ("k", "n"), (256, 128), mode.multiples(nz))
+    transposed, as_list = (
+        request.transpose_x2 or mode.needs_transposed,
+        request.weight_list or request.operator == TENSOR_LIST,
+    )
+    request = replace(request, nz=nz, transpose_x2=transposed, weight_list=as_list)
+    call = expert_example(request, Scaling.MX if is_mx else Scaling.CHANNEL, tensors, k, n)
+    return call | ({"dequantMode": MX, "quantMode": MX} if is_mx else {}) | {"output": y_dtype}

@@ -10,7 +10,7 @@ from support.quantizer_formulas import F32, hard_rows, mx_quantize
 import quantemu
 from quantemu import aclnn
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, E8M0, FP16, FP32, INT8, UINT8
-from quantemu.ops.mx_rules import mx_rule
+from quantemu.ops.scale_rules import mx_rule
 
 MODES = {"rint": "nearest", "round": "away", "floor": "floor"}
 RULES = [(dtype, scale_alg, 0, "rint") for dtype in (E4M3, E5M2) for scale_alg in (0, 1)]

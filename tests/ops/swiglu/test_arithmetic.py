@@ -7,7 +7,8 @@ from support.swiglu_formulas import BFLOAT16, F32, assert_same_bits, from_hex
 from quantemu import _kernels, reference
 from quantemu.formats import E4M3, FP32, INT8
 from quantemu.jobs import CastFloat, ConvertJob, MxQuantize, MxRule, Op, Quantize, ScaleRule, Step
-from quantemu.ops.swiglu.arithmetic import BLOCK_RULE, Halves, RowRule, SwiGlu
+from quantemu.ops.scale_rules import BLOCK_RULE, RowRule
+from quantemu.ops.swiglu.arithmetic import Halves, SwiGlu
 
 RULES = dict(
     zip(

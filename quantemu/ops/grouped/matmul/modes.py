@@ -57,6 +57,12 @@ class GroupedMode(Mode):
     def widens_weight(self) -> bool:
         return self.pairs == ((E4M3, E2M1),)
 
+    @property
+    def keys(self) -> dict[str, str]:
+        """The side inputs that are read, by QuantMatmul's names for them."""
+        offsets = {"yOffset": "bias", "x2Offset": "offset"} if self.splits_x else {"bias": "bias"}
+        return {"x1Scale": "perTokenScale", "x2Scale": self.scale_key, **offsets}
+
     def dtypes(self) -> dict[str, Choices]:
         """Return each side argument's choices. They narrow the modes in this order, which puts the blame well."""
         scales: dict[str, Choices] = {"scale": (None,), "antiquantScale": (None,), self.scale_key: self.scale}

@@ -1,10 +1,16 @@
 """The declaration, and phase 1 from descriptors to jobs."""
 
 from dataclasses import replace
+from typing import Any
 
+from quantemu.chips import ASCEND_910B
 from quantemu.errors import AclnnError, Status
+from quantemu.formats import BF16, E1M2, FP16, DType
+from quantemu.io.errors import InputError
 from quantemu.jobs import Job
 from quantemu.ops.checks import check_absent, check_choice, check_range, check_rank
+from quantemu.ops.examples import Request
+from quantemu.ops.grouped.examples import expert_example
 from quantemu.ops.grouped.experts import (
     ExpertInputs,
     by_expert,
@@ -16,7 +22,6 @@ from quantemu.ops.grouped.experts import (
 from quantemu.ops.grouped.group_list import COUNTS, ENDS, PAIRS
 from quantemu.ops.grouped.matmul.arithmetic import A8W4Kernel, a8w4_kernel
 from quantemu.ops.grouped.matmul.checks import check_matrices, check_side_inputs
-from quantemu.ops.grouped.matmul.example import example
 from quantemu.ops.grouped.matmul.modes import MODES, WEIGHT_NZ, GroupedMode, choose_mode
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Schedule
@@ -74,9 +79,7 @@ def _check(call: Call) -> Schedule:
     if not (sizes.m and sizes.n):
         return Schedule(mode=mode.name)
 
-    keys = {"yOffset": "bias", "x2Offset": "offset"} if mode.splits_x else {"bias": "bias"}
-    if mode.scaling is not None:
-        keys |= {"x1Scale": "perTokenScale", "x2Scale": mode.scale_key}
+    keys = {"bias": "bias"} if mode.scaling is None else mode.keys
     for key in call.operator.inputs.keys() - {"x", "weight", "groupList"}:
         if key not in keys.values() or not members(call, key):
             call.read_as(key, None)
@@ -99,6 +102,37 @@ def _check(call: Call) -> Schedule:
         return [inputs.job(mode.recipe(problem, inputs), inputs.run.outputs["out"])]
 
     return by_expert(problem, list_type, jobs, mode.name)._replace(contiguous=False)
+
+
+def _example_dtypes(mode: GroupedMode, request: Request) -> dict[str, DType]:
+    """Return the dtypes of the tensors that are present."""
+    x = request.dtype("x", [left for left, _ in mode.pairs])
+    chosen = {"x": x, "weight": request.dtype("weight", [right for left, right in mode.pairs if left is x])}
+    out = request.dtype("out", mode.out)
+    for key, choices in mode.dtypes().items():
+        fitting = [dtype for dtype in choices if dtype is out or dtype not in (FP16, BF16)]
+        if key == "bias" and request.bias is not None:
+            fitting = [dtype for dtype in fitting if (dtype is not None) == request.bias]
+        if not fitting:
+            raise InputError(f"{mode.name} takes no {key}")
+        chosen[key] = out if key == "out" else request.dtype(key, fitting)
+    return {key: dtype for key, dtype in chosen.items() if dtype is not None}
+
+
+def _example(request: Request) -> dict[str, Any]:
+    mode: GroupedMode = request.mode
+    dtypes = _example_dtypes(mode, request)
+    needs_nz = (
+        mode.widens_weight or (request.weight_list and request.chip is not ASCEND_910B) or E1M2 in dtypes.values()
+    )
+    nz = needs_nz or request.operator == WEIGHT_NZ if request.nz is None else request.nz
+    transposed = mode.widens_weight if request.transpose_x2 is None else request.transpose_x2
+    keys = {"x1": "x", "x2": "weight", "out": "out", **mode.keys}
+    tensors = {name: (key, dtypes[key]) for name, key in keys.items() if key in dtypes}
+    k, n = request.size("k", 512, mode.k_multiple), request.size("n", 128, mode.n_multiple)
+    request = replace(request, nz=nz, transpose_x2=transposed)
+    call = expert_example(request, mode.scaling or Scaling.CHANNEL, tensors, k, n, COUNTS)
+    return call | {"groupListType": COUNTS, "out": dtypes["out"]}
 
 
 GROUPED_MATMUL = Operator(
@@ -126,7 +160,7 @@ GROUPED_MATMUL = Operator(
     _check,
     _results,
     modes=MODES,
-    example=example,
+    example=_example,
 )
 GROUPED_MATMUL_V4 = GROUPED_MATMUL.version(
     "aclnnGroupedMatmulV4", "Multiply as V5 does, with no tuningConfig.", without=["tuningConfig"]
