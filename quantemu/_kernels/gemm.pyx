@@ -88,13 +88,16 @@ cdef inline size_t state_size(const Product *product, int rows) noexcept nogil:
     return float_sums.state_size(product, rows) if product.floats else integer_sums.state_size(product, rows)
 
 
-cdef int64_t widest_row(const Product *product) noexcept:
+cdef int64_t widest_row(const Work *work) noexcept:
     """The most bytes that a row takes when packed, whichever kernel its M block gets."""
+    cdef const Product *product = &work.product
+    cdef const GemmKernel *kernel
     cdef int64_t size = float_sums.packed_row_size(product.k) if product.floats else 0
     cdef int place = 0
     while not product.floats and product.kernels.gemm[place] != NULL:
-        if product.kernels.gemm[place].integer.width:
-            size = max(size, integer_sums.packed_row_size(product, product.kernels.gemm[place]))
+        kernel = product.kernels.gemm[place]
+        if kernel.integer.gemv != NULL or applies(kernel, work, 0, 0, 1, False):  # the rest treat all M blocks alike
+            size = max(size, integer_sums.packed_row_size(product, kernel))
         place += 1
     return round_up(size, ALIGNMENT)
 
@@ -202,11 +205,14 @@ cdef bint holds(cnp.ndarray memory, int64_t size) noexcept:
 cdef int run(Work *work, object workspace) except -1:
     cdef const Product *product = &work.product
     cdef int64_t problem, row, end, total_rows = 0, busy = 0
+    work.kernels_run = 0
     for problem in range(work.problems):
         row, end = rows_of(work, problem)
         total_rows, busy = total_rows + end - row, busy + (row < end)
 
-    cdef int64_t pitch = widest_row(product), size = wave_size(pitch, total_rows), used = 0
+    if not total_rows:
+        return 0
+    cdef int64_t pitch = widest_row(work), size = wave_size(pitch, total_rows), used = 0
     if workspace is None or not holds(workspace, size + ALIGNMENT):
         workspace = np.empty(size + ALIGNMENT, np.uint8)
     cdef char *packed = <char *>cnp.PyArray_DATA(workspace)
@@ -220,7 +226,6 @@ cdef int run(Work *work, object workspace) except -1:
         parts = ceil_div(TASKS_PER_THREAD * threads, ceil_div(product.n, PANEL))
         most_rows = min(most_rows, max(<int64_t>SMALLEST_MC, round_up(ceil_div(total_rows, parts), MR)))
 
-    work.kernels_run = 0
     clear_wave(&work.wave)
     for problem in range(work.problems):
         row, end = rows_of(work, problem)

@@ -1,10 +1,13 @@
 """Which kernel the dispatcher picks. A wrong choice changes no bit, so only these tests would notice it."""
 
+import numpy as np
 import pytest
 from support.bitwise import PATHS, running_on
-from support.kernel_jobs import grouped_job, label, matmul_job
+from support.kernel_jobs import grouped_job, job_from_codes, label, matmul_job
 
 from quantemu import _kernels
+from quantemu.formats import INT8
+from quantemu.jobs import IntegerSum
 
 K_MAJOR, N_MAJOR, NZ = ("dense", True), ("dense", False), ("nz32", False)
 # The sum, the rows, k, the weights' layout, and the kernel.
@@ -36,7 +39,7 @@ INT4_GEMV = {
     ("nz64", True): "packed_gemv_k_major",
     ("carrier", False): "packed_gemv_n_major",
 }
-SOME_PATHS = {"int4", "int4_winograd", *INT4_GEMV.values()}  # not every path has these
+SOME_PATHS = {"int4", "int4_winograd", "int8_maddubs", *INT4_GEMV.values()}  # not every path has these
 
 
 @pytest.fixture(params=PATHS, autouse=True)
@@ -66,6 +69,14 @@ def test_a_path_offers_its_own_int4_kernel_first(rng, path, name):
 def test_few_rows_read_int4_weights_in_place(rng, path, name, layout):
     expected = "int8" if path == "portable" else INT4_GEMV[layout]
     assert _kernels.matmul(matmul_job(rng, name, (1, 8, 64, 512), b_layout=layout)) == [expected]
+
+
+@pytest.mark.parametrize(("m", "spread", "on_avx2"), [(100, 10, "int8_maddubs"), (100, 60, "int8"), (4, 10, None)])
+def test_avx2_multiplies_bytes_where_many_rows_have_few_large_values(rng, path, m, spread, on_avx2):
+    a = rng.laplace(0, spread, (1, m, 1024)).clip(-128, 127).astype(np.int8).view(np.uint8)
+    job = job_from_codes(rng, a, a, (INT8, INT8), IntegerSum())
+    expected = "int8_gemv_k_major" if on_avx2 is None else on_avx2 if path == "avx2" else "int8"
+    assert _kernels.matmul(job) == [expected]
 
 
 def test_each_expert_gets_the_kernel_for_its_own_rows(rng):

@@ -55,6 +55,23 @@ def test_minus_128_squared_does_not_saturate(rng, m, layout):
     assert job.out[0, 0, 0] == 128 * 128 * 1024
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("total", [127, 128, 129, 255, 257])
+def test_rows_at_the_bounds_of_16_bit_runs(rng, sign, total):
+    """In every 16 values of a row, those that share a 16-bit lane of `maddubs` add up to the total."""
+    shares = rng.multinomial(total, rng.dirichlet(np.full(8, 0.5), (30, 19, 2))).reshape(30, 19, 2, 4, 2)
+    a = (sign * shares.swapaxes(2, 3)).clip(-128, 127).astype(np.int8).reshape(1, 30, -1)[..., :300]
+    b = np.concatenate([constant_lines(INT8, 4, 300), random_codes(rng, INT8, (1, 66, 300))], axis=1)
+    assert_matches_reference(job_from_codes(rng, a.view(np.uint8), b, (INT8, INT8), IntegerSum()))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(13, 17, 31), (50, 130, 257), (61, 64, 1000)])
+def test_rows_with_heavy_tails(rng, m, n, k):
+    a = (rng.standard_t(2, (1, m, k)) * rng.uniform(1, 40, (m, 1))).clip(-128, 127).astype(np.int8).view(np.uint8)
+    b = random_codes(rng, INT8, (1, n, k))
+    assert_matches_reference(job_from_codes(rng, a, b, (INT8, INT8), integer_sum(rng, (1, m, n, k))))
+
+
 # Weights that the GEMV kernels read in place: the dtype, the layout and the bits of an element.
 IN_PLACE = [(INT8, "dense", 8), (INT8, "padded", 8), (INT8, "nz32", 8)]
 IN_PLACE += [(INT4, "dense", 8), (INT4, "carrier", 4), (INT4, "padded", 4), (INT4, "nz64", 4)]

@@ -5,7 +5,7 @@
 
    REGISTER_CLASS  the inline assembler's letter for a vector register
    BYTE_DOT        it has dot_quads, which adds each lane's four byte products exactly
-   WEIGHT_BIAS     what dot_quads needs added to weights, to make them unsigned
+   WEIGHT_BIAS     what dot_quads or maddubs.h needs added to weights, to make them unsigned
    NIBBLE_DOT      it has dot_nibbles, which adds two products of small bytes to each 16-bit lane
    DOT_BY_WORD     it has dot_quads_by_word and dot_pairs_by_word, which need no broadcast
    OWN_KERNELS     its own entries for the table of GEMM kernels, each followed by a comma; see table.h */
