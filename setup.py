@@ -28,10 +28,16 @@ MICROKERNEL = ["-std=gnu11", "-O3", "-fno-trapping-math", "-g1"]
 PATHS = {
     "portable": [],
     "avx2": ["-mavx2", "-mfma", "-mf16c"],
+    "avxvnni": ["-mavx2", "-mfma", "-mf16c", "-mavxvnni"],
     "avx512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni", "-mprefer-vector-width=512"],
     "neon": ["-march=armv8.2-a+dotprod", "-fno-schedule-insns"],  # GCC's early scheduling spills a tile's sums
 }
-PATH_MACROS = {"avx2": "__AVX2__", "avx512": "__AVX512VNNI__", "neon": "__ARM_FEATURE_DOTPROD"}
+PATH_PROBES = {
+    "avx2": "int has_it = __AVX2__;",
+    "avxvnni": '__asm__("{vex} vpdpbusd %ymm0, %ymm1, %ymm2");',  # the assembler may be older than the compiler
+    "avx512": "int has_it = __AVX512VNNI__;",
+    "neon": "int has_it = __ARM_FEATURE_DOTPROD;",
+}
 OPENMP_PROBE = "#include <omp.h>\nint main(void) { return omp_get_max_threads() < 1; }\n"
 
 
@@ -52,11 +58,7 @@ class BuildKernels(build_ext):
             return subprocess.run(command, capture_output=True).returncode == 0
 
     def usable_paths(self) -> dict[str, list[str]]:
-        paths = {
-            name: flags
-            for name, flags in PATHS.items()
-            if not flags or self.accepts(f"int has_it = {PATH_MACROS[name]};\n", flags)
-        }
+        paths = {name: flags for name, flags in PATHS.items() if not flags or self.accepts(PATH_PROBES[name], flags)}
         if os.environ.get("QUANTEMU_SIMDE") == "1":
             paths["avx512"] = ["-DQUANTEMU_SIMDE", "-O1", "-Wno-psabi"]
         return paths

@@ -5,9 +5,20 @@
 #include <sys/auxv.h>
 #endif
 
-extern const Kernels quantemu_portable, quantemu_avx2, quantemu_avx512, quantemu_neon;
+extern const Kernels quantemu_portable, quantemu_avx2, quantemu_avxvnni, quantemu_avx512, quantemu_neon;
 
 #define HAS(feature) __builtin_cpu_supports(feature)
+
+#ifdef QUANTEMU_HAS_AVXVNNI
+#include <cpuid.h>
+
+/* Clang could compile for it long before HAS knew its name. */
+static int has_avx_vnni(void)
+{
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
+}
+#endif
 
 const Kernels *quantemu_usable_path(int index)
 {
@@ -18,6 +29,9 @@ const Kernels *quantemu_usable_path(int index)
         {&quantemu_portable, 1},
 #ifdef QUANTEMU_HAS_AVX2
         {&quantemu_avx2, HAS("avx2") && HAS("fma")},
+#endif
+#ifdef QUANTEMU_HAS_AVXVNNI
+        {&quantemu_avxvnni, HAS("avx2") && HAS("fma") && has_avx_vnni()},
 #endif
 #if defined(QUANTEMU_HAS_AVX512) && defined(QUANTEMU_SIMDE)
         {&quantemu_avx512, 1},

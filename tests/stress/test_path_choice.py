@@ -11,7 +11,7 @@ def test_a_path_can_be_forced(path):
     assert child_output("import quantemu; print(quantemu.get_isa())", QUANTEMU_ISA=path) == path
 
 
-@pytest.mark.parametrize("path", sorted({"avx2", "avx512", "neon", "sse9"} - set(quantemu.available_isas())))
+@pytest.mark.parametrize("path", sorted({"avx2", "avxvnni", "avx512", "neon", "sse9"} - set(quantemu.available_isas())))
 def test_a_path_that_cannot_run_is_a_clear_error(path):
     finished = run_child("import quantemu; quantemu.get_isa()", QUANTEMU_ISA=path)
     assert finished.returncode == 1
