@@ -5,15 +5,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quantemu import _kernels
 from quantemu.api.arrays import input_tensor
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, E4M3, ELEMENTS, FP16, FP32, INT4, INT8, INT32, UINT8, DType, code_values
-from quantemu.jobs import ConvertJob, Quantize, Rounding
 from quantemu.layouts import nz_block_width, pack_nibbles, unpack_nibbles
 from quantemu.ops.checks import check_choice
 from quantemu.ops.plan import exact_arithmetic
-from quantemu.ops.quantizers.codes import extremes_job
+from quantemu.ops.preparation.int4_pack import pack_exactly
 from quantemu.tensor import NzWeight, as_bool, as_dtype, as_int
 from quantemu.tensor.descriptor import element_type
 
@@ -49,30 +47,18 @@ def from_nz(weight: NzWeight) -> NDArray[Any]:
     return weight.to_array()
 
 
-def _pack_rounded(floats: NDArray[Any], store: Quantize) -> NDArray[np.uint8]:
-    packed = np.empty((*floats.shape[:2], floats.shape[2] // 2), np.uint8)
-    _kernels.run_job(ConvertJob(floats, (), store, packed))
-    return packed
-
-
 @exact_arithmetic()
 def _pack_numbers(values: NDArray[Any], dtype: DType) -> NDArray[np.uint8]:
     """Pack integers or floats, all of which must be values of the 4-bit dtype."""
-    known, is_whole = code_values(dtype), dtype is INT4 and values.dtype.kind in "iu"
-    if not values.size or (is_whole and values.itemsize == 1 and values.min() >= -8 and values.max() <= 7):
-        return pack_nibbles(values.astype(np.uint8) if values.itemsize > 1 else values)
-    x = values.reshape(1, -1, values.shape[-1])
-    floats = x if x.dtype in _KERNEL_INPUTS else x.astype(np.float32)
-    _kernels.run_job(extremes := extremes_job(floats, (), (x.shape[1], x.shape[2])))
-    packed = _pack_rounded(floats, Quantize(dtype, Rounding.NEAREST_EVEN if is_whole else Rounding.DOWN))
-    if (
-        known.min() <= extremes.out.min() <= extremes.out.max() <= known.max()
-        and (is_whole or np.array_equal(packed, _pack_rounded(floats, Quantize(dtype, Rounding.UP))))
-        and (values.dtype != np.float64 or np.array_equal(floats, x))
-    ):
-        return packed.reshape(*values.shape[:-1], -1)
-    strays = values[~np.isin(values.astype(np.float64), known)]
-    raise AclnnError(f"values must all be {ELEMENTS[dtype].name} values, got {strays[0]}")
+    are_bytes = dtype is INT4 and values.itemsize == 1
+    if not values.size or (are_bytes and values.min() >= -8 and values.max() <= 7):
+        return pack_nibbles(values if are_bytes else values.astype(np.uint8))
+    narrowed = values if values.dtype in _KERNEL_INPUTS else values.astype(np.float32)
+    packed = pack_exactly(narrowed, dtype)
+    if packed is None or (values.dtype == np.float64 and not np.array_equal(narrowed, values)):
+        strays = values[~np.isin(values.astype(np.float64), code_values(dtype))]
+        raise AclnnError(f"values must all be {ELEMENTS[dtype].name} values, got {strays[0]}")
+    return packed
 
 
 def _pack(values: Any, dtype: DType, carrier: Any, carriers: tuple[DType, ...]) -> NDArray[Any]:

@@ -60,7 +60,7 @@ class NzWeight:
         *fractals, c0 = self.storage_shape
         packed = element.bits == 4
         storage = self.data.view(element.array_type).reshape(*fractals, c0 >> packed)
-        stored = nz_to_nd(storage, *self._stored_shape[-2:], unpack=packed)
+        stored = nz_to_nd(storage, self._stored_shape[-2], self._stored_shape[-1], unpack=packed)
         return stored.swapaxes(-1, -2) if self.transposed else stored
 
     @property

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quantemu import _kernels
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
 from quantemu.errors import AclnnError
 from quantemu.formats import E2M1, FP32, INT4, INT32, DType, Format, code_values
-from quantemu.jobs import Bytes, Job
-from quantemu.layouts import CARRIED, nd_to_nz, nz_shape, pack_nibbles
+from quantemu.jobs import Bytes, ConvertJob, Job, Quantize, Rounding
+from quantemu.layouts import CARRIED, nd_to_nz, nz_shape, pack_nibbles, unpack_nibbles
 from quantemu.ops import examples
 from quantemu.ops.checks import (
     check_choice,
@@ -26,6 +27,7 @@ from quantemu.ops.checks import (
 from quantemu.ops.operator import Call, Mode, Operator, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
 from quantemu.ops.preparation import store
+from quantemu.ops.quantizers.codes import code_rows, extremes_job
 from quantemu.tensor import TensorDesc, describe
 
 # For each weight dtype, the packed dtypes, and the codes that a row of their NZ fractals may hold.
@@ -46,9 +48,29 @@ def _fp4_codes() -> Bytes:
     return table
 
 
+def pack_exactly(values: NDArray[Any], dtype: DType) -> Bytes | None:
+    """Return floats or int32 as packed codes of a 4-bit dtype, or None unless it has every one of the values."""
+    x, known = values.reshape(1, -1, values.shape[-1]), code_values(dtype)
+
+    def rounded(rounding: Rounding) -> Bytes:
+        packed = np.empty((*values.shape[:-1], values.shape[-1] // 2), np.uint8)
+        _kernels.run_job(ConvertJob(x, (), Quantize(dtype, rounding), code_rows(packed, 1, x.shape[1])))
+        return packed
+
+    _kernels.run_job(extremes := extremes_job(x, (), (x.shape[1], x.shape[2])))
+    if not known.min() <= extremes.out.min() <= extremes.out.max() <= known.max():
+        return None
+    if dtype is INT4 and x.dtype == np.int32:
+        return rounded(Rounding.NEAREST_EVEN)
+    below = rounded(Rounding.DOWN)
+    return below if np.array_equal(below, rounded(Rounding.UP)) else None
+
+
 def _codes(weight: NDArray[Any]) -> Bytes:
     if weight.dtype == np.int32:
         return weight.astype(np.uint8)
+    if (packed := pack_exactly(weight, E2M1)) is not None:  # the usual case, for which the table is slow
+        return unpack_nibbles(packed)
     return _fp4_codes().take(weight.view(np.uint32) >> _IGNORED_BITS)
 
 
