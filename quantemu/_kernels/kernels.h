@@ -94,7 +94,7 @@ typedef struct {
 typedef struct {
     float units[KC_BLOCKS];
     int32_t sums[KC_BLOCKS]; /* of an FP4 block's integers */
-    float lifts[KC_BLOCKS];  /* these two, and `fixed`, are explained in micro/fp8_truncating.h */
+    float lifts[KC_BLOCKS];  /* these two, and `fixed`, are explained in micro/fp8_rows.h */
     uint8_t depths[KC_BLOCKS];
     uint8_t scales[KC_BLOCKS];
     uint8_t needs_fallback; /* holds values or scales that only the fallback kernel handles */

@@ -4,7 +4,7 @@ import numpy as np
 from support.kernel_memory import ceil_div
 
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, ELEMENTS, HIF8, code_values
-from quantemu.jobs import MX_BLOCK, MxRule, Quantize, ScaleRule
+from quantemu.jobs import MX_BLOCK, MxRule, Quantize, Rounding, ScaleRule
 from quantemu.reference.casts import quantize
 from quantemu.reference.mx import quantize_blocks
 
@@ -76,6 +76,17 @@ def outliers(rng, dtype, shape):
     return _quantized(dtype, rng.standard_normal(shape) * sprinkle(rng, np.ones(shape), [30, 300, 1e4], 0.02))
 
 
+def heavy_tails(rng, dtype, shape):
+    return _quantized(dtype, rng.standard_t(2, shape) * rng.lognormal(0, 1, shape[-1]))
+
+
+def unscaled(rng, dtype, shape):
+    """Values cast as they are, each line of its own size, so that some are mostly subnormal."""
+    sizes = code_values(dtype)[1] * 2 ** rng.uniform(0, 14, (*shape[:-1], 1))
+    rounding = Rounding.NEAREST_AWAY if dtype is HIF8 else Rounding.NEAREST_EVEN
+    return quantize((rng.standard_normal(shape) * sizes).astype(np.float32), Quantize(dtype, rounding))
+
+
 def uniform(rng, dtype, shape):
     return _signed(rng, dtype, rng.choice(_ladder(dtype), shape))
 
@@ -132,6 +143,8 @@ ELEMENT_KINDS = {
     for kind in (
         gaussian,
         outliers,
+        heavy_tails,
+        unscaled,
         uniform,
         sparse,
         zero_blocks,

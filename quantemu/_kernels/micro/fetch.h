@@ -100,7 +100,10 @@ INLINE void fetch_panel(const Matrix *matrix, int64_t column, int columns, int64
     const uint8_t *from = staging;
     ptrdiff_t stride = k_is_inner ? padded : PANEL, gap = 32;
 
-    if (whole && !matrix->is_nibble && matrix->inner_stride == 1 && (matrix->block == 0 || matrix->block == 32)) {
+    /* Raw codes that have a byte each need only their high halves cleared. */
+    int is_plain = form == CODES ? matrix->bits == 8 : !matrix->is_nibble;
+    const vi mask = splat(form == CODES && matrix->is_nibble ? 0x0F0F0F0F : -1);
+    if (whole && is_plain && matrix->inner_stride == 1 && (matrix->block == 0 || matrix->block == 32)) {
         from = matrix->data + position(matrix, outer, inner);
         stride = matrix->outer_stride;
         gap = matrix->block ? matrix->block_stride : 32;
@@ -124,14 +127,14 @@ INLINE void fetch_panel(const Matrix *matrix, int64_t column, int columns, int64
                     const uint8_t *block = from + vector * LANES * stride + quad / BLOCK_QUADS * gap;
                     transpose_quads(block + 16 * half, stride, four);
                     UNROLLED for (int i = 0; i < 4; i++)
-                        emit(panel, form, quads, quad + 4 * half + i, vector, four[i]);
+                        emit(panel, form, quads, quad + 4 * half + i, vector, four[i] & mask);
                 }
     } else {
         for (int quad = 0; quad < quads; quad++)
             UNROLLED for (int first = 0; first < PANEL; first += VECTOR_BYTES) {
                 interleave_quads(from + 4 * quad * stride + first / 32 * gap + first % 32, stride, gap, four);
                 UNROLLED for (int i = 0; i < 4; i++)
-                    emit(panel, form, quads, quad, first / LANES + i, four[i]);
+                    emit(panel, form, quads, quad, first / LANES + i, four[i] & mask);
             }
     }
 }

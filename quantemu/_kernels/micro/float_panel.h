@@ -5,8 +5,7 @@ enum { VALUE_BITS = 0xFFF0, FRACTION_TAG = 3, NAN_SCALE = 255, UNIT_SCALE = 127 
 enum { MOST_DEEP = 64 };
 
 typedef struct {
-    uint8_t block, vector;
-    uint8_t k, position; /* in a PackedRow's codes, and in its integers */
+    uint8_t block, vector, position; /* the last is among a PackedRow's integers */
 } Deep;
 
 /* A panel for the truncating FP8 kernels; logs.h and fp8_truncating.h explain the fields. */

@@ -1,7 +1,7 @@
-/* The truncating accumulator for so few rows that turning weights into integers would not pay. Once the cut is known,
-   the weights become floats in registers, and every product is cut by converting it to an integer. */
+/* The truncating accumulator for E4M3 weights and so few rows that making integers would not pay. Once the cut is
+   known, the weights become floats in registers, and every product is cut by converting it to an integer. */
 
-enum { FP8_GEMV_MR = 2, E4M3_TOP = 15 };
+enum { FP8_GEMV_MR = 2, E4M3_TOP = 15, LOG_TOP = 31 }; /* the highest exponent in a code, and in a logarithm */
 
 static void pack_lifted_row(const Cube *cube, int blocks, PackedRow *row) { pack_truncating_row(1, cube, blocks, row); }
 
@@ -16,7 +16,8 @@ static int pack_gemv_panel(const Cube *cube, int blocks, void *restrict memory)
         vi largest = {0};
         UNROLLED for (int q = 0; q < BLOCK_QUADS; q++)
             largest = maximum8(largest, panel->as.logs.logs[b][vector][q] = quads[q * TILE_VECTORS] & each_byte(0x7F));
-        needs_fallback |= set_units(cube->b, panel, b, vector, splat(31), largest != 0) | (vi)((vu8)largest == 0x7F);
+        needs_fallback |= set_units(cube->b, panel, b, vector, splat(LOG_TOP), largest != 0);
+        needs_fallback |= (vi)((vu8)largest == 0x7F);
     }
     return any_bits(needs_fallback);
 }
@@ -29,8 +30,8 @@ INLINE void gemv_rows(const int height, const Cube *cube, const PackedRow *rows,
 {
     const LogPanel *panel = &whole->as.logs;
     const int bits = cube->bits;
-    /* Where E4M3 by E4M3 has no product that find_cut can place, they are all too small to be cut. */
-    const vi may_be_cut = splat(cube->a->is_e4m3 && bits >= 20 ? 0 : -1);
+    /* Where find_cut fails on E4M3 by E4M3, its lead is at most 2^2, and 21 bits from there hold every product. */
+    const vi may_be_cut = splat(cube->a->is_e4m3 && bits >= 21 ? 0 : -1);
     NOT_UNROLLED for (int b = 0; b < blocks; b++) {
         Lifted lifted[FP8_GEMV_MR], *elements = lifted;
         Cut cuts[FP8_GEMV_MR][PANEL_VECTORS];
@@ -59,16 +60,18 @@ INLINE void gemv_rows(const int height, const Cube *cube, const PackedRow *rows,
                 UNROLLED for (int r = 0; r < height; r++) {
                     vf products = elements[r][k % 4 / 2][k % 2 * BLOCK_QUADS + k / 4] * weights;
                     steps[r][k % 2] += to_integer(products * cuts[r][vector].to_steps);
+                    PIN(steps[r][k % 2]);
                 }
-                if (k % 4 == 3)
-                    UNROLLED for (int r = 0; r < height; r++) { PIN(steps[r][0]); PIN(steps[r][1]); }
             }
             UNROLLED for (int r = 0; r < height; r++)
-                terms[r][b][vector] = term_of(steps[r][0] + steps[r][1], cuts[r][vector].shift, rows + r, b, panel, vector);
+                terms[r][b][vector] =
+                    term_of(steps[r][0] + steps[r][1], cuts[r][vector].shift, rows + r, b, panel, vector);
         }
-        for (int at = any_bits(unknown & may_be_cut) ? 0 : height * vectors; at < height * vectors; at++)
-            if (any_bits(cuts[at / vectors][at % vectors].unknown))
-                terms[at / vectors][b][at % vectors] = redo_cell(cube, rows + at / vectors, whole, blocks, b, at % vectors);
+        if (any_bits(unknown & may_be_cut))
+            for (int r = 0; r < height; r++)
+                for (int vector = 0; vector < vectors; vector++)
+                    if (any_bits(cuts[r][vector].unknown))
+                        terms[r][b][vector] = redo_cell(cube, rows + r, whole, blocks, b, vector);
     }
 }
 

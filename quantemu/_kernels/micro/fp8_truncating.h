@@ -1,92 +1,16 @@
 /* The truncating accumulator as 16-bit integer dot products, with sparse corrections.
 
-   An element's `depth` is how far its last set bit lies below its block's top. No product reaches
-   2^(top_a + top_b + 2), so one whose depths add up to at most bits - 2 loses nothing when it is cut. Each block of a
-   row or column becomes int16, and a cell's sum is their dot product, but for two kinds of k:
+   No product reaches 2^(top_a + top_b + 2), so one whose depths add up to at most bits - 2 loses nothing when it is
+   cut. Each block of a row or column becomes int16, and a cell's sum is their dot product, but for two kinds of k:
 
    - A *deep* k is one where some column of a vector is too deep for int16. It is left out, and added as floats.
    - A *suspect* is one where the deepest of those columns exceeds the `room` that a row's element leaves, or where
      that element is itself too deep. Its products are taken out of the sum, cut as the definition says, and added. */
 
 enum {
-    ROW_DEPTH = 14,                                      /* the most that int16 holds */
-    ROW_WEIGHT = INT32_MAX / (16 << (COLUMN_DEPTH - 3)), /* a row's magnitudes may sum to this */
-    ALWAYS_SUSPECT = 64,                                 /* as a depth */
-    MOST_SUSPECTS = 6                                    /* with more, redoing the whole cell is faster */
+    ALWAYS_SUSPECT = 64, /* as a depth */
+    MOST_SUSPECTS = 6    /* with more, redoing the whole cell is faster */
 };
-
-enum { HALF_BLOCK_VECTORS = BLOCK_PAIRS / LANES, BLOCK_VECTORS = BLOCK / LANES };
-
-/* Store a block's bytes, given in the order of pairs, in the order of k. */
-INLINE void store_in_order(void *to, const vi bytes[BLOCK_VECTORS])
-{
-    UNROLLED for (int i = 0; i < HALF_BLOCK_VECTORS; i++) {
-        vi halves = narrow_to_halves((bytes[i] & 0xFF) | (bytes[HALF_BLOCK_VECTORS + i] & 0xFF) << 8, (vi){0});
-        memcpy((char *)to + 2 * i * LANES, &halves, 2 * LANES);
-    }
-}
-
-/* `tagged` holds the block's elements in the order of pairs. For fp8_gemv.h they are stored `lifted`, as bfloat16. */
-INLINE void pack_row_block(int lifted, int bits, const vi tagged[BLOCK_VECTORS], int block, PackedRow *row)
-{
-    vi fixed[BLOCK_VECTORS], room[BLOCK_VECTORS], gaps[BLOCK_VECTORS], largest = {0}, deepest = {0}, weights = {0};
-    UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++)
-        largest = maximum(largest, tagged[i] & 0x7FFF);
-    int top = reduce_max(largest) >> 7, scale = row->scales[block];
-    if (top == 0xFF || scale == NAN_SCALE) {
-        row->needs_fallback = 1;
-        return;
-    }
-    if (top == 0) /* all zero, so any top and scale will do */
-        top = scale = row->scales[block] = UNIT_SCALE;
-
-    UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) {
-        vf value = (vf)((vu)(tagged[i] & VALUE_BITS) << 16);
-        fixed[i] = to_integer(value * float_of((254 + ROW_DEPTH - top) << 23));
-        weights += maximum(fixed[i], -fixed[i]);
-    }
-    int weight = reduce_add(weights), coarser = 0, scaled_top = top + scale - UNIT_SCALE;
-    UNROLLED for (int i = 0; i < 4; i++)
-        coarser += weight > ROW_WEIGHT << i;
-
-    UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++) {
-        vi exponent = tagged[i] >> 7 & 0xFF, fraction = tagged[i] >> 4 & 7;
-        vi depth = (top - exponent + (tagged[i] & FRACTION_TAG)) & (exponent != 0);
-        deepest = maximum(deepest, depth);
-        room[i] = (bits - 2 - depth) | (depth > ROW_DEPTH - coarser);
-        room[i] = choose(exponent != 0, maximum(room[i], splat(-1)), splat(INT8_MAX));
-        /* With this nudge, two fractions sum to 8 or more exactly when the significands multiply to 2 or more. */
-        fraction -= (fraction >= 2) & (fraction <= 5);
-        gaps[i] = minimum(8 * (top - exponent) + 7 - fraction, splat(UINT8_MAX));
-        fixed[i] = lifted ? ((tagged[i] & VALUE_BITS) + (127 + LIFT - top) * 128) & (exponent != 0) : fixed[i] >> coarser;
-    }
-    if (scaled_top > RANGE_HIGHEST || scaled_top - reduce_max(deepest) < RANGE_LOWEST) {
-        row->needs_fallback = 1;
-        return;
-    }
-    store_in_order(row->as.fixed.room + block * BLOCK, room);
-    store_in_order(row->as.fixed.gaps + block * BLOCK, gaps);
-    UNROLLED for (int i = 0; i < HALF_BLOCK_VECTORS; i++)
-        store(row->as.fixed.integers + block * BLOCK + 2 * i * LANES,
-              narrow_to_halves(fixed[2 * i] & 0xFFFF, fixed[2 * i + 1] & 0xFFFF));
-    row->units[block] = float_of((scaled_top - ROW_DEPTH + coarser) << 23);
-    row->lifts[block] = float_of((254 + LIFT - top) << 23);
-    row->depths[block] = (uint8_t)(ROW_DEPTH - coarser);
-}
-
-NOINLINE void pack_truncating_row(int lifted, const Cube *cube, int blocks, PackedRow *row)
-{
-    vu16 halves[2][FLOAT_KC / VECTOR_BYTES];
-    for (int i = 0; i < FLOAT_KC / VECTOR_BYTES; i++)
-        decode(cube->a, load(row->codes + i * VECTOR_BYTES), &halves[0][i], &halves[1][i]);
-    for (int block = 0; block < blocks; block++) {
-        vi tagged[BLOCK_VECTORS];
-        UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++)
-            tagged[i] = load16((const uint16_t *)halves[i / HALF_BLOCK_VECTORS] + block * BLOCK_PAIRS +
-                               i % HALF_BLOCK_VECTORS * LANES);
-        pack_row_block(lifted, cube->bits, tagged, block, row);
-    }
-}
 
 static void pack_fixed_row(const Cube *cube, int blocks, PackedRow *row) { pack_truncating_row(0, cube, blocks, row); }
 
@@ -131,8 +55,9 @@ INLINE vi *integers_of(LogPanel *panel, int b, unsigned vector, unsigned step)
     return &panel->integers[vector / TILE_VECTORS][b][step][vector % TILE_VECTORS];
 }
 
-/* Fill in a vector's integers and depths from its logarithms. */
-INLINE void pack_integers(const int is_e4m3, const CodeTable *table, LogPanel *panel, const vi *quads, int b, int vector)
+/* Fill in a vector's integers from its logarithms, and for each k the greatest depth among its columns. */
+INLINE void pack_integers(const int is_e4m3, const CodeTable *table, LogPanel *panel, const vi *quads, int b,
+                          int vector)
 {
     /* By a logarithm below 8, or by 8 plus its fraction. Zero has no depth, and tiny values are always suspects. */
     static const int8_t significands[16] = {0, 0, 0, 0, 0, 0, 0, 0, 64, 72, 80, 88, 96, 104, 112, 120};
@@ -173,14 +98,15 @@ INLINE void list_deep(const CodeTable *table, FloatPanel *whole, int blocks)
         uint32_t deep = greater_bytes(panel->depths[b][vector], limits);
         do {
             unsigned k = (unsigned)__builtin_ctz(deep), position = pair_position(k);
-            if (count == MOST_DEEP) {
-                panel->depths[b][vector][k] = ALWAYS_SUSPECT;
-                continue;
+            if (count == MOST_DEEP) { /* give every row suspects, and no cut that it can find */
+                memset(panel->depths[b][vector], ALWAYS_SUSPECT, BLOCK);
+                memset(panel->logs[b][vector], 0, sizeof panel->logs[b][vector]);
+                break;
             }
             *integers_of(panel, b, vector, position / 2) &= (int32_t)(0xFFFF0000 >> position % 2 * 16);
             vf values = log_value(table, panel->logs[b][vector], quads_of(whole, blocks, b, vector), k);
             panel->deep_values[count] = values * float_of((127 + LIFT) << 23) * to_units;
-            panel->deep[count++] = (Deep){b, vector, b * BLOCK + k, b * BLOCK + position};
+            panel->deep[count++] = (Deep){b, vector, b * BLOCK + position};
         } while (deep &= deep - 1);
     }
     panel->deep_count = count;
@@ -189,7 +115,8 @@ INLINE void list_deep(const CodeTable *table, FloatPanel *whole, int blocks)
 INLINE int pack_fixed_format(const int is_e4m3, const CodeTable *restrict table, FloatPanel *restrict panel, int blocks)
 {
     vi needs_fallback = {0};
-    FOR_VECTORS(b, vector) needs_fallback |= pack_logs(is_e4m3, table, panel, quads_of(panel, blocks, b, vector), b, vector);
+    FOR_VECTORS(b, vector)
+        needs_fallback |= pack_logs(is_e4m3, table, panel, quads_of(panel, blocks, b, vector), b, vector);
     FOR_VECTORS(b, vector) {
         prefetch_some(panel->ahead);
         pack_integers(is_e4m3, table, &panel->as.logs, quads_of(panel, blocks, b, vector), b, vector);
@@ -244,33 +171,37 @@ INLINE void multiply_cells(const int height, const PackedRow *rows, const LogPan
         }
     for (int i = 0; i < panel->deep_count; i++) {
         const Deep deep = panel->deep[i];
-        int depth = panel->depths[deep.block][deep.vector][deep.k % BLOCK];
         UNROLLED for (int r = 0; r < height; r++) {
-            int element = rows[r].as.fixed.integers[deep.position] & -(depth <= rows[r].as.fixed.room[deep.k]);
-            vi products = to_integer(to_float(splat(element)) * panel->deep_values[i]);
+            vi products = to_integer(to_float(splat(rows[r].as.fixed.integers[deep.position])) * panel->deep_values[i]);
             set_cell(cells, rows, panel, r, deep.block, deep.vector,
                      wrapping_add(cells->sums[r][deep.block][deep.vector], products));
         }
     }
 }
 
+INLINE uint32_t suspects_of(const PackedRow *row, const LogPanel *panel, int b, int vector)
+{
+    return greater_bytes(panel->depths[b][vector], row->as.fixed.room + b * BLOCK);
+}
+
 /* The term of a cell that has suspects, from its dot product. */
 INLINE vf correct_cell(const Cube *cube, const PackedRow *row, FloatPanel *whole, int blocks, int b, int vector, vi sum)
 {
     LogPanel *panel = &whole->as.logs;
-    uint32_t suspects = greater_bytes(panel->depths[b][vector], row->as.fixed.room + b * BLOCK);
+    uint32_t suspects = suspects_of(row, panel, b, vector);
     Cut cut = find_cut(cube->bits, row, b, panel, vector, panel->tops[b][vector]);
     if (__builtin_popcount(suspects) > MOST_SUSPECTS || any_bits(cut.unknown))
         return redo_cell(cube, row, whole, blocks, b, vector);
     const vi *quads = quads_of(whole, blocks, b, vector);
-    vf to_steps = cut.to_steps * 0x1p-8f;
-    vi steps = {0};
+    vf to_steps = cut.to_steps * 0x1p-8f; /* log_value's 64 is eight in the exponent */
+    vi to_sum = (vi)to_steps + (vi)((vu)cut.shift << 23), steps = {0};
     do {
-        unsigned k = (unsigned)__builtin_ctz(suspects), position = pair_position(k);
+        unsigned k = (unsigned)__builtin_ctz(suspects);
         float element = cube->a->values[row->codes[b * BLOCK + k]] * row->lifts[b];
-        steps += to_integer(element * log_value(cube->b, panel->logs[b][vector], quads, k) * to_steps);
-        uint32_t negated = (uint32_t)(uint16_t)-row->as.fixed.integers[b * BLOCK + position] << position % 2 * 16;
-        sum = dot_pairs(sum, *integers_of(panel, b, vector, position / 2), splat((int32_t)negated));
+        vf products = element * log_value(cube->b, panel->logs[b][vector], quads, k);
+        vi was_left_out = splat(row->as.fixed.room[b * BLOCK + k] >> 7);
+        steps += to_integer(products * to_steps);
+        sum = (vi)((vu)sum - (vu)to_integer(products * (vf)(to_sum & ~was_left_out)));
     } while (suspects &= suspects - 1);
     /* What is left of the dot product is a whole number of steps. */
     vi right = maximum(cut.shift, (vi){0});
@@ -293,24 +224,20 @@ static void fixed_tile(const Cube *cube, const PackedRow *rows, int height, void
         for (int r = first; r < least(first + WORD_ROWS, height); r++)
             for (int b = 0; b < blocks; b++) {
                 uint64_t vectors = 0;
-                UNROLLED for (int vector = PANEL_VECTORS - 1; vector >= 0; vector--) {
-                    uint32_t suspects = greater_bytes(panel->as.logs.depths[b][vector], rows[r].as.fixed.room + b * BLOCK);
-                    vectors += vectors + (suspects != 0);
-                }
+                UNROLLED for (int vector = PANEL_VECTORS - 1; vector >= 0; vector--)
+                    vectors += vectors + (suspects_of(rows + r, &panel->as.logs, b, vector) != 0);
                 found |= vectors << ((r - first) * KC_BLOCKS + b) * PANEL_VECTORS;
             }
         for (; found; found &= found - 1) {
             unsigned cell = first * ROW_CELLS + (unsigned)__builtin_ctzll(found);
             unsigned r = cell / ROW_CELLS, b = cell / PANEL_VECTORS % KC_BLOCKS, vector = cell % PANEL_VECTORS;
-            cells.terms[r][b][vector] = correct_cell(cube, rows + r, panel, blocks, b, vector, cells.sums[r][b][vector]);
+            cells.terms[r][b][vector] =
+                correct_cell(cube, rows + r, panel, blocks, b, vector, cells.sums[r][b][vector]);
         }
     }
     add_terms(cube->bits, cells.terms, height, micro_panels, blocks, state);
 }
 
-static int suits_fixed(const GemmShape *shape)
-{
-    return shape->operands == FP8_OPERANDS && shape->cube->accumulator == TRUNCATING;
-}
+static int suits_fixed(const GemmShape *shape) { return is_float(shape) && shape->cube->accumulator == TRUNCATING; }
 
 FLOAT_KERNEL(fp8_truncating, MR, .applies = suits_fixed, .floats = {pack_fixed_row, pack_fixed_panel, fixed_tile});

@@ -1,7 +1,9 @@
 /* Weights as one-byte logarithms (see CodeTable), for the two truncating FP8 kernels. Adding a row's logarithms to
    them gives the exponent of each column's largest product, and so the place of the cut, without multiplying.
 
-   A *cell* is one block of one row and one vector of columns. In a block, `top` is the largest element's exponent.
+   A *cell* is one block of one row and one vector of columns. In a block, `top` is the largest element's exponent, and
+   an element's `depth` is how far its last set bit lies below that.
+
    Whatever needs no fallback stays a multiple of 2^-100 and below 2^120, so nothing overflows or underflows.
    A term is below 2^87, so it cannot move a sum that has reached 2^110: sums that were in range remain so. */
 

@@ -9,6 +9,7 @@
 #include "float_panel.h"
 #include "fallback.h"
 #include "logs.h"
+#include "fp8_rows.h"
 #include "fp8_truncating.h"
 #include "fp8_gemv.h"
 #include "fp4.h"
