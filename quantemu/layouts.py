@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu import _kernels
-from quantemu.formats import E2M1, ELEMENTS, FP32, DType, Format
+from quantemu.formats import E2M1, ELEMENTS, FP32, INT4, INT32, DType, Format
 
 Shape = tuple[int, ...]
 
 CARRIED = 8  # 4-bit codes in an INT32 or FLOAT32 carrier
+CARRIES = {INT32: INT4, FP32: E2M1}  # and their dtype, by the carrier's
 NZ_ROWS = 16  # rows of one fractal
+NZ_BLOCK_BYTES = 32  # of one of those rows
 NZ_FORMATS = frozenset(label for label in Format if label.name.startswith("ACL_FORMAT_FRACTAL_NZ"))
 BLOCKED_FORMATS = NZ_FORMATS | {
     Format.ACL_FORMAT_NC1HWC0,
@@ -54,7 +56,7 @@ def is_transposed_view(shape: Sequence[int], strides: Sequence[int], last: int =
 def nz_block_width(dtype: DType, activations: DType | None = None) -> int:
     """Return C0, the elements in a row of one fractal: 32 bytes' worth, or half for FP4 beside 8-bit activations."""
     halved = dtype in (E2M1, FP32) and activations in ELEMENTS and ELEMENTS[activations].bits == 8
-    return (128 if halved else 256) // ELEMENTS[dtype].bits
+    return NZ_BLOCK_BYTES * (4 if halved else 8) // ELEMENTS[dtype].bits
 
 
 def nz_shape(shape: Sequence[int], c0: int) -> Shape:

@@ -17,12 +17,11 @@ from quantemu.cases.elements import exact_codes, stored_name
 from quantemu.cases.specs import STORAGE, InputSpec, OutputSpec, ViewSpec
 from quantemu.cases.tensors import ND, NZ, CaseTensor, last_matrix_axis, transposed_strides
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, E2M1, ELEMENTS, FP16, FP32, INT4, INT8, INT32, INT64, UINT8, UINT64, DType
+from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
 from quantemu.io.arrays import Stored, is_raw, read_array
 from quantemu.io.dtypes import code_type, dtype_name, is_integer
 from quantemu.io.errors import InputError, about, unknown
 from quantemu.ops.operator import Operator, TensorRole
-from quantemu.ops.plan import Result
 
 _CHECKPOINT_KEY = re.compile(r"(^|\.)weight(_scale\w*)?$")
 _SMALLEST_WORD = 1 << 23  # the bits of the smallest normal float32
@@ -130,7 +129,7 @@ class InputSlot(NamedTuple):
     def carried(self, dtype: DType) -> DType | None:
         """Return the 4-bit dtype that a matrix of 32-bit elements holds."""
         is_matrix = self.role in (TensorRole.ACTIVATIONS, TensorRole.WEIGHT)
-        return {INT32: INT4, FP32: E2M1}.get(dtype) if is_matrix else None
+        return layouts.CARRIES.get(dtype) if is_matrix else None
 
     def describe(self, spec: ViewSpec) -> CaseTensor:
         assert spec.dtype is not None
@@ -185,13 +184,6 @@ class InputSlot(NamedTuple):
         return reading.fit(stored, tensor, spec, carried, either_way=of_weight and supplied is not None)
 
 
-def _results(operator: Operator, arguments: Mapping[str, Any]) -> Mapping[str, Result]:
-    try:
-        return operator.infer(arguments)
-    except (ValueError, LookupError, ArithmeticError, AttributeError, TypeError):  # the checks can say what is wrong
-        return operator.plan(arguments, allocate=True).results
-
-
 def describe_outputs(
     operator: Operator,
     soc: str,
@@ -210,7 +202,7 @@ def describe_outputs(
         with chips.soc(soc):
             chips.current_target(operator.only_chip)
             try:
-                results = dict(_results(operator, arguments))
+                results = dict(operator.infer(arguments))
             except AclnnError as error:
                 reason = f" ({error.message})"
     outputs = {}

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
 from quantemu import chips
+from quantemu.errors import AclnnError
 from quantemu.io.dtypes import find_dtype
-from quantemu.io.errors import InputError, about, unknown
-from quantemu.layouts import pack_group_size
+from quantemu.io.errors import InputError, about, as_bad_input, unknown
 from quantemu.ops.operator import Kind, Operator, Parameter
 from quantemu.ops.registry import OPERATORS
+from quantemu.tensor import as_group_size
 
 
 def find_operator(name: str) -> Operator:
@@ -47,18 +49,14 @@ def is_ints(value: object) -> bool:
 
 
 def checked_soc(name: str) -> str:
-    try:
+    with as_bad_input():
         return chips.soc_name(name)
-    except ValueError as error:
-        raise InputError(str(error)) from None
 
 
 def chosen_soc(asked: str | None = None) -> str | None:
     """Return the SoC that is asked for, or else the process's."""
-    try:
+    with as_bad_input():
         return chips.soc_name(asked) if asked else chips.get_soc()
-    except ValueError as error:
-        raise InputError(str(error)) from None
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,8 +78,9 @@ def _converted(kind: Kind, value: Any) -> Any:
         return bool(value)
     if kind in (Kind.INT, Kind.GROUP_SIZE) and is_int(value):
         return int(value)
-    if kind is Kind.GROUP_SIZE and is_ints(value) and len(value) == 3 and all(0 <= size <= 0xFFFF for size in value):
-        return pack_group_size(*map(int, value))
+    if kind is Kind.GROUP_SIZE and is_ints(value):
+        with suppress(AclnnError):
+            return as_group_size(value, "")
     if kind is Kind.FLOAT and (is_int(value) or (isinstance(value, Real) and not isinstance(value, Integral))):
         return float(value)
     if kind is Kind.TEXT and isinstance(value, str):

@@ -1,6 +1,6 @@
 """Finding the cases that a path holds, and reading dumps of their outputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -59,11 +59,6 @@ def _find(path: Path, select: str | None, overrides: Overrides) -> list[LazyCase
     return [LazyCase(described.name, partial(described.load, overrides))]
 
 
-def _load(path: StrPath, load: Callable[[], Case]) -> Case:
-    with about(path):
-        return load()
-
-
 def find_cases(
     path: StrPath,
     *,
@@ -91,32 +86,12 @@ def find_cases(
         if all(case.skipped for case in found):
             reasons = listing(f"{case.name} is skipped because {case.skipped}" for case in found)
             raise InputError(f"there is no case to run{reasons and ': '}{reasons}")
-    return [case._replace(load=partial(_load, path, case.load)) for case in found]
+    return [case._replace(load=about(path)(case.load)) for case in found]
 
 
-def load_case(
-    path: StrPath,
-    *,
-    select: str | None = None,
-    soc: str | None = None,
-    options: Mapping[str, Any] | None = None,
-    tensors: Mapping[str, StrPath] | None = None,
-    data: StrPath | None = None,
-    encoding: str | None = None,
-    attributes: Mapping[str, Any] | None = None,
-) -> Case:
+def load_case(path: StrPath, **keywords: Any) -> Case:
     """Read one case with its tensors. The arguments are those of `find_cases`, and must leave only one."""
-    found = find_cases(
-        path,
-        select=select,
-        soc=soc,
-        options=options,
-        tensors=tensors,
-        data=data,
-        encoding=encoding,
-        attributes=attributes,
-    )
-    found = [case for case in found if not case.skipped]
+    found = [case for case in find_cases(path, **keywords) if not case.skipped]
     if len(found) > 1:
         raise InputError(f"{path}: it has {len(found)} cases; pick one with --case: {listing(c.name for c in found)}")
     return found[0].load()

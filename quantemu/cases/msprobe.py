@@ -24,12 +24,12 @@ from quantemu.formats import UINT8
 from quantemu.io.arrays import is_raw, load_tensor, to_stored
 from quantemu.io.errors import InputError, about, unknown
 from quantemu.io.schema import Schema, read_json, validate
-from quantemu.layouts import NZ_FORMATS, contiguous_strides, is_transposed_view, swapped
+from quantemu.layouts import NZ_BLOCK_BYTES, NZ_FORMATS, contiguous_strides, is_transposed_view, swapped
 from quantemu.ops.operator import Kind, TensorRole
 from quantemu.torch.library import FUNCTIONS
 
 _LARGEST = 512 << 20
-_NZ_BLOCKS = (32, 16)  # bytes
+_NZ_BLOCKS = (NZ_BLOCK_BYTES, NZ_BLOCK_BYTES // 2)
 _LOST = object()  # msprobe writes {} for a torch.dtype under most keywords
 _OUTPUT_DTYPES = ("dtype", "dst_type", "y_dtype", "quant_dtype")  # keywords whose loss the dumped output makes good
 

@@ -8,21 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from quantemu.cli import failures
-from quantemu.cli.shared import (
-    Attributes,
-    CasePath,
-    Data,
-    Encoding,
-    Force,
-    Json,
-    Options,
-    Select,
-    Soc,
-    Tensors,
-    each_case,
-    load_arguments,
-    pairs,
-)
+from quantemu.cli.shared import CasePath, Force, Json, each_case, pairs, with_case_options
 from quantemu.io.errors import InputError
 
 
@@ -37,6 +23,7 @@ def _judging(*names: str, **settings: Any) -> Any:
     return typer.Option(*names, rich_help_panel="What counts as a match", **settings)
 
 
+@with_case_options
 def compare(
     path: CasePath,
     dumps: Annotated[
@@ -69,13 +56,8 @@ def compare(
         list[str] | None, _judging(metavar="DUMP", help="The same output from other hardware, for cross_check.")
     ] = None,
     level: Annotated[str, _judging(metavar="L0|L1|L2", help="The level of cross_check.")] = "L1",
-    select: Select = None,
-    soc: Soc = None,
-    options: Options = None,
-    tensors: Tensors = None,
-    attributes: Attributes = None,
-    data: Data = None,
-    encoding: Encoding = None,
+    *,
+    loading: dict[str, Any],
     force: Force = False,
     as_json: Json = False,
 ) -> None:
@@ -92,11 +74,11 @@ def compare(
     if map_file:
         check_map(map_file, force)
     given, others = _dumps(dumps, "DUMP"), _dumps(third, "--third")
-    found = find_cases(path, **load_arguments(select, soc, options, tensors, data, encoding, attributes))
+    found = find_cases(path, **loading)
     wanted = sum(not case.skipped for case in found)
     if not wanted:
         raise InputError(f"{path}: every case is skipped, so there is nothing to compare; pick one with --case")
-    if wanted > 1 and (given or others or tensors or map_file):
+    if wanted > 1 and (given or others or loading["tensors"] or map_file):
         raise InputError(f"DUMP, --third, --tensor and --map are for one case, but {path} has {wanted}; use --case")
 
     def compare_one(case: Case) -> diagnosis.Comparison:

@@ -2,11 +2,11 @@
 
 import json
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from quantemu.cli.shared import Attributes, CasePath, Data, Encoding, Json, Options, Select, Soc, Tensors, open_case
+from quantemu.cli.shared import CasePath, Json, with_case_options
 from quantemu.cli.tables import number, paragraph, table, title
 from quantemu.evidence import Level
 from quantemu.io.errors import InputError
@@ -19,24 +19,21 @@ def _index(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"-?\d+", text)))
 
 
+@with_case_options
 def explain(
     path: CasePath,
     at: Annotated[str, typer.Option(metavar="M,N", help="The element's row and column, after any batch indices.")],
     brief: Annotated[bool, typer.Option("--brief", help="Leave out the blocks along k, and the evidence.")] = False,
-    select: Select = None,
-    soc: Soc = None,
-    options: Options = None,
-    tensors: Tensors = None,
-    attributes: Attributes = None,
-    data: Data = None,
-    encoding: Encoding = None,
+    *,
+    loading: dict[str, Any],
     as_json: Json = False,
 ) -> None:
     """Trace one output element through every rounding, with the evidence for each step."""
     from quantemu import diagnosis
+    from quantemu.cases import load_case
 
     index = _index(at)
-    explanation = diagnosis.explain(open_case(path, select, soc, options, tensors, data, encoding, attributes), index)
+    explanation = diagnosis.explain(load_case(path, **loading), index)
     if as_json:
         typer.echo(json.dumps(explanation.to_dict(), indent=2))
         return

@@ -14,7 +14,7 @@ import typer
 from quantemu import _kernels
 from quantemu.chips import SocNotChosenError
 from quantemu.errors import AclnnError, QuantemuWarning
-from quantemu.io.errors import InputError
+from quantemu.io.errors import InputError, as_bad_input
 
 P = ParamSpec("P")
 
@@ -60,21 +60,14 @@ def _plain_warnings() -> Iterator[None]:
         yield
 
 
-def _check_environment() -> None:
-    """Make a bad QUANTEMU_ISA one error, before any work, and not one for each case."""
-    try:
-        _kernels.get_isa()
-    except ValueError as error:
-        raise InputError(str(error)) from None
-
-
 def reporting(command: Callable[P, None]) -> Callable[P, None]:
     """Make a command print warnings and errors as single lines, and exit with the code for them."""
 
     @wraps(command)
     def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
         try:
-            _check_environment()
+            with as_bad_input():  # a bad QUANTEMU_ISA is one error, and not one for each case
+                _kernels.get_isa()
             with _plain_warnings():
                 command(*args, **kwargs)
         except (typer.Exit, typer.Abort, typer.BadParameter):

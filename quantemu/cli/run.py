@@ -8,21 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from quantemu.cli import failures
-from quantemu.cli.shared import (
-    Attributes,
-    CasePath,
-    Data,
-    Encoding,
-    Force,
-    Form,
-    Json,
-    Options,
-    Select,
-    Soc,
-    Tensors,
-    each_case,
-    load_arguments,
-)
+from quantemu.cli.shared import CasePath, Force, Form, Json, each_case, with_case_options
 from quantemu.cli.tables import title
 from quantemu.io.errors import InputError
 
@@ -43,6 +29,7 @@ def _show(case: "Case", paths: dict[str, Path], quiet: bool) -> dict[str, Any]:
     return {"outputs": {name: {"file": str(path), "record": read_record(path)} for name, path in paths.items()}}
 
 
+@with_case_options
 def run(
     path: CasePath,
     out: Annotated[
@@ -50,13 +37,8 @@ def run(
         typer.Option("--out", "-o", metavar="FOLDER", help="Where to write. The default is golden/ beside the case."),
     ] = None,
     form: Annotated[Form | None, typer.Option("--as", help="The outputs' file form. The default is bin.")] = None,
-    select: Select = None,
-    soc: Soc = None,
-    options: Options = None,
-    tensors: Tensors = None,
-    attributes: Attributes = None,
-    data: Data = None,
-    encoding: Encoding = None,
+    *,
+    loading: dict[str, Any],
     force: Force = False,
     as_json: Json = False,
 ) -> None:
@@ -64,9 +46,9 @@ def run(
     from quantemu.cases import find_cases, save_results
     from quantemu.cases.case import folder_name
 
-    found = find_cases(path, **load_arguments(select, soc, options, tensors, data, encoding, attributes))
+    found = find_cases(path, **loading)
     wanted = sum(not case.skipped for case in found)
-    if tensors and wanted > 1:
+    if loading["tensors"] and wanted > 1:
         raise InputError(f"--tensor is for one case, but {path} has {wanted}; pick one with --case")
 
     def run_one(case: "Case") -> dict[str, Path]:

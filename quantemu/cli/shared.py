@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
+from functools import wraps
+from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -90,16 +92,16 @@ def attribute_values(items: list[str] | None) -> dict[str, Any]:
     return {name: value(text) for name, text in pairs(items, "--attribute").items()}
 
 
-def load_arguments(
-    select: str | None,
-    soc: str | None,
-    options: list[str] | None,
-    tensors: list[str] | None,
-    data: Path | None,
-    encoding: str | None = None,
-    attributes: list[str] | None = None,
+def _case_options(
+    *,
+    select: Select = None,
+    soc: Soc = None,
+    options: Options = None,
+    tensors: Tensors = None,
+    attributes: Attributes = None,
+    data: Data = None,
+    encoding: Encoding = None,
 ) -> dict[str, Any]:
-    """Return the keyword arguments of `load_case` and `find_cases`."""
     given = {"options": pairs(options, "--option"), "tensors": pairs(tensors, "--tensor")}
     return {
         "select": select,
@@ -111,20 +113,17 @@ def load_arguments(
     }
 
 
-def open_case(
-    path: Path,
-    select: str | None,
-    soc: str | None,
-    options: list[str] | None,
-    tensors: list[str] | None,
-    data: Path | None,
-    encoding: str | None = None,
-    attributes: list[str] | None = None,
-) -> "Case":
-    """Load the one case that the shared arguments name."""
-    from quantemu.cases import load_case
+def with_case_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Put the options that load a case in place of a command's `loading`, which gets them as `find_cases` keywords."""
+    shared, own = signature(_case_options).parameters, signature(command)
 
-    return load_case(path, **load_arguments(select, soc, options, tensors, data, encoding, attributes))
+    @wraps(command)
+    def expanded(**given: Any) -> None:
+        command(loading=_case_options(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [each for p in own.parameters.values() for each in (shared.values() if p.name == "loading" else [p])]
+    expanded.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return expanded
 
 
 def working(text: str) -> AbstractContextManager[object]:

@@ -35,3 +35,12 @@ def about(subject: object) -> Iterator[None]:
     except OSError as error:
         name = "" if error.filename is None or str(error.filename) == str(subject) else f"{error.filename}: "
         raise InputError(f"{subject}: {name}{error.strerror or error}") from error
+
+
+@contextmanager
+def as_bad_input() -> Iterator[None]:
+    """Mark the ValueError of a setting that a lower layer checks, such as a chip's name, as the user's to mend."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(str(error)) from None

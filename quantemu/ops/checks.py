@@ -1,6 +1,6 @@
 """Phase-1 checks that many operators share. Each names the argument, the rule and the value seen."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -80,6 +80,20 @@ def check_absent(value: object, name: str, when: str, status: Status = Status.AC
     if value:
         seen = ", ".join(map(str, value)) if isinstance(value, tuple) else value
         raise AclnnError(f"{name} must be None {when}, got {seen!s:.80}", status)
+
+
+def choose_by_dtypes(
+    modes: list[T], dtypes: Mapping[str, DType | None], choices: Callable[[T, str], Collection[Any]], when: str
+) -> T:
+    """Return the first mode whose `choices` have all `dtypes`, or blame the argument that rules out the last."""
+    for name, dtype in dtypes.items():
+        if not (fitting := [mode for mode in modes if dtype in choices(mode, name)]):
+            wanted = listed(dict.fromkeys(choice for mode in modes for choice in choices(mode, name)))
+            raise AclnnError(f"{name} must be {wanted} {when}; got {listed([dtype])}")
+        if len(fitting) < len(modes):
+            when += f", {name} is {listed([dtype])}"
+        modes = fitting
+    return modes[0]
 
 
 def check_dtype(tensor: Described, name: str, dtypes: Collection[DType], when: str = "") -> None:

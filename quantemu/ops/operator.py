@@ -230,8 +230,12 @@ class Operator:
         return Plan(checked, tensors)
 
     def infer(self, arguments: Mapping[str, Any]) -> Mapping[str, Result]:
-        """Return the outputs' dtypes and shapes without checking the call, so an illegal one may raise anything."""
-        return self.results(self._call(current_target(self.only_chip), self._read(arguments, True)[1], True))
+        """Return the outputs' dtypes and shapes. The call is checked only if they don't follow from its arguments."""
+        call = self._call(current_target(self.only_chip), self._read(arguments, True)[1], True)
+        try:
+            return self.results(call)
+        except (ValueError, LookupError, ArithmeticError, AttributeError, TypeError):  # the checks say what is wrong
+            return self.plan(arguments, allocate=True).results
 
     def _read(self, arguments: Mapping[str, Any], allocate: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the tensors, and what phase 1 sees of each argument."""

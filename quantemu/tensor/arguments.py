@@ -109,7 +109,7 @@ def as_group_size(value: Any, name: str) -> int:
         return as_int(value, name)
     fields = as_ints(value, name)
     if len(fields) != 3 or not all(0 <= field <= 0xFFFF for field in fields):
-        raise AclnnError(f"{name} must be (gM, gN, gK), each from 0 to 65535, got {fields}")
+        raise AclnnError(f"{name} must be [gM, gN, gK], each from 0 to 65535, got {list(fields)}")
     return pack_group_size(*fields)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from quantemu.errors import AclnnError
 from quantemu.ops.operator import Kind, Operator
-from quantemu.ops.plan import Plan, Result
+from quantemu.ops.plan import Result
 from quantemu.tensor import Tensor, as_bytes, describe
 from quantemu.torch.descriptors import meta_output, new_output
 
@@ -54,8 +54,8 @@ class Translation(Generic[Returned]):
         first = next(iter(self.arguments.values()))
         try:
             if (first if type(first) is Tensor else first[0]).data is None:
-                return self.finish(*[meta_output(result) for result in self._results().values()])
-            plan = self._plan()
+                return self.finish(*[meta_output(result) for result in self.operator.infer(self.arguments).values()])
+            plan = self.operator.plan(self.arguments, allocate=True)
             zeros, outputs, arrays = not plan.fills_outputs, [], []
             for result in plan.results.values():
                 tensor, array = new_output(result, zeros)
@@ -70,7 +70,7 @@ class Translation(Generic[Returned]):
         """Return the call with new outputs, neither checked nor run. Outputs that can have no shape stay DTypes."""
         results: Mapping[str, Result] = {}
         with suppress(AclnnError):
-            results = self._results()
+            results = self.operator.infer(self.arguments)
         arguments = {}
         for parameter in self.operator.parameters:
             value = self.arguments.get(parameter.name, parameter.default)
@@ -79,15 +79,6 @@ class Translation(Generic[Returned]):
                 value = [value] if parameter.kind is Kind.OUTPUT_LIST else value
             arguments[parameter.name] = value
         return AclnnCall(self.operator.name, arguments)
-
-    def _plan(self) -> Plan:
-        return self.operator.plan(self.arguments, allocate=True)
-
-    def _results(self) -> Mapping[str, Result]:
-        try:
-            return self.operator.infer(self.arguments)
-        except (LookupError, ArithmeticError, TypeError, AttributeError):  # the checks can say what is wrong
-            return self._plan().results
 
     def _explained(self, error: AclnnError) -> AclnnError:
         message, spellings = f"{self.operator.name}: {error.message}", self.spellings or {}

@@ -10,11 +10,11 @@ import torch
 from quantemu.chips import Target, current_target
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E4M3, E8M0, FP32, INT8, INT32, INT64
-from quantemu.layouts import is_transposed_view, pack_group_size
+from quantemu.layouts import is_transposed_view
 from quantemu.ops.preparation.quant_param import QUANT_PARAM
 from quantemu.ops.quant_matmul.operator import QUANT_MATMUL, QUANT_MATMUL_NZ
 from quantemu.ops.scale_words import build_scale_words
-from quantemu.tensor import Tensor, TensorDesc, as_bytes, as_ints, describe
+from quantemu.tensor import Tensor, TensorDesc, as_bytes, as_group_size, as_ints, describe
 from quantemu.tensor.descriptor import DESC_CACHE
 from quantemu.torch.calls import AclnnCall, Translation
 from quantemu.torch.descriptors import check_nz_block, descriptor, optional_descriptor
@@ -34,13 +34,6 @@ _SPELLINGS = {
     "transposeX2": "whether x2 is a transposed view",
     "out": "the result, of output_dtype (int8 by default)",
 }
-
-
-def _group_size(group_sizes: Sequence[int]) -> int:
-    sizes = as_ints(group_sizes, "group_sizes") or (0, 0, 0)
-    if len(sizes) != 3 or min(sizes) < 0 or max(sizes) > 0xFFFF:
-        raise AclnnError(f"group_sizes must be empty or [m, n, k], each from 0 to 65535, got {list(sizes)}")
-    return pack_group_size(*sizes)
 
 
 def _check_scale_follows(operand: TensorDesc, operand_name: str, scale: TensorDesc | None, scale_name: str) -> None:
@@ -127,7 +120,7 @@ def npu_quant_matmul(
     if bias is not None:
         arguments["bias"] = descriptor(bias, "bias")
     if group_sizes is not None:
-        arguments["groupSize"] = _group_size(group_sizes)
+        arguments["groupSize"] = as_group_size(as_ints(group_sizes, "group_sizes") or 0, "group_sizes")
     return Translation(QUANT_MATMUL_NZ if nz else QUANT_MATMUL, arguments, spellings=_SPELLINGS)
 
 

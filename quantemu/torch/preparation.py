@@ -10,7 +10,7 @@ from quantemu import formats
 from quantemu.chips import ASCEND_910B, ASCEND_950, current_target, get_soc, soc
 from quantemu.errors import AclnnError, Status
 from quantemu.formats import ELEMENTS, FP32, INT32, INT64, UINT8
-from quantemu.layouts import BLOCKED_FORMATS, CARRIED, copy_into
+from quantemu.layouts import BLOCKED_FORMATS, CARRIED, NZ_BLOCK_BYTES, copy_into
 from quantemu.ops.plan import Result
 from quantemu.ops.preparation.format_cast import cast_destination
 from quantemu.ops.preparation.int4_pack import INT4_PACK
@@ -30,8 +30,11 @@ _C0_16, _C0_32 = Label.ACL_FORMAT_FRACTAL_NZ_C0_16, Label.ACL_FORMAT_FRACTAL_NZ_
 _PLAIN_LABELS = {label.value: label for label in Label if label >= 0 and label not in BLOCKED_FORMATS}
 _LABELS_BY_RANK = {4: Label.ACL_FORMAT_NCHW, 5: Label.ACL_FORMAT_NCDHW}  # of a tensor that was never cast
 _PACKED_LABELS = {_C0_16: Label.ACL_FORMAT_FRACTAL_NZ_C0_2, _C0_32: Label.ACL_FORMAT_FRACTAL_NZ_C0_4}
-_BLOCK_WIDTH = 32  # bytes
-_DEFAULT_BLOCK_WIDTHS = {1: 32, 2: 32, 4: 64}  # by element size: 32 elements of one byte, else 16
+_DEFAULT_BLOCK_WIDTHS = {
+    1: NZ_BLOCK_BYTES,
+    2: NZ_BLOCK_BYTES,
+    4: 2 * NZ_BLOCK_BYTES,
+}  # by element size: 32 elements of one byte, else 16
 
 
 @torch_function
@@ -63,7 +66,7 @@ def npu_convert_weight_to_int4pack(weight: torch.Tensor, inner_k_tiles: int = 0)
     if tag is None:
         return packed
     if chip is ASCEND_910B:
-        return tag_as_nz(packed, _NZ, _BLOCK_WIDTH)
+        return tag_as_nz(packed, _NZ, NZ_BLOCK_BYTES)
     return tag_as_nz(packed, _PACKED_LABELS.get(tag.format, tag.format), tag.block_width // CARRIED)
 
 
@@ -81,7 +84,7 @@ def _nz_layout(
         return _NZ, _DEFAULT_BLOCK_WIDTHS[tensor.element_size()]
     additional = acl_dtype(customize_dtype, "customize_dtype")
     if additional is row.dtype:
-        return _NZ, _BLOCK_WIDTH
+        return _NZ, NZ_BLOCK_BYTES
     source = describe(row.dtype, tuple(map(int, (*tensor.shape[:-1], row.shape[-1]))))
     try:
         storage_shape, label = cast_destination(current_target().chip, source, _NZ, additional)

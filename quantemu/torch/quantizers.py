@@ -5,6 +5,7 @@ import torch
 from quantemu.chips import ASCEND_910B, current_target
 from quantemu.errors import AclnnError
 from quantemu.formats import FP32, INT4, INT8, INT32, Format
+from quantemu.layouts import NZ_BLOCK_BYTES
 from quantemu.ops.quantizers.block import BLOCK_QUANT
 from quantemu.ops.quantizers.dynamic import DYNAMIC_QUANT
 from quantemu.ops.quantizers.mx import MX_QUANT
@@ -147,5 +148,7 @@ def npu_quantize(
     if x.desc.is_nz and (x.dtype, codes, current_target().chip) == (FP32, INT32, ASCEND_910B):
         # The one case in which the manual allows FRACTAL_NZ. The codes are NZ too.
         arguments["x"] = as_nd(x)
-        return Translation(ASCEND_QUANT, arguments, lambda y: tag_as_nz(y, Format.ACL_FORMAT_FRACTAL_NZ, 32), spellings)
+        return Translation(
+            ASCEND_QUANT, arguments, lambda y: tag_as_nz(y, Format.ACL_FORMAT_FRACTAL_NZ, NZ_BLOCK_BYTES), spellings
+        )
     return Translation(ASCEND_QUANT, arguments, spellings=spellings)

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from quantemu.cases.attributes import chosen_soc
-from quantemu.cases.case import Case, folder_name
+from quantemu.cases.case import folder_name
 from quantemu.cases.case_spec import LazyCase, Overrides, selected
 from quantemu.cases.ttk.data import folder_names, informed, is_data_folder, named_dtype
 from quantemu.cases.ttk.rows import load_row
@@ -12,11 +12,6 @@ from quantemu.cases.ttk.table import Row, read_rows
 from quantemu.io.errors import InputError, about
 
 __all__ = ["find_csv", "find_rows", "informed", "is_data_folder", "named_dtype"]
-
-
-def _load(path: Path, row: Row, overrides: Overrides, alone: bool) -> Case:
-    with about(f"line {row.line} ({row.name})"):
-        return load_row(path, row, overrides, alone)
 
 
 def _skip_reason(row: Row, soc: str | None) -> str | None:
@@ -42,7 +37,7 @@ def find_rows(path: Path, select: str | None, overrides: Overrides) -> list[Lazy
     return [
         LazyCase(
             row.name,
-            partial(_load, path, row, overrides, len(seen) == 1),
+            about(f"line {row.line} ({row.name})")(partial(load_row, path, row, overrides, len(seen) == 1)),
             None if row.name == select else _skip_reason(row, soc),
         )
         for row in seen.values()

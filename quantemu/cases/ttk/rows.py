@@ -17,10 +17,9 @@ from quantemu.cases.ttk import columns, data
 from quantemu.cases.ttk.columns import Members
 from quantemu.cases.ttk.kernels import RowCall, kernel_call
 from quantemu.cases.ttk.table import Row
-from quantemu.formats import UINT8
 from quantemu.io.arrays import import_torch
 from quantemu.io.errors import InputError, about, unknown
-from quantemu.layouts import NZ_FORMATS, nz_block_width
+from quantemu.layouts import NZ_BLOCK_BYTES, NZ_FORMATS
 from quantemu.ops.operator import Kind, Parameter
 
 
@@ -117,7 +116,7 @@ def _load_torch_call(path: Path, row: Row, folder: Path | None, overrides: Overr
     views = {name: describe(spec.but(format=None)) for name, spec in specs.items()}
     for parameter in tensors:
         held = [
-            torch_calls.zeros(views[name], nz_block_width(UINT8) if specs[name].format in NZ_FORMATS else 0)
+            torch_calls.zeros(views[name], NZ_BLOCK_BYTES if specs[name].format in NZ_FORMATS else 0)
             for name in members[parameter.name]
         ]
         arguments[parameter.name] = None if not held else held if parameter.kind is Kind.INPUT_LIST else held[0]

@@ -11,17 +11,16 @@ from numpy.typing import NDArray
 from quantemu.diagnosis.causes.search import Candidate, RowSample, candidate
 from quantemu.diagnosis.outputs import CodedArray
 from quantemu.diagnosis.pipeline import Pipeline
-from quantemu.formats import ELEMENTS
+from quantemu.formats import ELEMENTS, INT4, INT8
 from quantemu.jobs import BlockSum, Bytes, ConvertJob, CubeSum, MatmulJob, Op, Operand, Role
-from quantemu.layouts import NZ_ROWS, ceil_div
+from quantemu.layouts import CARRIED, NZ_ROWS, ceil_div, nz_block_width
 from quantemu.ops.operator import TensorRole
 
-_NARROWEST_NZ = 16  # narrower blocks are the eight codes of a 32-bit carrier
 _SWAPPED_NIBBLES = np.array([(byte << 4 | byte >> 4) % 256 for byte in range(256)], np.uint8)
 
 
 def _c0(operand: Operand) -> int:
-    return operand.block if operand.block >= _NARROWEST_NZ else 0
+    return operand.block if operand.block > CARRIED else 0  # a carrier is a block too
 
 
 def _with_buffers(operand: Operand, change: Callable[[Bytes], Bytes]) -> Operand:
@@ -84,7 +83,7 @@ def _matrices(pipeline: Pipeline, job: MatmulJob) -> Iterator[Candidate]:
         plain = _reread(job.b, job.n, job.k, job.b.k_is_inner, 0)
         yield fault("NZ read as ND", f"the FRACTAL_NZ bytes of {right} were read as ND", b=plain)
         return
-    for c0 in (64, 32) if "b" in swapped else (32,):
+    for c0 in map(nz_block_width, (INT4, INT8) if "b" in swapped else (INT8,)):
         blocked = _reread(job.b, job.n, job.k, job.b.k_is_inner, c0)
         yield fault("ND read as NZ", f"the ND bytes of {right} were read as FRACTAL_NZ with blocks of {c0}", b=blocked)
 

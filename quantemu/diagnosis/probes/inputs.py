@@ -15,7 +15,7 @@ from quantemu.chips import ASCEND_950
 from quantemu.diagnosis.causes.last_bit import ULP_ERRORS, erring_math
 from quantemu.formats import BF16, E2M1, E4M3, E5M2, E8M0, FP32, HIF8, INT8, INT32, DType
 from quantemu.jobs import MX_BLOCK, Floats, MxRule, Quantize, ScaleRule
-from quantemu.layouts import pack_group_size, pair_mx_scales
+from quantemu.layouts import nz_block_width, pack_group_size, pair_mx_scales
 from quantemu.ops.scale_words import build_scale_words
 from quantemu.reference.activations import gelu
 from quantemu.reference.mx import quantize_blocks
@@ -143,7 +143,7 @@ def gelu_probe(sums: Floats) -> Probe:
     inputs = {
         "x": _small(np.ones((SIZE, k), np.float32), E4M3),
         "groupList": _tensor(np.array([SIZE], np.int64)),
-        "weight": _small(weight, E4M3, c0=32),
+        "weight": _small(weight, E4M3, c0=nz_block_width(E4M3)),
         "weightScale": _mx_scales(scales, 1),
         "xScaleOptional": _mx_scales(np.full((SIZE, digits), 127), 1),
     }

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from quantemu import _kernels
 from quantemu.errors import AclnnError, Status
-from quantemu.formats import E2M1, E8M0, FP32, INT4, INT32, DType
+from quantemu.formats import E8M0, FP32, DType
 from quantemu.jobs import Job, MatmulJob, Operand
-from quantemu.layouts import CARRIED, contiguous_strides, nz_block_width, nz_shape, swapped
+from quantemu.layouts import CARRIED, CARRIES, contiguous_strides, nz_block_width, nz_shape, swapped
 from quantemu.ops.checks import check_storage, given_tensor
 from quantemu.ops.grouped.group_list import Groups, read_groups
 from quantemu.ops.operands import MatrixLayout
@@ -30,7 +30,7 @@ Members = tuple[TensorDesc, ...]
 
 def code_dtype(matrix: TensorDesc) -> DType:
     """Return the dtype of a matrix's values, of which a 32-bit element carries eight."""
-    return {INT32: INT4, FP32: E2M1}.get(matrix.dtype, matrix.dtype)
+    return CARRIES.get(matrix.dtype, matrix.dtype)
 
 
 def members(call: Call, key: str) -> Members:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from quantemu.errors import AclnnError
 from quantemu.formats import INT4, INT8, DType
-from quantemu.ops.checks import listed
+from quantemu.ops.checks import choose_by_dtypes, listed
 from quantemu.ops.operator import Call
 from quantemu.ops.quant_matmul.matrices import Matrix, modes_of, reads_nz
 from quantemu.ops.quant_matmul.modes import (
@@ -85,19 +85,10 @@ def choose_mode(call: Call, x1: Matrix, x2: Matrix) -> MatmulMode:
     """Return the one mode that the call's dtypes and scale ranks select."""
     excluded = (Scaling.CHANNEL,) if _is_grouped(call, x1, x2) else (Scaling.GROUP, Scaling.BLOCK)
     modes = [mode for mode in _modes_for_pair(call, x1, x2) if mode.scaling not in excluded]
-    given = [f"x1 is {x1.dtype.name}", f"x2 is {x2.dtype.name}"]
-    if Scaling.CHANNEL in excluded:
-        given.append("the scales have two or more axes")
-    for name in _COLUMNS:
-        dtype = call[name].dtype if call[name] else None
-        fitting = [mode for mode in modes if dtype in _choices(call, mode, name)]
-        if not fitting:
-            wanted = _listed(choice for mode in modes for choice in _choices(call, mode, name))
-            raise AclnnError(
-                f"{call.called(name)} must be {wanted} on {call.chip} when {', '.join(given)}; got {_listed([dtype])}"
-            )
-        if len(fitting) < len(modes):
-            given.append(f"{name} is {_listed([dtype])}")
-        modes = fitting
-    _check_supported(call, modes[0], x1, x2)
-    return modes[0]
+    when = f"on {call.chip} when x1 is {x1.dtype.name}, x2 is {x2.dtype.name}"
+    when += ", the scales have two or more axes" if Scaling.CHANNEL in excluded else ""
+    keys = {call.called(key): key for key in _COLUMNS}
+    dtypes = {name: call[key] and call[key].dtype for name, key in keys.items()}
+    mode = choose_by_dtypes(modes, dtypes, lambda mode, name: _choices(call, mode, keys[name]), when)
+    _check_supported(call, mode, x1, x2)
+    return mode

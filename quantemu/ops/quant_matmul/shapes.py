@@ -29,12 +29,10 @@ def check_labels(call: Call) -> None:
 
 def fractal_width(x1: Matrix, x2: Matrix) -> int:
     """Return C0, in codes."""
-    if x2.desc.from_numpy and x2.dtype is E2M1:  # an NzWeight knows which of FP4's two widths it has
-        width = x2.desc.storage_shape[-1] * x2.carried
-        if width in (32, 64):
-            return width
     if x2.dtype is E2M1:
-        return nz_block_width(E2M1, E2M1 if x1.dtype is E2M1 else E4M3)
+        widths = nz_block_width(E2M1, E4M3), nz_block_width(E2M1)
+        own = x2.desc.storage_shape[-1] * x2.carried if x2.desc.from_numpy else 0  # an NzWeight knows which it has
+        return own if own in widths else widths[x1.dtype is E2M1]
     return nz_block_width(INT4 if x2.dtype is INT4 else INT8)
 
 

@@ -7,7 +7,7 @@ from itertools import product
 from quantemu.chips import ASCEND_910B, ASCEND_950, Chip
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, E8M0, FP16, FP32, HIF8, INT4, INT8, INT32, DType
-from quantemu.ops.checks import listed, not_emulated
+from quantemu.ops.checks import choose_by_dtypes, listed, not_emulated
 from quantemu.ops.grouped.experts import ExpertInputs, GroupedProblem, code_dtype, members
 from quantemu.ops.grouped.matmul import arithmetic
 from quantemu.ops.operator import Call, Mode
@@ -61,7 +61,7 @@ class GroupedMode(Mode):
     def keys(self) -> dict[str, str]:
         """The side inputs that are read, by QuantMatmul's names for them."""
         offsets = {"yOffset": "bias", "x2Offset": "offset"} if self.splits_x else {"bias": "bias"}
-        return {"x1Scale": "perTokenScale", "x2Scale": self.scale_key, **offsets}
+        return offsets | ({"x1Scale": "perTokenScale", "x2Scale": self.scale_key} if self.scaling else {})
 
     def dtypes(self) -> dict[str, Choices]:
         """Return each side argument's choices. They narrow the modes in this order, which puts the blame well."""
@@ -155,18 +155,15 @@ def choose_mode(call: Call) -> GroupedMode:
     if pair in _FLOAT8:
         by_block = bool(scale) and scale[0].dtype is FP32 and scale[0].ndim == 3
         modes = [mode for mode in modes if (mode.scaling is Scaling.BLOCK) == by_block]
-    seen = [f"x is {pair[0].name}", f"weight is {pair[1].name}"]
-    for key in modes[0].dtypes():
-        given = None if key == "out" else members(call, key)
-        dtype = call.dtype("out", x.dtype) if given is None else given[0].dtype if given else None
-        if key == "perTokenScale" and not given and pair[1] is INT4 and x.shape[:1] == (0,):
-            continue  # with no rows, the chip doesn't ask for it
-        if not (fitting := [mode for mode in modes if dtype in mode.dtypes()[key]]):
-            wanted = listed(dict.fromkeys(choice for mode in modes for choice in mode.dtypes()[key]))
-            raise AclnnError(f"{key} must be {wanted} on {call.chip} when {', '.join(seen)}; got {listed([dtype])}")
-        if dtype in _HALVES and dtype is not (out := call.dtype("out", x.dtype)):
+    out = call.dtype("out", x.dtype)
+    dtypes = {
+        key: out if key == "out" else next((t.dtype for t in members(call, key)), None) for key in modes[0].dtypes()
+    }
+    if dtypes["perTokenScale"] is None and pair[1] is INT4 and x.shape[:1] == (0,):
+        del dtypes["perTokenScale"]  # with no rows, the chip doesn't ask for it
+    when = f"on {call.chip} when x is {pair[0].name}, weight is {pair[1].name}"
+    mode = choose_by_dtypes(modes, dtypes, lambda mode, key: mode.dtypes()[key], when)
+    for key, dtype in dtypes.items():
+        if dtype in _HALVES and dtype is not out:
             raise AclnnError(f"a 16-bit {key} must have the dtype of out, {out.name}, got {listed([dtype])}")
-        if len(fitting) < len(modes):
-            seen.append(f"{key} is {listed([dtype])}")
-        modes = fitting
-    return modes[0]
+    return mode

@@ -11,14 +11,7 @@ from quantemu.jobs import Job
 from quantemu.ops.checks import check_absent, check_choice, check_range, check_rank
 from quantemu.ops.examples import Request
 from quantemu.ops.grouped.examples import expert_example
-from quantemu.ops.grouped.experts import (
-    ExpertInputs,
-    by_expert,
-    grouped_problem,
-    members,
-    read_mx_scales_densely,
-    weight_size,
-)
+from quantemu.ops.grouped.experts import ExpertInputs, by_expert, members, read_mx_scales_densely, weight_size
 from quantemu.ops.grouped.group_list import COUNTS, ENDS, PAIRS
 from quantemu.ops.grouped.matmul.arithmetic import A8W4Kernel, a8w4_kernel
 from quantemu.ops.grouped.matmul.checks import check_matrices, check_side_inputs
@@ -72,22 +65,18 @@ def _check(call: Call) -> Schedule:
     _check_split(call)
     mode = choose_mode(call)
     _check_arguments(call, mode)
-    sizes = check_matrices(call, mode)
-    check_side_inputs(call, mode, sizes)
+    problem = check_matrices(call, mode)
+    check_side_inputs(call, mode, problem)
     hint, *_ = call["tuningConfig"] or (0,)
-    check_range(hint, "tuningConfig[0], the rows that an expert is expected to have,", 0, sizes.m)
-    if not (sizes.m and sizes.n):
+    check_range(hint, "tuningConfig[0], the rows that an expert is expected to have,", 0, problem.m)
+    if not (problem.m and problem.n):
         return Schedule(mode=mode.name)
 
-    keys = {"bias": "bias"} if mode.scaling is None else mode.keys
     for key in call.operator.inputs.keys() - {"x", "weight", "groupList"}:
-        if key not in keys.values() or not members(call, key):
+        if key not in mode.keys.values() or not members(call, key):
             call.read_as(key, None)
     if mode.scaling is Scaling.MX:
         read_mx_scales_densely(call, mode.scale_key)
-    problem = grouped_problem(
-        call, keys, call["weight"], transposed=sizes.transposed, nz=sizes.nz, out_dtype=_results(call)["out"].dtype
-    )
     problem = replace(problem, relu=call["actType"] == 1, hint=hint)
     list_type = call["groupListType"]
     if (
@@ -127,7 +116,7 @@ def _example(request: Request) -> dict[str, Any]:
     )
     nz = needs_nz or request.operator == WEIGHT_NZ if request.nz is None else request.nz
     transposed = mode.widens_weight if request.transpose_x2 is None else request.transpose_x2
-    keys = {"x1": "x", "x2": "weight", "out": "out", **mode.keys}
+    keys = {"x1": "x", "x2": "weight", "out": "out", "x1Scale": "perTokenScale", "x2Scale": mode.scale_key, **mode.keys}
     tensors = {name: (key, dtypes[key]) for name, key in keys.items() if key in dtypes}
     k, n = request.size("k", 512, mode.k_multiple), request.size("n", 128, mode.n_multiple)
     request = replace(request, nz=nz, transpose_x2=transposed)
