@@ -137,13 +137,15 @@ cdef void multiply_task(const void *context, int64_t index, char *scratch) noexc
         state += state_size(product, m_block.rows)
 
 
-cdef int choose_span(const Product *product, const MBlock *m_block, int threads) noexcept:
+cdef int choose_span(const Product *product, const MBlock *m_block, int64_t problems, int threads) noexcept:
     """Few rows read a matrix across panels, so their tasks are wide, and come in a multiple of the threads."""
     cdef int64_t panels = ceil_div(product.n, PANEL), widest = WIDEST_SPAN
     if m_block.kernel.integer.gemv != NULL:
         widest = WIDEST_SPAN if product.b.k_is_inner == (product.b.block != 0) else GEMV_SPAN
-    elif m_block.rows > m_block.kernel.span_rows or product.b.k_is_inner or product.b.block:
+    elif m_block.rows > m_block.kernel.span_rows or (product.b.k_is_inner and not product.b.block):
         return 1
+    elif product.b.block:
+        return GEMV_SPAN if problems * panels >= GEMV_SPAN * TASKS_PER_THREAD * threads else 1
     return <int>ceil_div(panels, round_up(ceil_div(panels, widest), threads))
 
 
@@ -155,7 +157,7 @@ cdef int add_to_wave(Work *work, int64_t problem, int64_t row, int rows, char *p
     work.kernels_run |= <uint64_t>1 << place
     m_block[0] = MBlock(problem, row, work.a[problem], work.b[problem], product.kernels.gemm[place], rows, 1,
                         wave.tasks, packed)
-    m_block.span = choose_span(product, m_block, threads)
+    m_block.span = choose_span(product, m_block, work.problems, threads)
     wave.count, wave.tallest = wave.count + 1, max(wave.tallest, rows)
     wave.tasks += ceil_div(product.n, m_block.span * PANEL)
     wave.scratch_size = max(wave.scratch_size, m_block.kernel.panel_size + m_block.span * state_size(product, rows))

@@ -152,7 +152,7 @@ typedef struct {
     int (*applies)(const GemmShape *); /* whether it can compute this at all */
     int (*pays)(const GemmShape *);    /* whether it then beats the later entries; NULL if it always does */
     int mr, nr, kc;
-    int span_rows;     /* up to this many rows, a task takes many panels of an ND matrix whose n is contiguous */
+    int span_rows;     /* up to this many rows, a task takes several panels, unless B is k-major ND */
     size_t panel_size; /* of a packed K block of a panel, with room to work in */
     struct {
         int width; /* bytes of a packed element of a row */
