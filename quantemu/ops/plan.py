@@ -233,7 +233,8 @@ class Plan:
         with _kernels.ieee_mode(), np.errstate(all="ignore"):
             run = Run(inputs, dict(zip(checked.results, outputs, strict=True)))
             listed = checked.schedule.jobs(run)
-            if checked.schedule.static and checked.runs == 2:
+            # A template finds its buffers by position, so it is made only if no unread input lacks its data.
+            if checked.schedule.static and checked.runs == 2 and len(inputs) == len(checked.inputs):
                 with suppress(Unbindable):
                     checked.template = Template(listed, [t.data for t in inputs.values()], outputs, run.derived)
             for job in listed:

@@ -9,8 +9,10 @@ from support.quant_matmul import A2, BF16, F16, F32, descriptor, words
 
 import quantemu
 from quantemu import AclnnError
+from quantemu.formats import FP32
 from quantemu.ops import operator
 from quantemu.ops.registry import OPERATORS
+from quantemu.tensor import Tensor, describe
 
 pytestmark = pytest.mark.filterwarnings("ignore::quantemu.QuantemuWarning")
 
@@ -98,3 +100,18 @@ def test_a_longer_or_shorter_buffer_is_judged_anew():
     assert [quantized(size) for size in (16, 16, 16, 8, 32)] == [[[127] * 8]] * 5
     with pytest.raises(AclnnError, match="its buffer has 14"):
         quantized(7)
+
+
+def test_an_unread_input_without_data_moves_no_other(rng):
+    x, smoothing = rng.normal(size=(4, 64)).astype(np.float16), rng.uniform(1, 2, 32).astype(np.float32)
+
+    def scales(lacking):
+        unread = {name: Tensor(describe(FP32, (32,)), np.zeros(128, np.uint8)) for name in ("bias", "quantOffset")}
+        unread[lacking].data = None
+        call = {"x": x, "biasOptional": unread["bias"], "quantScaleOptional": smoothing}
+        call |= {"quantOffsetOptional": unread["quantOffset"], "quantModeOptional": "dynamic"}
+        with quantemu.soc("A2"):
+            return OPERATORS["aclnnDequantSwigluQuant"].plan(call, allocate=True).compute()[1].tolist()
+
+    first, *later = map(scales, ["quantOffset"] * 3 + ["bias"])
+    assert later == [first] * 3
