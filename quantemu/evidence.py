@@ -103,8 +103,8 @@ EVIDENCE: dict[str, Evidence] = {
         "The scale keeps 10 fraction bits; reference scripts multiply in float32. The 36 float16 outputs that "
         "torch_npu's manual prints fit that, with rounding to nearest.",
         "Whether the chip rounds once or twice, and sums above 2^24."),
-    "fixpipe_narrow": Evidence(
-        "Fixpipe's narrowing of an integer sum", Level.DEVICE_IN_PART,
+    "fixpipe_cast": Evidence(
+        "Fixpipe's cast of an integer sum", Level.DEVICE_IN_PART,
         "Overflow gives the largest finite float16 on a 950, and a test written for A2 and A3 devices requires it.",
         "Negative overflow on Ascend910B (see `fixpipe_overflow`), and a NaN or infinite scale."),
     "requantize": Evidence(
@@ -119,7 +119,7 @@ EVIDENCE: dict[str, Evidence] = {
     "vector": Evidence(
         "Float32 multiply and add", Level.DOC, "Correctly rounded on Ascend950; their order is the kernels'.",
         "Subnormals on Ascend910B, and whether the compiler fuses a pair."),
-    "narrow": Evidence(
+    "float_cast": Evidence(
         "Cast to float16 or bfloat16", Level.DOC, "Ties go to even, and overflow gives infinity in INF_NAN mode.",
         "Other runtime settings. The saturating mode is not emulated."),
     "integer_cast": Evidence(
@@ -187,7 +187,7 @@ _BY_OP = {
     **dict.fromkeys((Op.MULTIPLY, Op.ADD), "vector"),
     **dict.fromkeys((Op.DIVIDE, Op.DIVIDE_INTO, Op.SILU, Op.SIGMOID), "divide"),
     **dict.fromkeys((Op.MINIMUM, Op.MAXIMUM), "clamp"),
-    **dict.fromkeys((Op.ROUND_FLOAT16, Op.ROUND_BFLOAT16), "narrow"),
+    **dict.fromkeys((Op.ROUND_FLOAT16, Op.ROUND_BFLOAT16), "float_cast"),
     Op.GATE: "swiglu",
     Op.GELU: "gelu",
 }
@@ -209,7 +209,7 @@ def evidence_for(part: Sum | Step | Store | RowQuantize | MxRule) -> Evidence:
     elif isinstance(part, SplitSum):
         key = "wide_split_sum" if part.wide else "split_sum"
     elif isinstance(part, CastFloat):
-        key = "fixpipe_narrow" if part.nan_to_zero else "narrow"
+        key = "fixpipe_cast" if part.nan_to_zero else "float_cast"
     elif isinstance(part, Quantize):
         key = _CASTS.get(part.dtype, "integer_cast") if part.saturate else "unsaturated_cast"
     else:

@@ -94,14 +94,14 @@ class BlockSum(NamedTuple):
 class ChainSum(NamedTuple):
     """Of integers by int4: the float16 running sum of each group's term, from the first group's.
 
-    A term is the group's exact sum, shifted as in IntegerSum, multiplied in float32 by its scale and narrowed to
+    A term is the group's exact sum, shifted as in IntegerSum, multiplied in float32 by its scale and cast to
     float16 with NaN as +0.
     """
 
     group: int  # elements along k; the last group may be short
     scales: Floats  # (P, G, n)
     shifts: Ints | None  # (P, G, n)
-    saturate: bool  # whether the narrowing, not the running sum, turns infinity into 65504
+    saturate: bool  # whether that cast, not the running sum, turns infinity into 65504
 
 
 class SplitSum(NamedTuple):

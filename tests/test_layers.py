@@ -1,6 +1,8 @@
 """Imports point one way, and `import quantemu` stays light."""
 
 import ast
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,8 +17,13 @@ LAYERS = [
     {"layouts", "tensor", "io"},
     {"ops"},
     {"aclnn", "api", "__init__"},
-    {"cases", "diagnosis", "cli", "torch", "study", "capi", "__main__"},
+    {"torch", "capi"},
+    {"cases", "study"},
+    {"diagnosis"},
+    {"cli"},
+    {"__main__"},
 ]
+TOOLS = set().union(*LAYERS[5:])  # those in one layer know nothing of each other
 LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
 
 
@@ -42,9 +49,16 @@ def test_a_part_imports_only_from_its_own_layer_or_below(part):
     for path in paths:
         imported = set(imported_parts(path))
         assert {name for name in imported if LEVEL[name] > LEVEL[part]} == set(), path
+        assert part not in TOOLS or {name for name in imported if LEVEL[name] == LEVEL[part]} <= {part}, path
         assert part != "reference" or "_kernels" not in imported, path
 
 
 def test_importing_the_package_loads_nothing_heavy():
     loaded = child_output("import sys, quantemu; print(*sys.modules)").split()
     assert {"torch", "matplotlib", "rich", "typer", "transformers", "dask", "en_dtypes", "pydantic"}.isdisjoint(loaded)
+
+
+def test_a_class_name_is_used_once():
+    sources = [path.read_text(encoding="utf-8") for kind in ("*.py", "*.pyx") for path in PACKAGE.rglob(kind)]
+    counts = Counter(name for text in sources for name in re.findall(r"^(?:cdef )?class (\w+)", text, re.MULTILINE))
+    assert [name for name, count in counts.items() if count > 1] == []

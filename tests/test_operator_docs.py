@@ -52,3 +52,5 @@ def test_every_public_function_and_option_is_named():
     operators = [re.sub(r"(V\d)?(GetWorkspaceSize)?$", "", name) for name in dir(aclnn) if name.startswith("aclnn")]
     names = {*functions, *operators, *quantemu.get_options()._fields} - {"aclnnStatus"}
     assert {name for name in names if name not in text} == set()
+    index = Path(__file__).parents[1].joinpath("docs", "api.md").read_text(encoding="utf-8")
+    assert {name for name in functions if f"`{name}`" not in index} == set()

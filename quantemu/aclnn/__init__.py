@@ -1,4 +1,4 @@
-"""A mirror of the two-phase aclnn C API. Out-parameters are returned, with the status last."""
+"""The two-phase aclnn API, with the C names. Out-parameters are returned, with the status last."""
 
 # ruff: noqa: F403
 from quantemu.aclnn.constants import *

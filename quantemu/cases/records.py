@@ -11,7 +11,7 @@ from quantemu.io.schema import Schema, read_json
 _LARGEST = 1 << 20
 
 
-class Record(Schema):
+class ResultRecord(Schema):
     model_config = ConfigDict(extra="allow")
     VERSION = 1
 
@@ -37,4 +37,4 @@ def record_path(path: Path) -> Path:
 def read_record(path: StrPath) -> dict[str, Any]:
     """Return the record of a saved output, given the output's file or the record's."""
     file = Path(path) if Path(path).suffix == ".json" else record_path(Path(path))
-    return read_json(file, Record, _LARGEST).model_dump(exclude_unset=True)
+    return read_json(file, ResultRecord, _LARGEST).model_dump(exclude_unset=True)

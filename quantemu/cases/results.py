@@ -10,7 +10,7 @@ from typing import Any
 import quantemu
 from quantemu.cases.case import Case, folder_name
 from quantemu.cases.case_file import CASE_FILE, attribute_table, case_files, descriptor_table
-from quantemu.cases.records import Record, read_record, record_path
+from quantemu.cases.records import ResultRecord, read_record, record_path
 from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.writing import encode_tensor, suffix_of
 from quantemu.chips import Options
@@ -35,7 +35,7 @@ def _source(case: Case, folder: Path) -> str | None:
 def _record(case: Case, name: str, path: Path, content: Content, beside: Mapping[Path, Content]) -> dict[str, Any]:
     return {
         "kind": "quantemu-result",
-        "version": Record.VERSION,
+        "version": ResultRecord.VERSION,
         "quantemu": quantemu.__version__,
         "case": case.name,
         "source": _source(case, path.parent),

@@ -20,7 +20,7 @@ from quantemu.io import StrPath
 from quantemu.io.dtypes import code_type
 from quantemu.io.errors import InputError, about, listing, unknown
 from quantemu.jobs import CastFloat, Quantize, Rounding
-from quantemu.reference.casts import narrow, quantize
+from quantemu.reference.casts import cast_float, quantize
 
 Dump = StrPath | NDArray[Any] | CaseTensor
 # By output name, in the outputs' order, or a folder with a file named after each output.
@@ -87,7 +87,7 @@ def _rounded(numbers: NDArray[Any], dtype: DType) -> NDArray[Any]:
     cast = Quantize(dtype, Rounding.NEAREST_AWAY if dtype is HIF8 else Rounding.NEAREST_EVEN, dtype in (E2M1, E1M2))
     for piece in pieces(numbers.size):
         values = numbers.reshape(-1)[piece]
-        codes[piece] = narrow(values, CastFloat(dtype)) if dtype in WIDE_FLOATS else quantize(values, cast)
+        codes[piece] = cast_float(values, CastFloat(dtype)) if dtype in WIDE_FLOATS else quantize(values, cast)
     return codes.reshape(numbers.shape)
 
 

@@ -179,7 +179,7 @@ class Operator:
         return f"<Operator {self.name}>"
 
     def version(self, name: str, summary: str, *, without: Collection[str] = (), **changes: Any) -> "Operator":
-        """Return another entry to the same operator. The parameters that it is `without` take their defaults."""
+        """Return another version of the operator. The parameters that it is `without` take their defaults."""
         parameters = tuple(p for p in changes.pop("parameters", self.parameters) if p.name not in without)
         return replace(self, name=name, summary=summary, parameters=parameters, version_of=self.family, **changes)
 

@@ -37,7 +37,7 @@ def round_to(values: Floats | Reals, array_type: Any) -> Floats:
     return np.where(np.abs(nearest) > float(limits.max), np.copysign(np.inf, exact), nearest).astype(np.float32)
 
 
-def narrow(values: Floats, store: CastFloat) -> Codes:
+def cast_float(values: Floats, store: CastFloat) -> Codes:
     """Store as float32, float16 or bfloat16."""
     element = ELEMENTS[store.dtype]
     if store.keep_nan:

@@ -28,8 +28,8 @@ def scale_bytes(amax: Floats, rule: MxRule, dtype: DType) -> Bytes:
     if rule.rule is ScaleRule.FLOOR:
         scale = _bits(amax) // _FRACTION - emax
     elif rule.rule is ScaleRule.CARRY:
-        narrowed = _bits(amax if rule.truncate_amax else round_to(amax, ml_dtypes.bfloat16)) >> 16
-        scale = ((narrowed + rule.carry) >> 7) - emax
+        high_bits = _bits(amax if rule.truncate_amax else round_to(amax, ml_dtypes.bfloat16)) >> 16
+        scale = ((high_bits + rule.carry) >> 7) - emax
     else:
         exponent, fraction = np.divmod(_bits(amax * np.float32(rule.inverse_limit)), _FRACTION)
         normal_carry = (exponent > 0) & (exponent < 254) & (fraction > 0)

@@ -27,7 +27,7 @@ from quantemu.jobs import (
 )
 from quantemu.reference.accumulators import ACCUMULATORS, Accumulator
 from quantemu.reference.activations import EXACT, ChipMath
-from quantemu.reference.casts import Codes, narrow, quantize, requantize, to_bytes
+from quantemu.reference.casts import Codes, cast_float, quantize, requantize, to_bytes
 from quantemu.reference.mx import quantize_blocks
 from quantemu.reference.steps import apply_steps
 from quantemu.reference.sums import sum_products
@@ -78,7 +78,7 @@ def encode(
             codes, scales = quantize_blocks(values, store.group, store.rule, Quantize(store.dtype), observe)
             return codes, np.repeat(scales, store.group // MX_BLOCK, axis=-1)
         case CastFloat():
-            codes = narrow(values, store)
+            codes = cast_float(values, store)
         case Quantize():
             codes = quantize(values, store)
         case Requantize():
@@ -148,7 +148,7 @@ def convert_rows(job: ConvertJob, window: Window) -> None:
     store, values = job.store, stepped(job, window)
     if isinstance(store, RowQuantize):
         values, scales = scale_rows(values, store, window)
-        store.scales[_matrix(job, window)].view(np.uint32)[window.rows] = narrow(scales[:, 0], CastFloat(FP32))
+        store.scales[_matrix(job, window)].view(np.uint32)[window.rows] = cast_float(scales[:, 0], CastFloat(FP32))
     write(job, window, *encode(values, store.cast if isinstance(store, RowQuantize) else store, window))
 
 

@@ -24,7 +24,7 @@ from quantemu.jobs import (
     SplitSum,
 )
 from quantemu.reference.accumulators import ACCUMULATORS, Accumulator, cube, with_width
-from quantemu.reference.casts import narrow, round_to
+from quantemu.reference.casts import cast_float, round_to
 from quantemu.reference.exact import Reals
 from quantemu.reference.operands import read_values
 from quantemu.reference.trace import Observer, Window, ignore, pick
@@ -151,7 +151,7 @@ def _chains(
                 if rule.shifts is not None:
                     v = shift_down(v, pick(rule.shifts, window.problem, group, window.columns))
                 product = v.astype(np.float32) * scales
-                term = narrow(product, store).view(np.float16)
+                term = cast_float(product, store).view(np.float16)
             totals[part] = totals[part] + term if group else term
             for name, values in {"sum": v, "product": product, "term": term, "total": totals[part]}.items():
                 observe(f"{part} {name}", values, group)

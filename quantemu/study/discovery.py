@@ -108,10 +108,10 @@ def _computes_a_product(module: nn.Module) -> bool:
     if module._modules or module._buffers or not set(module._parameters) <= {"weight", "bias"}:
         return False
     x, weight = torch.linspace(-900, 700, 30).reshape(2, 3, 5), torch.linspace(-9, 11, 35).reshape(7, 5)
-    twin, bias = copy.copy(module), None if module.bias is None else torch.linspace(-50, 60, 7)
-    vars(twin).update(_parameters={"weight": weight, "bias": bias}, in_features=5, out_features=7)
+    small, bias = copy.copy(module), None if module.bias is None else torch.linspace(-50, 60, 7)
+    vars(small).update(_parameters={"weight": weight, "bias": bias}, in_features=5, out_features=7)
     try:
-        return torch.allclose(type(module).forward(twin, x), nn.functional.linear(x, weight, bias), atol=0.01)
+        return torch.allclose(type(module).forward(small, x), nn.functional.linear(x, weight, bias), atol=0.01)
     except Exception:  # whatever it raises on such an input, it is something else
         return False
 

@@ -136,12 +136,12 @@ class EmulatedLinear(EmulatedLayer[Product]):
         (x,) = (*args, *kwargs.values())
         return _by_rows(self.run, x, self, self.matrix.n)
 
-    def narrow(self, x: Tensor) -> Array:
+    def half_rows(self, x: Tensor) -> Array:
         """Return the input as 16-bit rows. Each step that NumPy can take costs less there than in PyTorch."""
         return as_array(x.to(self.dtype)).reshape(-1, self.matrix.k)
 
     def run(self, x: Tensor) -> Array:
-        quantized, y = self.settings.on_chip(self.prepared().apply, self.narrow(x))
+        quantized, y = self.settings.on_chip(self.prepared().apply, self.half_rows(x))
         if _open_tallies.get():
             self.measure(x, quantized, y)
         return y
@@ -236,7 +236,7 @@ class EmulatedGeluMlp:
         up, down = self.layers
         product, on_chip = up.prepared(), up.settings.on_chip
         assert isinstance(product, GeluProduct)
-        quantized = on_chip(product.quantize, up.narrow(x))
+        quantized = on_chip(product.quantize, up.half_rows(x))
         hidden = on_chip(product.activate, quantized)
         y = on_chip(down.prepared().multiply, hidden)
         if _open_tallies.get():
@@ -262,7 +262,7 @@ class EmulatedSharedExpert:
     def _run(self, x: Tensor) -> Array:
         gate, up, down = self.layers
         products = [layer.prepared() for layer in self.layers]
-        hidden, y = gate.settings.on_chip(self._calls, gate.narrow(x), *products)
+        hidden, y = gate.settings.on_chip(self._calls, gate.half_rows(x), *products)
         if _open_tallies.get():
             down.measure(nn.functional.silu(as_tensor(gate.run(x)).float()) * as_tensor(up.run(x)), hidden, y)
         return y

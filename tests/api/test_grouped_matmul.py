@@ -1,4 +1,4 @@
-"""quantemu.grouped_matmul gives the mirror's bits, and prepares what the chip needs."""
+"""quantemu.grouped_matmul gives the aclnn API's bits, and prepares what the chip needs."""
 
 import numpy as np
 import pytest
@@ -25,7 +25,7 @@ def through_api(chip, call, **changes):
         return grouped_matmul(**arguments | changes)
 
 
-def through_mirror(chip, call):
+def through_aclnn(chip, call):
     out = run(chip, call)
     out[sum(COUNTS) :] = 0
     return out
@@ -35,13 +35,13 @@ def through_mirror(chip, call):
 def test_each_mode_with_ends(rng, mode, chip):
     call = example(mode, rng)
     ends = np.cumsum(COUNTS, dtype=np.int32)
-    assert_same_bits(through_api(chip, call, group_list=ends, group_list_type=0), through_mirror(chip, call))
+    assert_same_bits(through_api(chip, call, group_list=ends, group_list_type=0), through_aclnn(chip, call))
 
 
 @pytest.mark.parametrize("mode", ["int8-bf16", "a8w4"])
 def test_stacks_and_sequences_mix(rng, mode):
     call = example(mode, rng)
-    lists, wanted = as_lists(call), through_mirror(A2, call)
+    lists, wanted = as_lists(call), through_aclnn(A2, call)
     for weight in (call["weight"], lists["weight"], tuple(map(to_nz, call["weight"]))):
         for others in (call, lists):
             assert_same_bits(through_api(A2, others, weight=weight), wanted)
@@ -51,7 +51,7 @@ def test_stacks_and_sequences_mix(rng, mode):
 def test_float_scales_serve_as_words(rng, mode, groups):
     call = example(mode, rng, groups=groups)
     scale = call["scale"].astype(np.uint32).view(F32)
-    wanted = through_mirror(A2, call | {"scale": words(scale)})
+    wanted = through_aclnn(A2, call | {"scale": words(scale)})
     assert_same_bits(through_api(A2, call, weight_scale=scale.squeeze()), wanted)
 
 
@@ -60,7 +60,7 @@ def test_the_correction_is_worked_out(rng, layout):
     call = example("a8w4", rng)
     scale = (call["scale"].astype(np.uint32) & np.uint32(0xFFFFE000)).view(F32).astype(np.float64)
     weight = call["weight"].astype(np.float64) * scale.repeat(128, axis=1)
-    wanted = through_mirror(A2, call | {"bias": (8 * weight.sum(axis=1)).astype(F32)})
+    wanted = through_aclnn(A2, call | {"bias": (8 * weight.sum(axis=1)).astype(F32)})
     found = through_api(A2, call, weight=layout(call["weight"]), correction=None)
     assert_same_bits(found, wanted)
     exact = call["x"][2:7] @ weight[6] * call["perTokenScale"][2:7, None]
@@ -69,26 +69,26 @@ def test_the_correction_is_worked_out(rng, layout):
 
 def test_the_hint_the_offset_and_relu_reach_the_chip(rng):
     call = example("a8w4", rng, groups=1)
-    assert_same_bits(through_api(A2, call, rows_per_expert=1), through_mirror(A2, call | {"tuningConfig": [1]}))
+    assert_same_bits(through_api(A2, call, rows_per_expert=1), through_aclnn(A2, call | {"tuningConfig": [1]}))
     call |= {"offset": rng.normal(size=(9, 1, 64)).astype(F32), "out": call["out"].astype(F16)}
-    wanted = through_mirror(A2, call | {"perTokenScale": call["perTokenScale"][:, None]})
+    wanted = through_aclnn(A2, call | {"perTokenScale": call["perTokenScale"][:, None]})
     assert_same_bits(through_api(A2, call, weight_offset=call["offset"]), wanted)
     call = example("int8-fp16", rng)
-    assert_same_bits(through_api(A2, call, relu=True), through_mirror(A2, call | {"actType": 1}))
+    assert_same_bits(through_api(A2, call, relu=True), through_aclnn(A2, call | {"actType": 1}))
 
 
 def test_python_integers_are_a_bias_where_it_can_only_join_the_sum(rng):
     call = example("int8-int32", rng)
-    assert_same_bits(through_api(A2, call, bias=call["bias"].tolist()), through_mirror(A2, call))
+    assert_same_bits(through_api(A2, call, bias=call["bias"].tolist()), through_aclnn(A2, call))
 
 
 def test_an_array_stands_for_the_layout_that_a_mode_needs(rng):
     call = example("mx-a8w4", rng)
     changes = {"weight": call["weight"].to_array(), "weight_scale": call["antiquantScale"].view(np.uint8)}
-    assert_same_bits(through_api(A5, call, **changes), through_mirror(A5, call))
+    assert_same_bits(through_api(A5, call, **changes), through_aclnn(A5, call))
     call = example("int8-bf16", rng)
     call["bias"] = call["bias"].astype(BF16)
-    assert_same_bits(through_api(A2, call), through_mirror(A2, call | {"weight": to_nz(call["weight"])}))
+    assert_same_bits(through_api(A2, call), through_aclnn(A2, call | {"weight": to_nz(call["weight"])}))
 
 
 @pytest.mark.parametrize(

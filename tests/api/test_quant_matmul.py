@@ -20,7 +20,7 @@ def scales_of(packed):
 
 
 @pytest.mark.parametrize(("mode", "chip"), [(m, c) for m, c in MODES if not m.startswith("a8w4")])
-def test_plain_arrays_and_float_scales_give_the_mirrors_bits(rng, mode, chip):
+def test_plain_arrays_and_float_scales_give_the_aclnn_apis_bits(rng, mode, chip):
     call = example(mode, rng)
     given = keywords(call)
     if (mode, chip) != ("int8-block", A2):

@@ -68,10 +68,10 @@ def test_an_edited_case_replaces_its_result(case, tmp_path):
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"attributes": {"scaleAlg": 1}}, {"options": {"accumulator": "fp32"}}])
 def test_a_case_of_the_same_name_from_another_file_replaces_nothing(case, change, tmp_path):
-    twin = new_case("grouped-mxfp8", m=4, k=64, n=64, experts=2, **change)
+    other = new_case("grouped-mxfp8", m=4, k=64, n=64, experts=2, **change)
     save(case, tmp_path / "out")
     with pytest.raises(CaseError, match="not an earlier result of this case"):
-        save(load_case(save_case(twin, tmp_path / "other" / "case")), tmp_path / "out")
+        save(load_case(save_case(other, tmp_path / "other" / "case")), tmp_path / "out")
 
 
 def test_an_earlier_result_is_replaced(case):

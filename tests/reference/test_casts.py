@@ -5,13 +5,13 @@ from support.kernel_jobs import label
 
 from quantemu.formats import BF16, E1M2, E2M1, E4M3, E5M2, FP16, HIF8, INT4, INT8, UINT8, code_values
 from quantemu.jobs import CastFloat, Quantize, Rounding
-from quantemu.reference.casts import narrow, quantize, requantize, round_to, to_bytes
+from quantemu.reference.casts import cast_float, quantize, requantize, round_to, to_bytes
 
 
 @pytest.mark.parametrize("store", CHECKED_STORES, ids=label)
 @np.errstate(invalid="ignore")
 def test_against_the_libraries(store):
-    cast = narrow if isinstance(store, CastFloat) else quantize
+    cast = cast_float if isinstance(store, CastFloat) else quantize
     for values in cast_inputs():
         np.testing.assert_array_equal(cast(values.astype(np.float32), store), library_codes(values, store))
 
@@ -62,7 +62,7 @@ def test_zeros_nan_and_infinities(store, expected):
     ],
 )
 def test_narrowing_options(store, expected):
-    assert narrow(np.array([-np.nan, 3.4e38, -np.inf], np.float32), store).tolist() == expected
+    assert cast_float(np.array([-np.nan, 3.4e38, -np.inf], np.float32), store).tolist() == expected
 
 
 def test_a_float64_is_rounded_only_once():

@@ -2,13 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.deployed import (
-    compressed_group,
-    deployed_linear,
-    quantize_folder,
-    save_compressed,
-    save_msmodelslim,
-)
+from support.deployed import compressed_group, deployed_linear, quantize_folder, save_compressed, save_msmodelslim
 from support.study import save_model, tiny
 
 import quantemu
@@ -180,6 +174,6 @@ def test_the_real_tools_checkpoints():
         assert {row.scheme for row in report.rows} == set(map(str, folders))
         assert all(row.emulated_share > 0.85 and 0 < row.kl.value < 0.3 for row in report.rows)
         rows |= {(Path(row.scheme).name, row.soc): row.windows for row in report.rows}
-    twins = {"w8a8": "w8a8-dynamic", "fp8": "fp8-dynamic", "mxfp8": "w8a8-mxfp8", "mxfp4": "w4a4-mxfp4"}
-    for row in run_study(REAL / "qwen3-float-bf16", REAL / "calib.json", twins, soc="950", max_tokens=32).rows:
-        assert row.windows == rows[f"qwen3-ms-{twins[row.scheme]}", row.soc]
+    checkpoints = {"w8a8": "w8a8-dynamic", "fp8": "fp8-dynamic", "mxfp8": "w8a8-mxfp8", "mxfp4": "w4a4-mxfp4"}
+    for row in run_study(REAL / "qwen3-float-bf16", REAL / "calib.json", checkpoints, soc="950", max_tokens=32).rows:
+        assert row.windows == rows[f"qwen3-ms-{checkpoints[row.scheme]}", row.soc]

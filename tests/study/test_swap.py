@@ -117,11 +117,11 @@ def test_a_mixed_recipe_is_its_schemes_swapped_apart():
 def test_a_copy_stays_emulated_and_follows_its_own_weights(mlp):
     x = torch.randn(4, 32)
     with swap_layers(mlp, "fp8"):
-        twin, expected = copy.deepcopy(mlp), mlp(x)
-    assert torch.equal(twin(x), expected)
-    for parameter in twin[2].parameters():
+        other, expected = copy.deepcopy(mlp), mlp(x)
+    assert torch.equal(other(x), expected)
+    for parameter in other[2].parameters():
         parameter.data.mul_(2)
-    assert torch.equal(twin(x), 2 * expected)
+    assert torch.equal(other(x), 2 * expected)
 
 
 def test_the_chip_is_fixed_at_the_swap(mlp):
@@ -298,7 +298,7 @@ def test_a_meter_sees_only_its_own_thread(mlp):
     "change", ["last rows", "one bias", "pruning", "one value", "numpy", "view", "new data", "held alias", "old alias"]
 )
 def test_a_change_to_part_of_a_layer_is_followed(change):
-    layer, twin, x = nn.Linear(32, 256), nn.Linear(32, 256), torch.randn(4, 32)
+    layer, other, x = nn.Linear(32, 256), nn.Linear(32, 256), torch.randn(4, 32)
     if change == "pruning":
         prune.identity(layer, "weight")
     old_alias = layer.weight.data
@@ -325,9 +325,9 @@ def test_a_change_to_part_of_a_layer_is_followed(change):
         old_alias[1, 20] = 9
         swap.refresh()
     after = layer(x)
-    twin.load_state_dict({"weight": layer.weight, "bias": layer.bias})
-    swap_layers(twin, "fp8")
-    assert torch.equal(after, twin(x))
+    other.load_state_dict({"weight": layer.weight, "bias": layer.bias})
+    swap_layers(other, "fp8")
+    assert torch.equal(after, other(x))
     assert not torch.equal(after, before)
 
 

@@ -88,7 +88,7 @@ class Experts:
         return aclnn.aclCreateTensor((experts, k, n), self.weight_dtype, strides, 0, 29, storage.shape, data)
 
     def arguments(self, y, y_scale, transposed=False, **changes):
-        """Return the mirror's arguments, with descriptors for the inputs."""
+        """Return the aclnn API's arguments, with descriptors for the inputs."""
         _, pairs, n, _ = shape = self.weight_scale.shape
         stored = self.weight_scale.swapaxes(1, 2) if transposed else self.weight_scale
         strides = (n * pairs * 2, 2, 2 * pairs, 1) if transposed else None

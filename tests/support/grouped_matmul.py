@@ -1,4 +1,4 @@
-"""Legal GroupedMatmul calls as dicts of stacked arrays, and ways to send them through the mirror."""
+"""Legal GroupedMatmul calls as dicts of stacked arrays, and ways to send them through the aclnn API."""
 
 import inspect
 

@@ -1,4 +1,4 @@
-"""Fixed legal calls of the mirror, for the digests and statuses in tests/pinned. Add calls, and change none."""
+"""Fixed legal calls of the aclnn API, for the digests and statuses in tests/pinned. Add calls, and change none."""
 
 import inspect
 import zlib

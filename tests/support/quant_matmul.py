@@ -1,4 +1,4 @@
-"""Legal QuantMatmul calls as dicts of V5's arguments, and ways to send them through the mirror."""
+"""Legal QuantMatmul calls as dicts of V5's arguments, and ways to send them through the aclnn API."""
 
 import inspect
 

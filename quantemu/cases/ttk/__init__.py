@@ -8,13 +8,13 @@ from quantemu.cases.case import folder_name
 from quantemu.cases.case_spec import LazyCase, Overrides, selected
 from quantemu.cases.ttk.data import folder_names, informed, is_data_folder, named_dtype
 from quantemu.cases.ttk.rows import load_row
-from quantemu.cases.ttk.table import Row, read_rows
+from quantemu.cases.ttk.table import CsvRow, read_rows
 from quantemu.io.errors import InputError, about
 
 __all__ = ["find_csv", "find_rows", "informed", "is_data_folder", "named_dtype"]
 
 
-def _skip_reason(row: Row, soc: str | None) -> str | None:
+def _skip_reason(row: CsvRow, soc: str | None) -> str | None:
     if not row.is_enabled:
         return "is_enabled is false"
     allowed = row.socs()
@@ -28,7 +28,7 @@ def find_rows(path: Path, select: str | None, overrides: Overrides) -> list[Lazy
     rows = read_rows(path, overrides.encoding)
     names = set(selected([row.name for row in rows], select, "case"))
     rows = [row for row in rows if row.name in names]
-    seen: dict[str, Row] = {}
+    seen: dict[str, CsvRow] = {}
     for row in rows:
         other = seen.setdefault(folder_name(row.name), row)
         if other.cells != row.cells:

@@ -7,7 +7,7 @@ from typing import Any
 from quantemu.cases.attributes import member_names
 from quantemu.cases.case import Tolerance
 from quantemu.cases.specs import InputSpec
-from quantemu.cases.ttk.table import VIEW_COLUMNS, Row
+from quantemu.cases.ttk.table import VIEW_COLUMNS, CsvRow
 from quantemu.io.errors import InputError, about
 from quantemu.io.schema import validate
 from quantemu.ops.operator import Kind, Parameter
@@ -46,7 +46,7 @@ def _by_tensor(value: Any, members: Members, column: str, tuples: bool = False) 
 
 
 def tensor_specs(
-    row: Row, parameters: Sequence[Parameter], columns: Mapping[str, str] = VIEW_COLUMNS
+    row: CsvRow, parameters: Sequence[Parameter], columns: Mapping[str, str] = VIEW_COLUMNS
 ) -> tuple[dict[str, list[str]], dict[str, InputSpec]]:
     """Return the names of each parameter's tensors, and their specs. `columns` gives the column of each key."""
     shapes = row.literal(columns["shape"])
@@ -77,7 +77,7 @@ def tensor_specs(
     return members, specs
 
 
-def paths(row: Row, column: str, members: Members, folder: Path) -> dict[str, Path]:
+def paths(row: CsvRow, column: str, members: Members, folder: Path) -> dict[str, Path]:
     """Return the files that a manual_*_binaries column gives, by tensor."""
     value = row.literal(column)
     items = list(value) if _is_sequence(value) else [value]
@@ -94,13 +94,13 @@ def _numbers(value: Any, column: str) -> list[float | None]:
         raise InputError(f"{column} must hold numbers, got {value!r:.60}") from None
 
 
-def _tuples(row: Row, column: str, members: Members) -> dict[str, Any]:
+def _tuples(row: CsvRow, column: str, members: Members) -> dict[str, Any]:
     """As `_by_tensor`, for a column whose items are tuples of numbers and may be a single one without brackets."""
     value = row.literal(column)
     return _by_tensor(value if _is_nested(value) else [value], members, column, tuples=True)
 
 
-def ranges(row: Row, members: Members) -> dict[str, list[float]]:
+def ranges(row: CsvRow, members: Members) -> dict[str, list[float]]:
     found = {}
     for name, item in _tuples(row, "input_data_ranges", members).items():
         numbers = _numbers(item, "input_data_ranges")
@@ -110,7 +110,7 @@ def ranges(row: Row, members: Members) -> dict[str, list[float]]:
     return found
 
 
-def tolerances(row: Row, outputs: Members) -> dict[str, Tolerance]:
+def tolerances(row: CsvRow, outputs: Members) -> dict[str, Tolerance]:
     def limits(value: Any, column: str) -> list[float | None]:
         numbers = _numbers(value, column)
         if not all(number is None or 0 <= number < float("inf") for number in numbers):

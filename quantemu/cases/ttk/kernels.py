@@ -14,7 +14,7 @@ from quantemu.cases.specs import InputSpec
 from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.ttk import columns
 from quantemu.cases.ttk.columns import Members
-from quantemu.cases.ttk.table import Row
+from quantemu.cases.ttk.table import CsvRow
 from quantemu.chips import ASCEND_950, SOCS
 from quantemu.formats import Format
 from quantemu.io.errors import InputError, unknown
@@ -74,7 +74,7 @@ _KERNELS = {
 }
 
 
-def _specs(row: Row, side: str, parameters: list[Parameter]) -> tuple[Members, dict[str, InputSpec]]:
+def _specs(row: CsvRow, side: str, parameters: list[Parameter]) -> tuple[Members, dict[str, InputSpec]]:
     """A kernel's shape is that of the storage. Only an NZ tensor's original shape says more."""
     keys = {"shape": f"{side}_shapes", "dtype": f"{side}_dtypes", "format": f"{side}_formats"}
     members, specs = columns.tensor_specs(row, parameters, keys)
@@ -109,7 +109,7 @@ def _attribute(parameter: Parameter, value: Any) -> Any:
     return value.lower() if parameter.kind is Kind.TEXT and isinstance(value, str) else value
 
 
-def kernel_call(row: Row) -> RowCall:
+def kernel_call(row: CsvRow) -> RowCall:
     name = row.cells.get("op_name", "")
     if name not in _KERNELS:
         raise unknown("kernel", name, _KERNELS)

@@ -16,7 +16,7 @@ from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.ttk import columns, data
 from quantemu.cases.ttk.columns import Members
 from quantemu.cases.ttk.kernels import RowCall, kernel_call
-from quantemu.cases.ttk.table import Row
+from quantemu.cases.ttk.table import CsvRow
 from quantemu.io.arrays import import_torch
 from quantemu.io.errors import InputError, about, unknown
 from quantemu.layouts import NZ_BLOCK_BYTES, NZ_FORMATS
@@ -34,7 +34,7 @@ class _RowData(NamedTuple):
     def find(
         cls,
         path: Path,
-        row: Row,
+        row: CsvRow,
         folder: Path | None,
         inputs: Members,
         outputs: Members,
@@ -66,11 +66,11 @@ class _RowData(NamedTuple):
         return [*self.inputs.values(), *self.dumps.values(), *near]
 
 
-def _only_soc(row: Row) -> str | None:
+def _only_soc(row: CsvRow) -> str | None:
     return row.socs()[0] if len({chips.SOCS[soc][0] for soc in row.socs()}) == 1 else None
 
 
-def _aclnn_call(row: Row) -> RowCall:
+def _aclnn_call(row: CsvRow) -> RowCall:
     operator = find_operator(row.cells.get("api_name", ""))
     members, specs = columns.tensor_specs(row, [*operator.inputs.values(), *operator.outputs.values()])
     inputs, outputs = ({name: members[name] for name in side} for side in (operator.inputs, operator.outputs))
@@ -78,7 +78,7 @@ def _aclnn_call(row: Row) -> RowCall:
     return RowCall(operator, inputs, outputs, specs, attributes)
 
 
-def _load_call(path: Path, row: Row, folder: Path | None, overrides: Overrides) -> Case:
+def _load_call(path: Path, row: CsvRow, folder: Path | None, overrides: Overrides) -> Case:
     is_kernel = "op_name" in row.cells and "api_name" not in row.cells
     operator, inputs, outputs, specs, attributes, finish = kernel_call(row) if is_kernel else _aclnn_call(row)
     found = _RowData.find(path, row, folder, inputs, outputs, operator.parameters)
@@ -102,7 +102,7 @@ def _load_call(path: Path, row: Row, folder: Path | None, overrides: Overrides) 
     return finish(case) if finish else case
 
 
-def _load_torch_call(path: Path, row: Row, folder: Path | None, overrides: Overrides) -> Case:
+def _load_torch_call(path: Path, row: CsvRow, folder: Path | None, overrides: Overrides) -> Case:
     import_torch()
     from quantemu.cases import torch_calls
 
@@ -150,7 +150,7 @@ def _load_torch_call(path: Path, row: Row, folder: Path | None, overrides: Overr
     return replace(case, tolerances=columns.tolerances(row, outputs))
 
 
-def load_row(path: Path, row: Row, overrides: Overrides, alone: bool) -> Case:
+def load_row(path: Path, row: CsvRow, overrides: Overrides, alone: bool) -> Case:
     """`alone` says that no other row is wanted."""
     if row.overflow:
         raise InputError("the row has more cells than the header; put a cell that has commas in double quotes")

@@ -48,7 +48,7 @@ class _NonFinite(ast.NodeTransformer):
 
 
 @dataclass(frozen=True)
-class Row:
+class CsvRow:
     line: int
     cells: dict[str, str]  # without the blank ones
     overflow: bool  # whether it has more cells than the header
@@ -144,7 +144,7 @@ def _lines(text: str) -> Iterator[tuple[int, list[str]]]:
     )
 
 
-def read_rows(path: Path, encoding: str | None) -> list[Row]:
+def read_rows(path: Path, encoding: str | None) -> list[CsvRow]:
     # A remark may be in any encoding. A cell that is read and isn't in the right one is an error.
     (_, header), *lines = _lines(read_text(path, _LARGEST, encoding, errors="replace"))
     columns = list(map(_column, header))
@@ -160,5 +160,5 @@ def read_rows(path: Path, encoding: str | None) -> list[Row]:
         filled = {column: cell for column, cell in zip(columns, cells, strict=False) if cell and column in _READ}
         if any("\ufffd" in cell for cell in filled.values()):
             read_text(path, _LARGEST, encoding)
-        rows.append(Row(line, filled, any(cells[len(columns) :])))
+        rows.append(CsvRow(line, filled, any(cells[len(columns) :])))
     return rows

@@ -77,7 +77,7 @@ def _saturates(problem: Problem) -> bool:
 
 
 def fixpipe_store(problem: Problem) -> CastFloat:
-    """Return how Fixpipe narrows a scaled int32 sum."""
+    """Return how Fixpipe casts a scaled int32 sum."""
     return CastFloat(problem.out_dtype, True, problem.out_dtype is BF16 or _saturates(problem))
 
 

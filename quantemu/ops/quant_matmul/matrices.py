@@ -46,7 +46,7 @@ class Matrix:
     desc: TensorDesc
     dtype: DType  # after unpacking
     flag: bool  # transposeX1 or transposeX2, as passed
-    is_swapped: bool  # the chip folds a transposed view back into the dense matrix, and inverts the flag
+    is_swapped: bool  # the chip reads a transposed view as the dense matrix, and inverts the flag
     either_way: bool = False  # a bare transposed view, whose values are the same swapped or not
 
     @property

@@ -53,7 +53,7 @@ MODES = {
 }
 
 
-class _Kernel:
+class _ChipKernel:
     """Which of the chips' three kernels takes a call. They differ in their checks and their roundings."""
 
     def __init__(self, call: Call, is_vllm: bool) -> None:
@@ -91,7 +91,7 @@ def _ignore(call: Call, key: str, why: str) -> None:
         call.read_as(key, None)
 
 
-def _check_dequantization(call: Call, kernel: _Kernel) -> tuple[str, ...]:
+def _check_dequantization(call: Call, kernel: _ChipKernel) -> tuple[str, ...]:
     """Return the keys of the inputs that are read."""
     x, keys = call["x"], (WEIGHT_SCALE, TOKEN_SCALE, BIAS)
     if x.dtype is not INT32:
@@ -107,7 +107,7 @@ def _check_dequantization(call: Call, kernel: _Kernel) -> tuple[str, ...]:
     return tuple(key for key in keys if call[key] is not None)
 
 
-def _check_quantization(call: Call, kernel: _Kernel, is_static: bool) -> tuple[str, ...]:
+def _check_quantization(call: Call, kernel: _ChipKernel, is_static: bool) -> tuple[str, ...]:
     """Return the keys of the inputs that are read."""
     scale, offset, half = call[QUANT_SCALE], call[QUANT_OFFSET], call["x"].shape[-1] // 2
     if kernel.a2_whole:  # it counts the values, whatever their shape
@@ -134,7 +134,7 @@ def _check_quantization(call: Call, kernel: _Kernel, is_static: bool) -> tuple[s
     return QUANT_SCALE, QUANT_OFFSET
 
 
-def _check_grouped_width(call: Call, kernel: _Kernel, has_bias: bool, is_static: bool) -> None:
+def _check_grouped_width(call: Call, kernel: _ChipKernel, has_bias: bool, is_static: bool) -> None:
     """Ascend910B's grouped kernel holds a whole row in its buffer."""
     width = call["x"].shape[-1]
     widest = 64 * (6108 // (37 + 8 * has_bias + 5 * (call["swigluMode"] == 1) + 4 * is_static))
@@ -147,7 +147,7 @@ def _check_grouped_width(call: Call, kernel: _Kernel, has_bias: bool, is_static:
         )
 
 
-def _activation(call: Call, kernel: _Kernel) -> SwiGlu:
+def _activation(call: Call, kernel: _ChipKernel) -> SwiGlu:
     modes = (0, 1, 2, 3) if kernel.on_a2 and not kernel.is_vllm else (0, 1)
     mode, halves = call["swigluMode"], Halves.LEFT if call["activateLeft"] else Halves.RIGHT
     limit, alpha, bias = (as_float32(call[name], name) for name in ("clampLimit", "gluAlpha", "gluBias"))
@@ -164,7 +164,7 @@ def _activation(call: Call, kernel: _Kernel) -> SwiGlu:
     return SwiGlu(Halves.INTERLEAVED if mode == 1 else halves, limit, alpha, bias)
 
 
-def _static_steps(run: Run, kernel: _Kernel, of_groups: Callable[[str], Floats], keys: tuple[str, ...]) -> Steps:
+def _static_steps(run: Run, kernel: _ChipKernel, of_groups: Callable[[str], Floats], keys: tuple[str, ...]) -> Steps:
     scale = of_groups(QUANT_SCALE)
     step = Step("quantScale", Op.DIVIDE, scale, role=Role.QUANT_SCALE)
     if kernel.on_a2 and scale.shape[2] == 1:
@@ -190,7 +190,7 @@ def _results(call: Call) -> dict[str, Result]:
 
 
 def _check(call: Call, is_vllm: bool = False) -> Schedule:
-    x, kernel = call["x"], _Kernel(call, is_vllm)
+    x, kernel = call["x"], _ChipKernel(call, is_vllm)
     check_nd(x, "x", (INT32, BF16) if kernel.a2_grouped else (INT32, BF16, FP16), 2, 8, when=kernel.when)
     if (dim := call["activateDim"]) not in (-1, x.ndim - 1):
         if kernel.on_a2 or not -x.ndim <= dim < x.ndim:

@@ -54,8 +54,8 @@ MOST_N = 10240  # on Ascend910B
 _DEQUANT_DTYPES = {int(dtype): dtype for dtype in (FP32, FP16, BF16)}
 
 
-class Form(NamedTuple):
-    """How the entries differ on Ascend910B."""
+class VersionRules(NamedTuple):
+    """How the versions differ on Ascend910B."""
 
     correction: str = "weightAssistMatrix"  # the input that makes up for A8W4's subtracting 8
     is_list: bool | None = None  # whether there is a tensor for each expert; None if either will do
@@ -111,7 +111,7 @@ def _check_sizes(mode: GroupedSwigluMode, nz: bool, k: int, n: int) -> None:
         raise AclnnError(f"K, from x, must not be 2 {when}")
 
 
-def _a2_weight(call: Call, form: Form, weight: TensorDesc, nz: bool, shape: Shape) -> TensorDesc:
+def _a2_weight(call: Call, rules: VersionRules, weight: TensorDesc, nz: bool, shape: Shape) -> TensorDesc:
     """Check a weight, which may have the shape of its storage, and return it as matrices of the logical `shape`."""
     view = (*shape[:-1], shape[-1] // CARRIED) if weight.dtype is INT32 else shape
     storage = nz_shape(view, nz_block_width(weight.dtype))
@@ -123,37 +123,37 @@ def _a2_weight(call: Call, form: Form, weight: TensorDesc, nz: bool, shape: Shap
         return weight
     if weight.shape == view and weight.size and is_transposed(weight):
         raise AclnnError(f"weight must not be transposed on {call.chip}, got strides {weight.strides}")
-    if nz and not (form.rewrites_storage and len(weight.storage_shape) == len(storage)):
+    if nz and not (rules.rewrites_storage and len(weight.storage_shape) == len(storage)):
         check_storage(weight, "weight", storage)
     return describe(weight.dtype, view, None, weight.offset) if nz and not weight.nz_pending else weight
 
 
-def _a2_scale_groups(call: Call, form: Form, mode: GroupedSwigluMode, scale_rank: int) -> bool:
+def _a2_scale_groups(call: Call, rules: VersionRules, mode: GroupedSwigluMode, scale_rank: int) -> bool:
     """Return whether weightScale has groups along K. `scale_rank` is that of one expert's."""
     if INT4 not in mode.weight:
         return False
     if "dequantMode" not in call:
         return scale_rank == 2
-    choices = (PER_CHANNEL,) if form.rewrites_storage else (PER_CHANNEL, PER_GROUP)
+    choices = (PER_CHANNEL,) if rules.rewrites_storage else (PER_CHANNEL, PER_GROUP)
     return bool(check_choice(call["dequantMode"], "dequantMode", choices, "for an INT4 weight") == PER_GROUP)
 
 
-def _check_a2(call: Call, form: Form, mode: GroupedSwigluMode, nz: bool) -> tuple[Members, dict[str, str]]:
+def _check_a2(call: Call, rules: VersionRules, mode: GroupedSwigluMode, nz: bool) -> tuple[Members, dict[str, str]]:
     """Return the weights as matrices, and the inputs that are read beside the two scales."""
     weights, scales, k = _tensors(call, "weight"), _tensors(call, "weightScale"), call["x"].shape[1]
-    is_list, is_a8w4 = len(weights) > 1 if form.is_list is None else form.is_list, INT4 in mode.weight
-    if form.is_list if is_a8w4 else form.rewrites_storage:
+    is_list, is_a8w4 = len(weights) > 1 if rules.is_list is None else rules.is_list, INT4 in mode.weight
+    if rules.is_list if is_a8w4 else rules.rewrites_storage:
         raise AclnnError(f"{call.operator.name} doesn't take a weight of {weights[0].dtype.name}")
-    has_groups = _a2_scale_groups(call, form, mode, scales[0].ndim - (not is_list))
+    has_groups = _a2_scale_groups(call, rules, mode, scales[0].ndim - (not is_list))
     check_rank(scales[0], "weightScale", 1 + (not is_list) + has_groups)
     check_rank(weights[0], "weight", 2, 5)
     stack, n = () if is_list else weights[0].shape[:1], scales[0].shape[-1]
     check_shape(scales[0], "weightScale", (*stack, *scales[0].shape[len(stack) :]))
     if has_groups and (not scales[0].shape[-2] or k % scales[0].shape[-2]):
         raise AclnnError(f"the groups of weightScale {scales[0].shape} must divide K = {k}")
-    check_range(n, "N, from weightScale,", None, form.most_n, f"on {call.chip}")
+    check_range(n, "N, from weightScale,", None, rules.most_n, f"on {call.chip}")
     _check_sizes(mode, nz, k, n)
-    logical = {weight: _a2_weight(call, form, weight, nz, (*stack, k, n)) for weight in dict.fromkeys(weights)}
+    logical = {weight: _a2_weight(call, rules, weight, nz, (*stack, k, n)) for weight in dict.fromkeys(weights)}
     if "smoothScale" in call:
         check_not_empty(weights[0], "weight")
         check_absent(call["smoothScale"], "smoothScale", "for an INT8 x")
@@ -162,14 +162,14 @@ def _check_a2(call: Call, form: Form, mode: GroupedSwigluMode, nz: bool) -> tupl
 
     keys = {}
     if is_a8w4:
-        status = Status.ACLNN_ERR_PARAM_NULLPTR if form.correction == "bias" else Status.ACLNN_ERR_PARAM_INVALID
+        status = Status.ACLNN_ERR_PARAM_NULLPTR if rules.correction == "bias" else Status.ACLNN_ERR_PARAM_INVALID
         corrections = required(
-            members(call, form.correction) or None, f"{form.correction}, for an INT4 weight,", status
+            members(call, rules.correction) or None, f"{rules.correction}, for an INT4 weight,", status
         )
         for correction in dict.fromkeys(corrections):
-            check_nd(correction, form.correction, (FP32,))
-            check_shape(correction, form.correction, (*stack, n))
-        keys["yOffset"] = form.correction
+            check_nd(correction, rules.correction, (FP32,))
+            check_shape(correction, rules.correction, (*stack, n))
+        keys["yOffset"] = rules.correction
     for key in ("weightScale", *keys.values()):
         if isinstance(call[key], tuple) and len(call[key]) != len(weights):
             raise AclnnError(f"{key} must hold as many tensors as weight's {len(weights)}, got {len(call[key])}")
@@ -212,20 +212,20 @@ def _check_950(call: Call, mode: GroupedSwigluMode, nz: bool) -> bool:
     return transposed
 
 
-def _limit(call: Call, form: Form, mode: GroupedSwigluMode) -> float | None:
+def _limit(call: Call, rules: VersionRules, mode: GroupedSwigluMode) -> float | None:
     limit = as_float32(call.get("swigluLimit", 0.0), "swigluLimit")
     check_range(limit, "swigluLimit", 0)
-    if limit <= as_float32(form.least_limit, "swigluLimit"):
+    if limit <= as_float32(rules.least_limit, "swigluLimit"):
         return None
     if call.chip is ASCEND_950:
         raise AclnnError(f"swigluLimit must be 0 on {call.chip}, whose grouped kernels never clamp, got {limit:g}")
-    if INT4 in mode.weight and not form.clamps_a8w4:
+    if INT4 in mode.weight and not rules.clamps_a8w4:
         call.warnings.append(f"swigluLimit = {limit:g} is ignored: {call.operator.name} doesn't clamp in A8W4")
         return None
     return limit
 
 
-def check(call: Call, form: Form) -> Schedule:
+def check(call: Call, rules: VersionRules) -> Schedule:
     x, weights, scale = call["x"], _tensors(call, "weight"), _tensors(call, "weightScale")[0]
     if call.chip is ASCEND_950 and len(weights) > 1:
         raise not_emulated(
@@ -249,8 +249,8 @@ def check(call: Call, form: Form) -> Schedule:
     if call.chip is ASCEND_950:
         transposed = _check_950(call, mode, nz)
     else:
-        weights, keys = _check_a2(call, form, mode, nz)
-    activation = SwiGlu(limit=_limit(call, form, mode), exact_divide=call.chip is ASCEND_950)
+        weights, keys = _check_a2(call, rules, mode, nz)
+    activation = SwiGlu(limit=_limit(call, rules, mode), exact_divide=call.chip is ASCEND_950)
     check_k(m, k, n := scale.shape[-1 - is_mx])
     if not (m and n):
         return Schedule()
@@ -283,7 +283,7 @@ _X_SCALE = tensor_in("xScale", TensorRole.TOKEN_SCALE, required=True)
 _BIAS = tensor_in("bias", TensorRole.BIAS)
 _OUTPUTS = (tensor_out("output", TensorRole.VALUES), tensor_out("outputScale", TensorRole.SCALE))
 _LISTS = {p.name: replace(p, kind=Kind.INPUT_LIST) for p in (_WEIGHT, _WEIGHT_SCALE)}
-_FIRST_FORM = Form("bias", is_list=False, clamps_a8w4=False)
+_V1_RULES = VersionRules("bias", is_list=False, clamps_a8w4=False)
 
 
 def with_limit(parameters: tuple[Parameter, ...]) -> tuple[Parameter, ...]:
@@ -306,7 +306,7 @@ GROUPED_SWIGLU_V1 = Operator(
         *_OUTPUTS,
         tensor_out("outputOffset", TensorRole.OFFSET, required=False),
     ),
-    partial(check, form=_FIRST_FORM),
+    partial(check, rules=_V1_RULES),
     _results,
     chips=(ASCEND_910B,),
     modes=grouped_modes.V1_MODES,
@@ -327,7 +327,7 @@ GROUPED_SWIGLU = Operator(
         Parameter("tuningConfigOptional", Kind.INTS),
         *_OUTPUTS,
     ),
-    partial(check, form=Form()),
+    partial(check, rules=VersionRules()),
     _results,
     modes=grouped_modes.V2_MODES,
     example=grouped_modes.example,
@@ -341,7 +341,7 @@ GROUPED_SWIGLU_TENSOR_LIST = GROUPED_SWIGLU_V1_NZ.version(
     grouped_modes.TENSOR_LIST,
     "Compute as WeightNZ does in INT8, with a tensor for each expert and a clamp. Only vllm-ascend ships it.",
     parameters=with_limit(tuple(_LISTS.get(p.name, p) for p in GROUPED_SWIGLU_V1.parameters)),
-    check=partial(check, form=_FIRST_FORM._replace(is_list=True, most_n=8192, least_limit=1e-8)),
+    check=partial(check, rules=_V1_RULES._replace(is_list=True, most_n=8192, least_limit=1e-8)),
 )
 OPERATORS = (GROUPED_SWIGLU_V1, GROUPED_SWIGLU_V1_NZ, GROUPED_SWIGLU, GROUPED_SWIGLU_NZ, GROUPED_SWIGLU_TENSOR_LIST)
 
@@ -350,6 +350,6 @@ VLLM_GROUPED_SWIGLU_V1_NZ = replace(GROUPED_SWIGLU_V1_NZ, parameters=with_limit(
 VLLM_GROUPED_SWIGLU_NZ = replace(
     GROUPED_SWIGLU_NZ,
     parameters=with_limit(GROUPED_SWIGLU.parameters),
-    check=partial(check, form=Form(rewrites_storage=True)),
+    check=partial(check, rules=VersionRules(rewrites_storage=True)),
     chips=(ASCEND_910B,),
 )

@@ -56,7 +56,7 @@ def test_tiles_of_zeros_infinity_and_nan_without_a_cap(soc, min_scale):
     assert not y.any()
 
 
-def test_both_versions_of_the_mirror():
+def test_both_versions_of_the_aclnn_api():
     x = hard_rows(np.float16, 130)
     got = np.zeros(x.shape, np.uint8), np.zeros((len(x), 3), F32)
     with quantemu.soc("Ascend950"):

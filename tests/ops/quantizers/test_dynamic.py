@@ -137,7 +137,7 @@ def test_dst_type_max_is_hifloat8s_limit_alone():
             assert_all_same(quantemu.dynamic_quant(x, dst_type_max=15), quantemu.dynamic_quant(x))
 
 
-def test_every_version_and_4_bit_form_of_the_mirror():
+def test_every_version_and_4_bit_form_of_the_aclnn_api():
     x = np.array([[[1, -2, 3, -4, 5, -6, 7, -7]]], np.float16)
     words, nibbles, scale = np.zeros((1, 1, 1), np.int32), np.zeros(4, np.uint8), np.zeros((1, 1), F32)
     with quantemu.soc("Ascend950"):

@@ -110,7 +110,7 @@ def test_an_attribute_of_another_rule_is_ignored_with_a_warning(option):
 
 
 @pytest.mark.parametrize(("version", "attributes"), [("", ()), ("V2", (0.0,)), ("V3", (0.0, 0.0))])
-def test_the_mirror_packs_fp4_along_the_last_axis(version, attributes):
+def test_the_aclnn_api_packs_fp4_along_the_last_axis(version, attributes):
     x = np.random.default_rng(1).standard_normal((70, 6)).astype(np.float16)
     packed, scale = np.zeros((70, 3), np.uint8), unwritten(E8M0, (2, 6, 2))
     y = aclnn.aclCreateTensor(x.shape, E1M2, tensorData=packed)
