@@ -36,6 +36,7 @@ _WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 _MOST_MAPPED = 8 << 20
+_LARGEST_PIECE = 128 << 20
 _building = threading.Lock()  # Transformers patches torch while it builds a model
 
 
@@ -227,7 +228,13 @@ class StoredModel:
             raise StudyError(f"{name} of {self.source} must have shape {tuple(like.shape)}, got {tuple(tensor.shape)}")
         if like.is_floating_point() and (not tensor.is_floating_point() or tensor.element_size() < 2):
             raise StudyError(f"{name} of {self.source} must be floats of 16 bits or more, got {tensor.dtype}")
-        return tensor.to(like.dtype, copy=True, memory_format=torch.contiguous_format)
+        if origin.converter is not None or tensor.nbytes <= _LARGEST_PIECE:
+            return tensor.to(like.dtype, copy=True, memory_format=torch.contiguous_format)
+        # Embeddings are copied in pieces, so that their file is never in memory whole beside the copy.
+        whole, rows = torch.empty(like.shape, dtype=like.dtype), math.ceil(len(tensor) * _LARGEST_PIECE / tensor.nbytes)
+        for at in range(0, len(whole), rows):
+            whole[at : at + rows] = self.read(origin.keys[0])[at : at + rows]
+        return whole
 
     @property
     def is_quantized(self) -> bool:

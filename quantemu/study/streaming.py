@@ -1,5 +1,6 @@
 """Running a model that is never in memory whole: a block's weights are read as it starts, and dropped as it ends."""
 
+import ctypes
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -8,6 +9,9 @@ from torch import Tensor, nn
 
 from quantemu.study.errors import StudyError
 from quantemu.study.models import StoredModel, placeholder
+
+# glibc keeps a block's freed memory, in pieces too ragged to use again. Left alone, that adds up with depth.
+_return_free_memory = getattr(ctypes.pythonapi, "malloc_trim", lambda spare: 0)
 
 
 class _Decoded(Exception):
@@ -70,6 +74,7 @@ class StreamedModel:
         for name in self._streamed[block]:
             table, leaf = _table_of(self._model, name)
             table[leaf] = placeholder(table[leaf].shape)
+        _return_free_memory(ctypes.c_size_t(0))
 
     def decode(self, tokens: Tensor) -> Any:
         """Run windows of equal length through every block, and return the decoder's output."""

@@ -9,7 +9,7 @@ from support.child_python import child_output
 from support.study import save_model, tiny, tiny_moe
 from transformers import AutoModelForCausalLM
 
-from quantemu.study import StudyError, run_study
+from quantemu.study import StudyError, models, run_study
 from quantemu.study.models import StoredModel
 from quantemu.study.streaming import StreamedModel
 
@@ -43,7 +43,8 @@ def test_the_logits_are_those_of_transformers(tmp_path, model_type, sizes):
 
 @torch.no_grad()
 @pytest.mark.parametrize("zipped", [True, False])
-def test_pickled_weights_without_the_base_models_prefix(tmp_path, zipped):
+def test_pickled_weights_without_the_base_models_prefix_read_in_pieces(tmp_path, zipped, monkeypatch):
+    monkeypatch.setattr(models, "_LARGEST_PIECE", 30_000)
     model = tiny("gpt2", torch.float32)
     model.config.save_pretrained(tmp_path)
     torch.save(model.transformer.state_dict(), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
