@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from quantemu.errors import AclnnError
 from quantemu.formats import ELEMENTS, FP32, INT64, DType
-from quantemu.ops.checks import given_tensor
 from quantemu.ops.operator import Operator
 from quantemu.ops.plan import Result, exact_arithmetic
 from quantemu.tensor import Tensor, as_dtype, as_tensor, pending_nz, required
@@ -24,10 +23,8 @@ def computed(operator: Operator, **arguments: Any) -> tuple[Any, ...]:
 
 def input_tensor(value: Any, name: str, dtype: Any = None) -> Tensor:
     """Return a required array or NzWeight as a tensor. `dtype`, the caller's `<name>_dtype`, names uint8 codes."""
-    if dtype is None:
-        return as_tensor(value, name) or required(None, name)
-    tensor = given_tensor(value, name, as_dtype(dtype, f"{name}_dtype"))
-    if tensor.desc.is_four_bit and isinstance(value, np.ndarray) and value.dtype == np.uint8:
+    tensor = as_tensor(value, name, None if dtype is None else as_dtype(dtype, f"{name}_dtype")) or required(None, name)
+    if dtype is not None and tensor.desc.is_four_bit and isinstance(value, np.ndarray) and value.dtype == np.uint8:
         # Packed bytes would lose every second value in silence.
         distinct = np.asarray(value)[tuple(slice(None if stride else 1) for stride in value.strides)]
         if (highest := distinct.max(initial=0)) > 0xF:
@@ -43,8 +40,12 @@ def as_if_nz(weight: Tensor) -> Tensor:
     return weight if weight.desc.is_nz else Tensor(pending_nz(weight.desc, weight.shape), weight.data)
 
 
+def reshaped(tensor: Tensor, name: str, *shape: int) -> Tensor:
+    return input_tensor(tensor.array(name).reshape(shape), name)
+
+
 def at_least_1d(tensor: Tensor, name: str) -> Tensor:
-    return tensor if tensor.desc.shape else input_tensor(tensor.array(name).reshape(1), name)
+    return tensor if tensor.desc.shape else reshaped(tensor, name, 1)
 
 
 def is_numbers(value: Any) -> bool:
@@ -65,6 +66,15 @@ def _numbers(value: Any, name: str) -> NDArray[Any]:
 def is_python_integers(value: Any, name: str) -> bool:
     """Whether `value` is an integer, or lists of them to any depth."""
     return isinstance(value, _PYTHON_VALUES) and _numbers(value, name).dtype.kind != "f"
+
+
+def refuse_integer_bias(bias: Any) -> None:
+    """Python integers don't say which bias they are, in a mode that takes both."""
+    if np.any(bias):
+        raise AclnnError(
+            "bias must say which it is, since this mode takes both: floats such as [1.0], added to the result, or an "
+            f"int32 array, added to the sum before it is scaled; got the Python integers {bias!r:.60}"
+        )
 
 
 def numbers_as(value: Any, name: str, dtype: DType, may_vanish: bool = True) -> Any:

@@ -4,7 +4,7 @@ In each, `dtype` says what a y of uint8 codes holds, as in `dtype="hifloat8"`. A
 `dequantize`, and as int4 values packed eight to an element by `dynamic_dequant` and `ascend_dequant`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -50,22 +50,16 @@ def _subtract(offsets: Floats) -> Step:
     return Step("-offset", Op.ADD, offsets * np.float32(-1))  # unlike negation, this leaves a NaN as it is
 
 
-def _vector(value: ArrayLike, name: str) -> Tensor:
+def _vector(value: ArrayLike, name: str, check: Callable[..., None], *wanted: Any) -> Floats:
+    """Return a scale or an offset as float32, once `check` has held it to the shape that is `wanted`."""
     vector = input_tensor(numbers_as(value, name, FP32), name)
     check_dtype(vector, name, _VECTORS)
-    return vector
-
-
-def _shaped(value: ArrayLike, name: str, shape: Shape) -> Floats:
-    vector = _vector(value, name)
-    check_shape(vector, name, shape)
+    check(vector, name, *wanted)
     return vector.array(name).astype(np.float32, copy=False)
 
 
 def _along_axis(value: ArrayLike, name: str, codes: Tensor, axis: int) -> Floats:
-    vector, index = _vector(value, name), as_axis(axis, codes, "y")
-    static.check_along_axis(vector, name, codes, "y", index)
-    return vector.array(name).astype(np.float32, copy=False)
+    return _vector(value, name, static.check_along_axis, codes, "y", as_axis(axis, codes, "y"))
 
 
 def _undo_static(codes: Tensor, axis: int, offsets: Floats | None, op: Op, scales: Floats) -> Floats:
@@ -90,8 +84,8 @@ def dynamic_dequant(
     shape, (*batch, rows, columns) = dynamic.scale_shape(codes.shape, quant_mode), codes.shape
     grid = (prod(batch), rows, columns)
     along = {"pertoken": (grid[0], rows, 1), "perchannel": (grid[0], 1, columns)}.get(quant_mode, (1,))
-    steps = [] if offset is None else [_subtract(_shaped(offset, "offset", shape).reshape(along))]
-    steps.append(Step("scale", Op.MULTIPLY, _shaped(scale, "scale", shape).reshape(along)))
+    steps = [] if offset is None else [_subtract(_vector(offset, "offset", check_shape, shape).reshape(along))]
+    steps.append(Step("scale", Op.MULTIPLY, _vector(scale, "scale", check_shape, shape).reshape(along)))
     return _decode(codes.array("y"), codes.dtype, grid, *steps)
 
 
@@ -120,7 +114,7 @@ def mx_dequant(
 def block_dequant(y: NDArray[Any], scale: ArrayLike, *, block: Sequence[int] = (1, 128), dtype: Any = None) -> Floats:
     """Return y times the scale of its tile, for the results of `dynamic_block_quant`."""
     codes, tile = _codes(y, dtype, tiled.SUPPORT[ASCEND_950].outputs, 2), as_block(block)
-    scales = _shaped(scale, "scale", tiled.scale_shape(codes.shape, tile))
+    scales = _vector(scale, "scale", check_shape, tiled.scale_shape(codes.shape, tile))
     *batch, rows, columns = codes.shape
     scales, tile = scales.reshape(prod(batch), *scales.shape[-2:]), (min(tile[0], rows), min(tile[1], columns))
     return _decode(codes.array("y"), codes.dtype, (-1, rows, columns), Step("scale", Op.MULTIPLY, scales, tile=tile))

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import as_if_nz, computed, group_tensor, input_tensor, is_python_integers
+from quantemu.api.arrays import (
+    as_if_nz,
+    computed,
+    group_tensor,
+    input_tensor,
+    is_python_integers,
+    refuse_integer_bias,
+    reshaped,
+)
 from quantemu.api.quant_matmul import check_words, side_input
 from quantemu.errors import AclnnError
 from quantemu.formats import E2M1, E4M3, E8M0, FP32, INT4, INT8, INT32, INT64, DType
@@ -110,7 +118,7 @@ def grouped_matmul(
         if scales and scales[0].ndim == 2 - is_list:
             scales = [input_tensor(each.array("weight_scale")[..., None, :], "weight_scale") for each in scales]
         if token_scale and token_scale.ndim == 1:
-            token_scale = input_tensor(token_scale.array("x_scale")[:, None], "x_scale")
+            token_scale = reshaped(token_scale, "x_scale", token_scale.size, 1)
         if list_type == ENDS and groups.ndim == 1 and rows.ndim:  # most of these kernels read counts, whatever the type
             check_dtype(groups, "groupList", (INT64,))
             ends = row_ends(groups.array("group_list").tolist(), False, rows.shape[0])
@@ -119,11 +127,8 @@ def grouped_matmul(
         raise AclnnError(f"correction must be None unless x is int8 and weight int4, got one beside {weights[0].desc}")
     else:
         whole = rows.dtype is INT8 and not _holds_arrays(bias) and is_python_integers(bias, "bias")
-        if whole and scales and scales[0].dtype not in WORD and result not in (INT8, INT32) and np.any(bias):
-            raise AclnnError(
-                "bias must be an int32 array, to be added to the sum before it is scaled, or floats, to be added to "
-                f"the result; got the Python integers {bias!r:.60}"
-            )
+        if whole and scales and scales[0].dtype not in WORD and result not in (INT8, INT32):
+            refuse_integer_bias(bias)
         biases = _like_weights(bias, "bias", is_list, INT32 if whole else result if pair == (E4M3, E2M1) else FP32)
 
     arguments = {

@@ -8,11 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import as_if_nz, at_least_1d, computed, input_tensor, is_python_integers, numbers_as
+from quantemu.api.arrays import (
+    as_if_nz,
+    at_least_1d,
+    computed,
+    input_tensor,
+    is_python_integers,
+    numbers_as,
+    refuse_integer_bias,
+    reshaped,
+)
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, E2M1, E8M0, FP16, FP32, INT4, INT8, INT32, UINT8, DType
-from quantemu.layouts import Shape
-from quantemu.ops.checks import check_dtype, given_tensor
+from quantemu.ops.checks import check_dtype
 from quantemu.ops.operator import Operator
 from quantemu.ops.preparation.quant_param import QUANT_PARAM
 from quantemu.ops.quant_matmul import arithmetic
@@ -48,7 +56,7 @@ def side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
         return None
     if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.ndim:  # the usual case, with nothing to convert
         return as_tensor(value, name)
-    tensor = given_tensor(numbers_as(value, name, numbers), name)
+    tensor = input_tensor(numbers_as(value, name, numbers), name)
     desc = tensor.desc
     if desc.is_nz:
         raise AclnnError(f"{name} must be an array, got an NZ tensor")
@@ -57,12 +65,8 @@ def side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
     return at_least_1d(tensor, name)
 
 
-def _reshaped(tensor: Tensor, name: str, shape: Shape) -> Tensor:
-    return input_tensor(tensor.array(name).reshape(shape), name)
-
-
 def _as_row(tensor: Tensor | None, name: str) -> Tensor | None:
-    return _reshaped(tensor, name, (1, tensor.size)) if tensor is not None and tensor.ndim == 1 else tensor
+    return reshaped(tensor, name, 1, tensor.size) if tensor is not None and tensor.ndim == 1 else tensor
 
 
 def check_words(scale: Tensor, name: str) -> None:
@@ -83,7 +87,7 @@ def check_words(scale: Tensor, name: str) -> None:
         )
 
 
-def as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
+def _as_words(scale: Tensor, name: str, offset: Tensor | None = None) -> Tensor:
     """Pack a float32 scale and its offset, or put the offset into words that exist. Phase 1 refuses the rest."""
     offsets = None
     if offset is not None and offset.dtype is FP32 and offset.ndim == scale.ndim == 1:
@@ -104,11 +108,8 @@ def _bias_numbers(bias: Any, activations: DType, x2_scale: Tensor, takes_floats:
     """Return the dtype that a bias of Python numbers stands for. Only one integer sum over k takes an integer bias."""
     if activations not in (INT8, INT4, INT32) or x2_scale.ndim != 1 or not is_python_integers(bias, "bias"):
         return FP32
-    if takes_floats and np.any(bias):
-        raise AclnnError(
-            "bias must say which it is, since this mode takes both: floats such as [1.0], added to the result, or an "
-            f"int32 array, added to the sum before it is scaled; got the Python integers {bias!r:.60}"
-        )
+    if takes_floats:
+        refuse_integer_bias(bias)
     return INT32
 
 
@@ -166,13 +167,13 @@ def quant_matmul(
         numbers = fp4_numbers if fp4_weight else _bias_numbers(bias, activations, right_scale, takes_floats)
         addend = side_input(bias, "bias", numbers)
     if fp4_weight:
-        addend, output_scale = _as_row(addend, "bias"), output_scale and as_words(output_scale, "y_scale")
+        addend, output_scale = _as_row(addend, "bias"), output_scale and _as_words(output_scale, "y_scale")
     elif activations is INT8 and int4_weight:
-        right_scale = as_words(right_scale, "x2_scale")
+        right_scale = _as_words(right_scale, "x2_scale")
     elif left_scale is None and not (activations is INT8 and result_dtype in (BF16, INT32)):
-        right_scale = as_words(right_scale, "x2_scale", offset)
+        right_scale = _as_words(right_scale, "x2_scale", offset)
     if int4_weight and left_scale is not None and left_scale.ndim == 1 and right_scale.ndim == 2:
-        left_scale = _reshaped(left_scale, "x1_scale", (left_scale.size, 1))
+        left_scale = reshaped(left_scale, "x1_scale", left_scale.size, 1)
 
     arguments: dict[str, Any] = {
         "x1": left,
@@ -228,4 +229,4 @@ def trans_quant_param(scale: ArrayLike, offset: ArrayLike | None = None, *, roun
     float scales by itself, so this is for the aclnn API and for mode 1.
     """
     scales, offsets = side_input(scale, "scale"), side_input(offset, "offset")
-    return computed(QUANT_PARAM, scale=scales, offset=offsets, roundMode=round_mode)[0]
+    return np.asarray(computed(QUANT_PARAM, scale=scales, offset=offsets, roundMode=round_mode)[0])

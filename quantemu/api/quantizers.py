@@ -158,7 +158,7 @@ def ascend_quant(
     scales = _static_scale(scale, values.dtype)
     offsets, dst_type = numbers_tensor(offset, "offset", scales.dtype), as_dtype(dtype, "dtype")
     attributes = {"sqrtMode": sqrt_mode, "roundMode": round_mode, "dstType": dst_type, "axis": axis}
-    return computed(ASCEND_QUANT, x=values, scale=scales, offset=offsets, **attributes)[0]
+    return np.asarray(computed(ASCEND_QUANT, x=values, scale=scales, offset=offsets, **attributes)[0])
 
 
 def quantize(
@@ -175,6 +175,5 @@ def quantize(
         # Rounded as usual, but passed as float32: the chip takes bfloat16 scales only with bfloat16 zero points.
         scales = input_tensor(scales.array("scale").astype(np.float32), "scale")
     scales, zero_points = at_least_1d(scales, "scale"), zero_points and at_least_1d(zero_points, "zero_point")
-    return computed(
-        QUANTIZE, x=values, scales=scales, zeroPoints=zero_points, dtype=as_dtype(dtype, "dtype"), axis=axis
-    )[0]
+    dst_type = as_dtype(dtype, "dtype")
+    return np.asarray(computed(QUANTIZE, x=values, scales=scales, zeroPoints=zero_points, dtype=dst_type, axis=axis)[0])

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from quantemu.api.arrays import as_if_nz, computed, group_tensor, input_tensor, is_python_integers, numbers_tensor
+from quantemu.api.arrays import (
+    as_if_nz,
+    computed,
+    group_tensor,
+    input_tensor,
+    is_python_integers,
+    numbers_tensor,
+    refuse_integer_bias,
+)
 from quantemu.api.quant_matmul import check_words, side_input
 from quantemu.chips import ASCEND_910B, ASCEND_950, current_target
 from quantemu.errors import AclnnError
@@ -29,7 +37,7 @@ Array = NDArray[Any]
 
 def swiglu(x: Array, axis: int = -1) -> Array:
     """Cut x in two along `axis`, and return SiLU of the first half times the second, as aclnnSwiGlu does."""
-    return computed(SWIGLU, x=input_tensor(x, "x"), dim=axis)[0]
+    return np.asarray(computed(SWIGLU, x=input_tensor(x, "x"), dim=axis)[0])
 
 
 def dequant_swiglu_quant(
@@ -59,11 +67,8 @@ def dequant_swiglu_quant(
 
     Returns the codes, (..., H), and the float32 scales, (...). Rows that no expert owns, and static scales, are zeros.
     """
-    if is_python_integers(bias, "bias") and np.any(bias):
-        raise AclnnError(
-            "bias must say which it is: floats such as [1.0], added after scaling, or an int32 array, added to x; "
-            f"got the Python integers {bias!r:.60}"
-        )
+    if is_python_integers(bias, "bias"):
+        refuse_integer_bias(bias)
     out = as_dtype(dtype, "dtype")
     return computed(
         DEQUANT_SWIGLU_QUANT,

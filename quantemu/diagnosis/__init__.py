@@ -4,7 +4,8 @@ from quantemu.diagnosis.causes import Cause
 from quantemu.diagnosis.comparison import Comparison, compare
 from quantemu.diagnosis.differences import Difference
 from quantemu.diagnosis.explanation import Explanation, explain
-from quantemu.diagnosis.probes import Finding, Findings, check_probes, play_probes, write_probes
+from quantemu.diagnosis.probes.folder import write_probes
+from quantemu.diagnosis.probes.results import Finding, Findings, check_probes, play_probes
 
 __all__ = [
     "Cause",

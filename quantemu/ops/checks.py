@@ -9,7 +9,7 @@ from quantemu.errors import AclnnError, Status
 from quantemu.formats import DType, Format
 from quantemu.layouts import BLOCKED_FORMATS, Shape
 from quantemu.ops.plan import exact_arithmetic
-from quantemu.tensor import Tensor, TensorDesc, as_float, as_int, as_tensor, required
+from quantemu.tensor import Tensor, TensorDesc, as_float, as_int
 
 T = TypeVar("T")
 Described = Tensor | TensorDesc
@@ -26,15 +26,8 @@ def not_emulated(what: str, why: str) -> AclnnError:
     return AclnnError(f"{what} is legal on the chip but is not emulated: {why}", Status.ACLNN_ERR_RUNTIME_ERROR)
 
 
-def given_tensor(value: Any, name: str, dtype: DType | None = None) -> Tensor:
-    """Return a required argument as a tensor. `dtype` says what an array of uint8 codes holds."""
-    return as_tensor(value, name, dtype) or required(None, name)
-
-
 def as_float32(value: Any, name: str) -> float:
     """Return a number as a C float parameter would receive it."""
-    if type(value) is float and value == 0:
-        return 0.0
     with exact_arithmetic():
         return float(np.float32(as_float(value, name)))
 

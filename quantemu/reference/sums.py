@@ -171,7 +171,7 @@ def split_sum(a: Reals, b: Reals, rule: SplitSum, window: Window, observe: Obser
     weights = np.zeros(len(b))
     for group, span in _groups(b.shape[1], rule.group):
         weights += b[:, span].sum(axis=1) * pick(rule.scales, window.problem, group, window.columns).astype(np.float64)
-    return total + (8 * weights + window.take(rule.correction)).astype(np.float32)
+    return np.asarray(total + (8 * weights + window.take(rule.correction)).astype(np.float32))
 
 
 def offset_sum(a: Reals, b: Reals, rule: OffsetSum, window: Window, observe: Observer = ignore) -> Floats:

@@ -15,7 +15,7 @@ from quantemu.errors import AclnnError, Status
 from quantemu.formats import E8M0, FP32, DType
 from quantemu.jobs import Job, MatmulJob, Operand
 from quantemu.layouts import CARRIED, CARRIES, contiguous_strides, nz_block_width, nz_shape, swapped
-from quantemu.ops.checks import check_storage, given_tensor
+from quantemu.ops.checks import check_storage
 from quantemu.ops.grouped.group_list import Groups, read_groups
 from quantemu.ops.operands import MatrixLayout
 from quantemu.ops.operator import Call
@@ -23,7 +23,7 @@ from quantemu.ops.plan import Run, Schedule
 from quantemu.ops.quant_matmul.arithmetic import Recipe
 from quantemu.ops.quant_matmul.problem import Inputs, Problem
 from quantemu.ops.scale_words import Words
-from quantemu.tensor import Tensor, TensorDesc, describe, required
+from quantemu.tensor import Tensor, TensorDesc, as_tensor, describe, required
 
 Members = tuple[TensorDesc, ...]
 
@@ -201,7 +201,7 @@ class ExpertInputs(Inputs):
             starts = np.concatenate([part.starts for part in parts])
             return parts[0]._replace(data=tuple(part.buffer(0) for part in parts), starts=starts)
         # One operand has one set of strides, so ND weights that differ in theirs are copied.
-        copy = given_tensor(self.each_group("weight"), "weight", tensors[0].dtype)
+        copy = required(as_tensor(self.each_group("weight"), "weight", tensors[0].dtype), "weight")
         layout = MatrixLayout(copy.desc, parts[0].dtype, copy.shape[:1], -2, problem.transposed)
         return layout.operand(copy, "weight")
 

@@ -2,26 +2,17 @@
 
 from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import cast
 
 from quantemu.errors import AclnnError
 from quantemu.formats import E2M1, E4M3, FP32, INT4, INT32, DType, Format
 from quantemu.layouts import CARRIED, Shape, is_transposed_view, swapped
 from quantemu.ops.operator import Call
-from quantemu.ops.quant_matmul.modes import V5, WEIGHT_NZ, MatmulMode
+from quantemu.ops.quant_matmul.modes import V5, WEIGHT_NZ
 from quantemu.tensor import TensorDesc
 
 
 def tensors(call: Call) -> dict[str, TensorDesc]:
     return {key: value for key, value in call.items() if isinstance(value, TensorDesc)}
-
-
-def modes_of(call: Call) -> tuple[MatmulMode, ...]:
-    return cast(tuple[MatmulMode, ...], call.operator.modes)
-
-
-def mode_named(call: Call, name: str) -> MatmulMode:
-    return next(mode for mode in modes_of(call) if mode.name == name)
 
 
 def is_v5(call: Call) -> bool:

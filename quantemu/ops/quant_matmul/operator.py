@@ -11,11 +11,10 @@ from quantemu.layouts import Shape
 from quantemu.ops.operands import MatrixLayout
 from quantemu.ops.operator import Call, Kind, Operator, Parameter, TensorRole, tensor_in, tensor_out
 from quantemu.ops.plan import Result, Run, Schedule
-from quantemu.ops.quant_matmul.dtypes import choose_mode
 from quantemu.ops.quant_matmul.examples import example
 from quantemu.ops.quant_matmul.matrices import Matrix, batch_shape, matrices, reads_nz, tensors
+from quantemu.ops.quant_matmul.mode_choice import check_v5_format, choose_mode, has_work
 from quantemu.ops.quant_matmul.modes import INNER_LIMIT, MODES, V3, V4, V5, WEIGHT_NZ, MatmulMode, Scaling
-from quantemu.ops.quant_matmul.prechecks import check_v5_format, has_work
 from quantemu.ops.quant_matmul.problem import Inputs, Problem
 from quantemu.ops.quant_matmul.scales import check_side_inputs
 from quantemu.ops.quant_matmul.shapes import (

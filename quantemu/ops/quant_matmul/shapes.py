@@ -117,14 +117,11 @@ def check_matrices(call: Call, mode: MatmulMode, x1: Matrix, x2: Matrix) -> Shap
     return batch
 
 
-def ignores_group_size(call: Call, mode: MatmulMode) -> bool:
-    return is_v5(call) and call.chip is ASCEND_910B and mode.scaling is Scaling.CHANNEL and not mode.is_a8w4
-
-
 def group_choices(call: Call, mode: MatmulMode, x1: Matrix, x2: Matrix) -> list[GroupSize]:
     """Return the mode's group sizes that groupSize can mean. The shapes of the scales then settle it."""
     given = call["groupSize"]
-    if given is None or ignores_group_size(call, mode):
+    is_ignored = is_v5(call) and call.chip is ASCEND_910B and mode.scaling is Scaling.CHANNEL and not mode.is_a8w4
+    if given is None or is_ignored:
         return list(mode.group_sizes)
     fields, lengths = unpack_group_size(given), (x1.lines, x2.lines, x1.k)
 

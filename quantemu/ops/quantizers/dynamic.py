@@ -120,12 +120,11 @@ def _per_token(call: Call, dtype: DType, largest: float) -> Schedule:
     return Schedule(jobs, static=call[_GROUPS] is None)
 
 
-def _symmetric(call: Call, run: Run, limit: np.float32, highest: Floats, lowest: Floats) -> tuple[list[Floats], Steps]:
-    scale = largest_magnitude(highest, lowest) * (_ONE / limit)
-    return [scale], (Step("scale", Op.DIVIDE, scale, role=Role.QUANT_SCALE),)
-
-
-def _asymmetric(call: Call, run: Run, limit: np.float32, highest: Floats, lowest: Floats) -> tuple[list[Floats], Steps]:
+def _scaling(call: Call, run: Run, limit: np.float32, highest: Floats, lowest: Floats) -> tuple[list[Floats], Steps]:
+    """Return the scale and any offset that the extremes give, and the steps that apply them."""
+    if _is_symmetric(call):
+        scale = largest_magnitude(highest, lowest) * (_ONE / limit)
+        return [scale], (Step("scale", Op.DIVIDE, scale, role=Role.QUANT_SCALE),)
     span = limit - np.float32(ELEMENTS[element_dtype(call["dstType"])].lowest or -limit)
     if call.chip is ASCEND_950:
         scale = (highest - lowest) * (_ONE / span)
@@ -161,8 +160,7 @@ def _check(call: Call) -> Schedule:
             if start < end:
                 yield (job := extremes_job(part, own, (rows if mode == "pertensor" else 1, part.shape[2])))
                 parts.append(job.out.swapaxes(2, 3) if by_column else job.out)
-        recipe = _symmetric if symmetric else _asymmetric
-        vectors, steps = recipe(call, run, np.float32(largest), *np.concatenate(parts, axis=2))
+        vectors, steps = _scaling(call, run, np.float32(largest), *np.concatenate(parts, axis=2))
         codes, *outputs = run.outputs.values()
         for output, vector in zip(outputs, vectors, strict=True):
             output.reshape(vector.shape)[...] = vector
@@ -184,7 +182,7 @@ def _example(request: examples.Request) -> dict[str, Any]:
     call = {"x": examples.sample(x, dtype), "yOut": request.any_dtype("yOut", INT8)}
     if request.dtype(_SMOOTH, (None, dtype)) is not None:
         length = x.shape[-2 if request.attributes.get("quantMode") == "perchannel" else -1]
-        call[_SMOOTH] = examples.sample(request.random.uniform(0.5, 2, length), dtype)
+        call[_SMOOTH] = examples.sample(request.random.uniform(0.5, 2, (length,)), dtype)
     return call if request.mode is _SYMMETRIC else call | {"isSymmetrical": False, "offsetOut": FP32}
 
 

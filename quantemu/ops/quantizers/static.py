@@ -23,7 +23,7 @@ from quantemu.ops.checks import (
     not_emulated,
 )
 from quantemu.ops.operator import Call, Kind, Mode, Operator, Parameter, TensorRole, tensor_in, tensor_out
-from quantemu.ops.plan import Result, Run, Schedule
+from quantemu.ops.plan import Array, Result, Run, Schedule
 from quantemu.ops.quantizers.codes import (
     FLOAT8_CODES,
     FLOAT_INPUTS,
@@ -34,6 +34,7 @@ from quantemu.ops.quantizers.codes import (
     element_dtype,
     nearest,
 )
+from quantemu.tensor import describe
 
 MULTIPLYING_OUTPUTS = {ASCEND_910B: INTEGER_CODES, ASCEND_950: INTEGER_CODES + FLOAT8_CODES}
 DIVIDING_OUTPUTS = {ASCEND_910B: (INT8, UINT8, INT32), ASCEND_950: (INT8, UINT8, INT32, *FLOAT8_CODES)}
@@ -171,11 +172,11 @@ _AXIS = Parameter("axis", Kind.INT, -1, c_type="int32_t")
 _CHOICES = (*examples.ROW_CHOICES, "per_tensor")
 
 
-def _example_parts(request: examples.Request, dtype: DType) -> tuple[examples.Sample, Floats, Floats]:
+def _example_parts(request: examples.Request, dtype: DType) -> tuple[examples.Sample, Floats, Array]:
     """Return x, the steps that bring it to the range of `dtype`, and small offsets."""
     x = examples.activations(request)
     sample = examples.sample(x, request.dtype("x", (BF16, FP16, FP32)))
-    axis = as_axis(request.attributes.get("axis", -1), x, "x")
+    axis = as_axis(request.attributes.get("axis", -1), describe(sample.dtype, x.shape), "x")
     others = tuple(other for other in range(x.ndim) if request.per_tensor or other != axis)
     largest = np.maximum(x.max(axis=others), -x.min(axis=others)).reshape(-1)
     offsets = request.random.integers(-2, 3, len(largest)) * (dtype not in FLOAT8_CODES) + 128 * (dtype is UINT8)
