@@ -29,7 +29,7 @@ cdef enum:
     SMALLEST_MC = 48  # below this, packing a panel again costs more than idle threads do
     TASKS_PER_THREAD = 8
     WIDEST_SPAN = 32
-    GEMV_SPAN = 4  # where each panel is a long run already, wider tasks only save their overhead
+    NZ_SPAN = 4  # of the kernels that pack their weights
     PACK_ROWS = 12
     ALIGNMENT = 64
 
@@ -139,14 +139,16 @@ cdef void multiply_task(const void *context, int64_t index, char *scratch) noexc
 
 cdef int choose_span(const Product *product, const MBlock *m_block, int64_t problems, int threads) noexcept:
     """Few rows read a matrix across panels, so their tasks are wide, and come in a multiple of the threads."""
-    cdef int64_t panels = ceil_div(product.n, PANEL), widest = WIDEST_SPAN
+    cdef int64_t panels = ceil_div(product.n, PANEL)
+    cdef bint is_nz = product.b.block != 0
     if m_block.kernel.integer.gemv != NULL:
-        widest = WIDEST_SPAN if product.b.k_is_inner == (product.b.block != 0) else GEMV_SPAN
-    elif m_block.rows > m_block.kernel.span_rows or (product.b.k_is_inner and not product.b.block):
+        if product.b.k_is_inner != is_nz:  # each panel is one long run already
+            return 1
+    elif m_block.rows > m_block.kernel.span_rows or (product.b.k_is_inner and not is_nz):
         return 1
-    elif product.b.block:
-        return GEMV_SPAN if problems * panels >= GEMV_SPAN * TASKS_PER_THREAD * threads else 1
-    return <int>ceil_div(panels, round_up(ceil_div(panels, widest), threads))
+    elif is_nz:
+        return NZ_SPAN if problems * panels >= NZ_SPAN * TASKS_PER_THREAD * threads else 1
+    return <int>ceil_div(panels, round_up(ceil_div(panels, WIDEST_SPAN), threads))
 
 
 cdef int add_to_wave(Work *work, int64_t problem, int64_t row, int rows, char *packed, int threads) except -1:
@@ -169,7 +171,9 @@ cdef inline void clear_wave(Wave *wave) noexcept:
 
 
 cdef int run_wave(Work *work, int threads) except -1:
-    run_tasks(pack_task, work, work.wave.count * ceil_div(work.wave.tallest, PACK_ROWS), threads, 0)
+    cdef double elements = <double>work.wave.count * work.wave.tallest * work.product.k
+    cdef int packers = threads if work.product.floats else min(threads, threads_for(elements / 4))
+    run_tasks(pack_task, work, work.wave.count * ceil_div(work.wave.tallest, PACK_ROWS), packers, 0)
     run_tasks(multiply_task, work, work.wave.tasks, threads, work.wave.scratch_size)
     clear_wave(&work.wave)
     return 0

@@ -13,7 +13,7 @@ enum {
     MADDUBS_MR = 12,
     FEWEST_MADDUBS_ROWS = 8, /* for fewer, packing the weights doesn't pay */
     SAMPLED_BLOCKS = 8,
-    MOST_OUTLIERS = 20 /* in a K block, on average; with more, the int8 kernel is faster */
+    MOST_OUTLIERS = 26 /* in a K block, on average; with more, the int8 kernel is faster */
 };
 
 typedef struct {

@@ -9,8 +9,7 @@ enum {
     CACHED_ROWS = 24 << 10, /* bytes of the rows that stay in the first cache while weights pass through it */
     DEEPEST_K_MAJOR = 4096, /* so much of k fits the 16-bit sums of int4 products */
     DEEPEST_N_MAJOR = 256,
-    PATCH_BYTES = 4 << 10,
-    PREFETCH_BYTES = 8 << 10
+    PATCH_BYTES = 4 << 10 /* twice that where the weights are read as many streams */
 };
 
 #define UNIT(k_major) ((k_major) ? 4 : PANEL) /* the columns of a tile */
@@ -49,12 +48,13 @@ INLINE void pack_gemv_row(Form form, int period, const Matrix *matrix, int64_t r
    Streams that lie a multiple of 4096 bytes apart share one set of the first cache, which holds eight. */
 INLINE int patch_depth(Form form, Storage storage, const int k_major, const Matrix *matrix, int rows)
 {
+    int stride = (int)(bytes_of(storage, k_major ? matrix->block_stride : matrix->outer_stride) & 4095) | 4096;
+    int sets = 4096 / (stride & -stride);
+    if (!k_major)
+        return matrix->block ? DEEPEST_N_MAJOR : 8 * (rows <= 2 ? least(most(sets / 2, 1), 4) : least(sets, 8));
     if (matrix->block)
-        return k_major ? 8 * (int)matrix->block : DEEPEST_N_MAJOR;
-    if (k_major)
-        return least(DEEPEST_K_MAJOR, round_up(CACHED_ROWS / WIDTH_OF(form) / rows, K_MAJOR_STEP));
-    int stride = (int)(bytes_of(storage, matrix->outer_stride) & 4095) | 4096, sets = 4096 / (stride & -stride);
-    return 8 * least(sets, rows <= 4 ? 4 : 8);
+        return (rows <= 4 ? 4 : 8 * least(sets, 2)) * (int)matrix->block;
+    return least(DEEPEST_K_MAJOR, round_up(CACHED_ROWS / WIDTH_OF(form) / rows, K_MAJOR_STEP));
 }
 
 /* Where the codes from this column and k on are, counted from the matrix's first. */
@@ -101,9 +101,10 @@ INLINE void gemv(Form form, Storage storage, const int k_major, const GemvRows *
     const int count = rows->count, length = rows->length, mr = k_major ? MR : N_MAJOR_MR;
     const int tiles = (count + mr - 1) / mr, tallest = (count + tiles - 1) / tiles;
     const int depth = least(length, patch_depth(form, storage, k_major, matrix, count));
-    const int column_bytes = (int)bytes_of(storage, depth), width = round_up(PATCH_BYTES / column_bytes, UNIT(k_major));
+    const int bytes = PATCH_BYTES << (k_major == (matrix->block != 0));
+    const int width = round_up(bytes / (int)bytes_of(storage, depth), UNIT(k_major));
     /* Patches go across the columns, and then on along k. If one has all of k, the next task's columns follow. */
-    const int lead = round_up(PREFETCH_BYTES / column_bytes, width);
+    const int lead = depth > PATCH_BYTES / 4 ? width : 2 * width;
     const int across = depth < rows->whole_k ? round_up(columns, width) : INT32_MAX;
     Patch whole = {matrix->data + bytes_of(storage, matrix->start), bytes_of(storage, matrix->outer_stride),
                    matrix->block ? bytes_of(storage, matrix->block_stride) : RUN};
