@@ -113,21 +113,22 @@ cdef struct GroupColumns:
 
 cdef void load_group(const Product *product, const MBlock *m_block, int64_t group, int64_t column, int columns,
                      GroupColumns *values, Accumulation *how) noexcept nogil:
-    cdef int i
+    how.scales, how.offsets, how.shifts = values.scales, values.offsets, NULL
+    how.saturate, how.wide = product.saturate, product.wide
     gather_columns(&product.scales, m_block.problem, group, column, columns, values.scales)
-    gather_columns(&product.offsets, m_block.problem, group, column, columns, values.offsets)
-    gather_columns(&product.shifts, m_block.problem, group, column, columns, values.shifts)
-    how.scales, how.offsets, how.saturate, how.wide = values.scales, values.offsets, product.saturate, product.wide
-    how.shifts = &values.shifts[0] if product.shifts.data != NULL else NULL
-    how.in_range = product.kind == CHAINED and how.shifts == NULL and product.operands == INT4_OPERANDS
-    for i in range(PANEL if how.in_range else 0):
-        how.in_range &= fabsf(values.scales[i]) * LARGEST_GROUP_SUM <= LARGEST_FLOAT16
+    if product.offsets.data != NULL:
+        gather_columns(&product.offsets, m_block.problem, group, column, columns, values.offsets)
+    if product.shifts.data != NULL:
+        gather_columns(&product.shifts, m_block.problem, group, column, columns, values.shifts)
+        how.shifts = values.shifts
 
 
-cdef void add_to_corrections(const int32_t *weight_sums, const float *scales, double *totals) noexcept nogil:
+cdef bint is_in_range(const Product *product, const Accumulation *how) noexcept nogil:
+    cdef bint in_range = product.kind == CHAINED and how.shifts == NULL and product.operands == INT4_OPERANDS
     cdef int i
-    for i in range(PANEL):
-        totals[i] += weight_sums[i] * <double>scales[i]
+    for i in range(PANEL if in_range else 0):
+        in_range &= fabsf(how.scales[i]) * LARGEST_GROUP_SUM <= LARGEST_FLOAT16
+    return in_range
 
 
 cdef void macro_kernel(const Product *product, const MBlock *m_block, int64_t column, int columns, int64_t start,
@@ -157,6 +158,7 @@ cdef void macro_kernel(const Product *product, const MBlock *m_block, int64_t co
             hows[part].kind, hows[part].first = kind, k == start
             if kind == ACCUMULATE_OFFSET or kind == ACCUMULATE_CHAIN:
                 load_group(product, m_block, group + part, column, columns, &values[part], &hows[part])
+                hows[part].in_range = is_in_range(product, &hows[part])
         for tile in range(tiles):
             row = tile * kernel.mr
             height = min(kernel.mr, rows - row)
@@ -172,8 +174,8 @@ cdef void macro_kernel(const Product *product, const MBlock *m_block, int64_t co
             kernel.integer.tile(
                 packed + <int64_t>rows * padded * kernel.integer.width, padded, sums + part * all_rows + rows, 1, panel,
                 columns, part * length, min(length, padded - part * length), &alone, state + rows * PANEL)
-            add_to_corrections(<int32_t *>state + rows * PANEL, values[part].scales,
-                               corrections(product, m_block, state))
+            product.kernels.add_to_corrections(<int32_t *>state + rows * PANEL, values[part].scales,
+                                               corrections(product, m_block, state))
         k += count
 
 
@@ -238,7 +240,7 @@ cdef void add_group(const Product *product, const MBlock *m_block, int64_t group
     load_group(product, m_block, group, column, columns, &values, &how)
     product.kernels.accumulate_chain(sums, rows, &how, state)
     if product.corrected:
-        add_to_corrections(sums + rows * PANEL, values.scales, corrections(product, m_block, state))
+        product.kernels.add_to_corrections(sums + rows * PANEL, values.scales, corrections(product, m_block, state))
 
 
 cdef void join_halves(const Product *product, const MBlock *m_block, int64_t column, int columns,

@@ -223,6 +223,7 @@ typedef struct {
     const GemmKernel *const *gemm; /* the preferred first; ends with NULL */
 
     void (*accumulate_chain)(const int32_t *sums, int rows, const Accumulation *, float *state);
+    void (*add_to_corrections)(const int32_t *weight_sums, const float *scales, double *totals);
     void (*join_halves)(float *state, int rows, const float *offsets);
     void (*finish_integers)(void *tile, int rows, const int32_t *bias, const int32_t *shifts, int to_float);
 

@@ -143,6 +143,7 @@ cdef extern from "kernels.h" nogil:
         const GemmKernel **gemm
 
         void (*accumulate_chain)(const int32_t *, int, const Accumulation *, float *) noexcept nogil
+        void (*add_to_corrections)(const int32_t *, const float *, double *) noexcept nogil
         void (*join_halves)(float *, int, const float *) noexcept nogil
         void (*finish_integers)(void *, int, const int32_t *, const int32_t *, int) noexcept nogil
 

@@ -9,7 +9,7 @@ enum {
     CACHED_ROWS = 24 << 10, /* bytes of the rows that stay in the first cache while weights pass through it */
     DEEPEST_K_MAJOR = 4096, /* so much of k fits the 16-bit sums of int4 products */
     DEEPEST_N_MAJOR = 256,
-    PATCH_BYTES = 4 << 10 /* twice that where the weights are read as many streams */
+    PATCH_BYTES = DEEPEST_K_MAJOR /* twice that where the weights are read as many streams */
 };
 
 #define UNIT(k_major) ((k_major) ? 4 : PANEL) /* the columns of a tile */
@@ -101,10 +101,11 @@ INLINE void gemv(Form form, Storage storage, const int k_major, const GemvRows *
     const int count = rows->count, length = rows->length, mr = k_major ? MR : N_MAJOR_MR;
     const int tiles = (count + mr - 1) / mr, tallest = (count + tiles - 1) / tiles;
     const int depth = least(length, patch_depth(form, storage, k_major, matrix, count));
-    const int bytes = PATCH_BYTES << (k_major == (matrix->block != 0));
-    const int width = round_up(bytes / (int)bytes_of(storage, depth), UNIT(k_major));
-    /* Patches go across the columns, and then on along k. If one has all of k, the next task's columns follow. */
-    const int lead = depth > PATCH_BYTES / 4 ? width : 2 * width;
+    const int bytes = PATCH_BYTES << (k_major == (matrix->block != 0)), column_bytes = (int)bytes_of(storage, depth);
+    const int width = round_up(bytes / column_bytes, UNIT(k_major));
+    /* Patches go across the columns, and then on along k; if one has all of k, on to the next task's columns.
+       The prefetching is `lead` columns further on that way. */
+    const int lead = round_up(2 * bytes / column_bytes, width);
     const int across = depth < rows->whole_k ? round_up(columns, width) : INT32_MAX;
     Patch whole = {matrix->data + bytes_of(storage, matrix->start), bytes_of(storage, matrix->outer_stride),
                    matrix->block ? bytes_of(storage, matrix->block_stride) : RUN};

@@ -167,6 +167,13 @@ static void accumulate_chain(const int32_t *sums, int rows, const Accumulation *
     }
 }
 
+/* Add a group's term to each column's correction, as jobs.SplitSum has it. */
+static void add_to_corrections(const int32_t *weight_sums, const float *scales, double *restrict totals)
+{
+    for (int column = 0; column < PANEL; column++)
+        totals[column] += weight_sums[column] * (double)scales[column];
+}
+
 /* state[r] = 16 * state[2r] + state[2r + 1], and then plus the offsets unless they are NULL. */
 static void join_halves(float *state, int rows, const float *offsets)
 {

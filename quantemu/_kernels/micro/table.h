@@ -58,6 +58,7 @@ const Kernels TABLE_OF(PATH) = {
     .name = NAME_OF(PATH),
     .gemm = gemm_kernels,
     .accumulate_chain = accumulate_chain,
+    .add_to_corrections = add_to_corrections,
     .join_halves = join_halves,
     .finish_integers = finish_integers,
     .read_float_row = read_float_row,
