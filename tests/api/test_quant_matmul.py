@@ -66,6 +66,19 @@ def test_a8w4_with_an_nz_weight(rng, transposed):
     assert_same_bits(*results)
 
 
+@pytest.mark.parametrize("prepare", [np.asarray, to_nz])
+def test_repeated_a8w4_calls_see_changed_weights_and_scales(rng, prepare):
+    x1, tokens = rng.integers(-128, 128, (1, 64), np.int8), np.ones(1, F32)
+    weight, scales = prepare(example("a4w4-static", rng)["x2"][:1, :8].repeat(64, 0).repeat(8, 1)), np.empty(64, F32)
+    for _ in range(4):
+        codes = weight.view(np.uint8) if prepare is np.asarray else weight.data
+        codes[...], scales[...] = rng.integers(0, 16, codes.shape), 2.0 ** rng.integers(-6, 0, 64)
+        with soc(A2):
+            out = quant_matmul(x1, weight, scales, x1_scale=tokens, out_dtype=F16)
+        values = (weight if prepare is np.asarray else weight.to_array()).astype(np.int32)
+        assert_same_bits(out, (x1 @ values * scales).astype(F16))
+
+
 def test_an_offset_applies_to_ready_made_words_too():
     x = np.ones((2, 2), np.int8)
     with soc(A2):

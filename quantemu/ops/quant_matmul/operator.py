@@ -116,7 +116,7 @@ def _check(call: Call) -> Schedule:
         total, steps, store = mode.recipe(problem, Inputs(problem, run))
         return [MatmulJob(left, right, m, n, k, total, steps, store, run.outputs["out"].reshape(count, m, n))]
 
-    static = mode.y_offset == (None,)  # A8W4 looks at the values of its yOffset
+    static = None in mode.y_offset  # where A8W4 needs a yOffset, it looks at the values
     workspace_size = _kernels.workspace_size(x1.dtype, count * m, k) if feasible else 0
     return Schedule(jobs, workspace_size, mode.name, contiguous=len(batch) > 1, static=static)
 
