@@ -33,7 +33,7 @@ cdef struct Work:
     Side x, out
     Repacking how
     int width, unit_size  # bytes of an element, and of a unit in x
-    int band_rows
+    int task_rows
     int64_t rows, length, span
     int64_t pitch  # of x's rows in scratch memory; 0 if they are dense already
 
@@ -66,10 +66,10 @@ cdef void join_rows(const Work *work, int64_t problem, int64_t row, int rows, in
 
 cdef void copy_task(const void *context, int64_t index, char *scratch) noexcept nogil:
     cdef const Work *work = <const Work *>context
-    cdef int64_t spans = ceil_div(work.length, work.span), bands = ceil_div(work.rows, work.band_rows)
-    cdef int64_t problem = index // spans // bands, row = index // spans % bands * work.band_rows
+    cdef int64_t spans = ceil_div(work.length, work.span), m_blocks = ceil_div(work.rows, work.task_rows)
+    cdef int64_t problem = index // spans // m_blocks, row = index // spans % m_blocks * work.task_rows
     cdef int64_t unit = index % spans * work.span, end = min(unit + work.span, work.length)
-    cdef int count, rows = <int>min(<int64_t>work.band_rows, work.rows - row)
+    cdef int count, rows = <int>min(<int64_t>work.task_rows, work.rows - row)
     cdef const char *x = scratch if work.pitch else locate(&work.x, problem, row, unit)
     if work.pitch:
         join_rows(work, problem, row, rows, unit, end, scratch)
@@ -111,14 +111,14 @@ def copy_elements(x, out, bint x_packed=False, bint out_packed=False):
     work.unit_size = work.x.per_unit * work.width
     cdef int64_t size = work.x.problems * work.rows * work.length * work.unit_size
     cdef int64_t task_size = max(<int64_t>FEWEST_TASK_BYTES, min(<int64_t>TASK_BYTES, size // 8))
-    cdef int64_t band_rows = task_size // (work.length * work.unit_size)
+    cdef int64_t task_rows = task_size // (work.length * work.unit_size)
     cdef bint is_strided = work.x.array.stride[3] != work.width
     if is_strided:
-        band_rows = TRANSPOSED_BYTES // work.width
+        task_rows = TRANSPOSED_BYTES // work.width
     elif x.ndim + out.ndim > 6:
-        band_rows = STRIP_ROWS
-    work.band_rows = <int>max(1, min(band_rows, work.rows))
-    work.span = min(work.length, round_up(task_size // (work.band_rows * work.unit_size), PANEL))
+        task_rows = STRIP_ROWS
+    work.task_rows = <int>max(1, min(task_rows, work.rows))
+    work.span = min(work.length, round_up(task_size // (work.task_rows * work.unit_size), PANEL))
     work.pitch = gathered_pitch(work.span * work.unit_size) if is_strided or x.ndim == 4 else 0
-    cdef int64_t tasks = work.x.problems * ceil_div(work.rows, work.band_rows) * ceil_div(work.length, work.span)
-    run_tasks(copy_task, &work, tasks, threads_for(0.05 * size), work.band_rows * work.pitch)
+    cdef int64_t tasks = work.x.problems * ceil_div(work.rows, work.task_rows) * ceil_div(work.length, work.span)
+    run_tasks(copy_task, &work, tasks, threads_for(0.05 * size), work.task_rows * work.pitch)

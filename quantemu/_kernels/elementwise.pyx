@@ -40,10 +40,10 @@ cdef struct Work:
     Program measured  # the steps before extremes are found
     Epilogue epilogue  # of an ExtremesJob, only `out`, for the extremes of each row's groups
     int64_t group  # columns that share their extremes
-    # A task is a span of columns of a band of rows. With row_ends, `bands` lists their (problem, row, rows).
-    int64_t span, band_count
-    int band_rows, tile_rows
-    const int64_t *bands
+    # A task is a span of columns of an M block. With row_ends, `m_blocks` lists their (problem, row, rows).
+    int64_t span, m_block_count
+    int task_rows, tile_rows
+    const int64_t *m_blocks
     size_t gathered_size  # 0 unless x is transposed
     # RowQuantize
     Program scale, multiplier
@@ -51,15 +51,16 @@ cdef struct Work:
     Array scales
 
 
-cdef void band_task(const void *context, int64_t index, char *scratch) noexcept nogil:
+cdef void m_block_task(const void *context, int64_t index, char *scratch) noexcept nogil:
     cdef const Work *work = <const Work *>context
-    cdef int64_t spans = ceil_div(work.shape[2], work.span), band = index // spans, column = index % spans * work.span
-    cdef int64_t in_problem = ceil_div(work.shape[1], work.band_rows), end = min(column + work.span, work.shape[2])
-    cdef int64_t problem = band // in_problem, row = band % in_problem * work.band_rows
-    cdef int done = 0, rows = <int>min(<int64_t>work.band_rows, work.shape[1] - row)
-    if work.bands:
-        problem, row, rows = work.bands[3 * band], work.bands[3 * band + 1], work.bands[3 * band + 2]
-    cdef Source x = source_at(&work.x, 0 if work.bands else problem, row, column)
+    cdef int64_t spans = ceil_div(work.shape[2], work.span)
+    cdef int64_t m_block = index // spans, column = index % spans * work.span
+    cdef int64_t in_problem = ceil_div(work.shape[1], work.task_rows), end = min(column + work.span, work.shape[2])
+    cdef int64_t problem = m_block // in_problem, row = m_block % in_problem * work.task_rows
+    cdef int done = 0, rows = <int>min(<int64_t>work.task_rows, work.shape[1] - row)
+    if work.m_blocks:
+        problem, row, rows = work.m_blocks[3 * m_block], work.m_blocks[3 * m_block + 1], work.m_blocks[3 * m_block + 2]
+    cdef Source x = source_at(&work.x, 0 if work.m_blocks else problem, row, column)
     if work.gathered_size:
         x = gathered(work.kernels, x, rows, end - column, scratch)
     cdef Tile tile = Tile(problem, row, column, 0, 0, <float *>(scratch + work.gathered_size))
@@ -143,18 +144,18 @@ cdef void quantize_rows(const Work *work, Source x, Tile tile, int64_t end) noex
         tile.values += TILE_VALUES
 
 
-cdef int list_bands(object row_ends, Work *work, list keep) except -1:
+cdef int list_m_blocks(object row_ends, Work *work, list keep) except -1:
     cdef int64_t start = 0, problem, end, row
-    cdef list bands = []
+    cdef list m_blocks = []
     for problem, end in enumerate(row_ends.tolist()):
         if work.shape[0] != 1 or not start <= end <= work.shape[1]:
             raise ValueError(f"row_ends must rise to at most the {work.shape[1]} rows of one matrix, not {row_ends}")
-        for row in range(start, end, work.band_rows):
-            bands += [problem, row, min(<int64_t>work.band_rows, end - row)]
+        for row in range(start, end, work.task_rows):
+            m_blocks += [problem, row, min(<int64_t>work.task_rows, end - row)]
         start = end
-    cdef cnp.ndarray table = np.array(bands, np.int64)
+    cdef cnp.ndarray table = np.array(m_blocks, np.int64)
     keep.append(table)
-    work.bands, work.band_count = <int64_t *>table.data, len(bands) // 3
+    work.m_blocks, work.m_block_count = <int64_t *>table.data, len(m_blocks) // 3
     return 0
 
 
@@ -162,7 +163,7 @@ cdef void cut_into_tasks(Work *work, int64_t group) noexcept:
     """Choose the tasks' rows and columns, without splitting a group of columns."""
     cdef int64_t m = work.shape[1], n = max(work.shape[2], 1), pitch = round_up(n, PANEL)
     cdef bint gathers = is_transposed(&work.x.first)
-    work.group, work.bands = max(1, min(group, n)), NULL
+    work.group, work.m_blocks = max(1, min(group, n)), NULL
     work.tile_rows = <int>max(1, TILE_VALUES // pitch)
     # Small inputs get small tasks, so that every thread has some.
     cdef int64_t values = max(<int64_t>2 * TILE_VALUES, min(<int64_t>TASK_VALUES, work.shape[0] * m * pitch // 8))
@@ -170,17 +171,18 @@ cdef void cut_into_tasks(Work *work, int64_t group) noexcept:
     if gathers:
         rows = GATHERED_ROWS if GATHERED_ROWS * work.group <= TASK_VALUES else GATHERED_ROWS // 4
     rows = max(1, min(m, rows))
-    work.band_rows, work.span = <int>rows, min(n, round_up(ceil_div(values, rows), round_up(work.group, PANEL)))
+    work.task_rows, work.span = <int>rows, min(n, round_up(ceil_div(values, rows), round_up(work.group, PANEL)))
     work.gathered_size = gathers * rows * gathered_pitch(work.span * work.x.first.width)
 
 
 cdef int run(RowsFunction function, Work *work, int64_t tiles) except -1:
     """`tiles` is how many tiles of values a task holds at a time."""
     cdef int steps = work.measured.count + work.epilogue.program.count
-    cdef int64_t bands = work.band_count if work.bands else work.shape[0] * ceil_div(work.shape[1], work.band_rows)
+    cdef int64_t in_problem = ceil_div(work.shape[1], work.task_rows)
+    cdef int64_t m_blocks = work.m_block_count if work.m_blocks else work.shape[0] * in_problem
     cdef double values = 1.0 * work.shape[0] * work.shape[1] * round_up(work.shape[2], PANEL)
     work.kernels, work.function = current_kernels(), function
-    return run_tasks(band_task, work, bands * ceil_div(work.shape[2], work.span),
+    return run_tasks(m_block_task, work, m_blocks * ceil_div(work.shape[2], work.span),
                      threads_for(0.1 * max(2, steps) * values), work.gathered_size + 4 * (PANEL + tiles * TILE_VALUES))
 
 
@@ -203,7 +205,7 @@ def convert(job):
         job = ConvertJob(x, store.steps, store.cast, out)
     read_epilogue(job, problems, matrices, m, n, &work.epilogue, keep)
     if row_ends is not None:
-        list_bands(row_ends, &work, keep)
+        list_m_blocks(row_ends, &work, keep)
     if by_rows:
         run(quantize_rows, &work, ceil_div(n, TILE_VALUES))
     else:

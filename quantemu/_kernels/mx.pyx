@@ -24,7 +24,7 @@ cdef struct Work:
     Store store
     char *out
     uint8_t *scales
-    int64_t band_rows, span  # of a task
+    int64_t task_rows, span  # of a task
 
 
 cdef void quantize_along(const Work *work, Source x, int64_t row, int64_t column, int64_t end,
@@ -65,10 +65,10 @@ cdef void quantize_down(const Work *work, Source x, int64_t matrix, int64_t row,
 
 cdef void quantize_task(const void *context, int64_t index, char *scratch) noexcept nogil:
     cdef const Work *work = <const Work *>context
-    cdef int64_t spans = ceil_div(work.columns, work.span), bands = ceil_div(work.rows, work.band_rows)
-    cdef int64_t matrix = index // spans // bands, row = index // spans % bands * work.band_rows
+    cdef int64_t spans = ceil_div(work.columns, work.span), m_blocks = ceil_div(work.rows, work.task_rows)
+    cdef int64_t matrix = index // spans // m_blocks, row = index // spans % m_blocks * work.task_rows
     cdef int64_t column = index % spans * work.span, columns = min(work.span, work.columns - column), pair, panel
-    cdef int r, rows = <int>min(work.band_rows, work.rows - row)
+    cdef int r, rows = <int>min(work.task_rows, work.rows - row)
     cdef Source x = source_at(&work.x, matrix, row, column)
     if work.gathers:
         x = gathered(work.kernels, x, rows, columns, scratch + VALUES_SIZE)
@@ -107,9 +107,9 @@ def mx_quantize(job):
 
     cdef int64_t values = min(<int64_t>TASK_VALUES, elements // 8 + 1), pair = 2 * work.block
     work.gathers = is_transposed(&work.x.first)
-    work.band_rows = GATHERED_ROWS if work.gathers else ceil_div(values, work.columns)
-    work.band_rows = min(work.rows, work.band_rows if work.along_rows else round_up(work.band_rows, pair))
-    work.span = min(work.columns, round_up(ceil_div(values, work.band_rows), pair if work.along_rows else PANEL))
-    run_tasks(quantize_task, &work, matrices * ceil_div(work.rows, work.band_rows) * ceil_div(work.columns, work.span),
+    work.task_rows = GATHERED_ROWS if work.gathers else ceil_div(values, work.columns)
+    work.task_rows = min(work.rows, work.task_rows if work.along_rows else round_up(work.task_rows, pair))
+    work.span = min(work.columns, round_up(ceil_div(values, work.task_rows), pair if work.along_rows else PANEL))
+    run_tasks(quantize_task, &work, matrices * ceil_div(work.rows, work.task_rows) * ceil_div(work.columns, work.span),
               threads_for(0.2 * elements),
-              VALUES_SIZE + work.gathers * work.band_rows * gathered_pitch(work.span * work.x.first.width))
+              VALUES_SIZE + work.gathers * work.task_rows * gathered_pitch(work.span * work.x.first.width))
