@@ -34,9 +34,9 @@ class Event:
         return 0.0
 
 
-class Stream(nullcontext[None]):
+class Stream(nullcontext["Stream"]):
     def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__()
+        super().__init__(self)
 
     wait_event = wait_stream = synchronize = _nothing
 

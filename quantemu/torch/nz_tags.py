@@ -55,6 +55,12 @@ def nz_tag(tensor: torch.Tensor) -> NzTag | None:
     return tag if isinstance(tag := tag_of(tensor), NzTag) else None
 
 
+def cloned(tensor: torch.Tensor, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
+    if tensor.dtype is torch.float4_e2m1fn_x2:  # which torch can't always copy
+        return cloned(tensor.view(torch.uint8), memory_format).view(tensor.dtype)
+    return tensor.clone(memory_format=memory_format)
+
+
 def tagged(fresh: torch.Tensor, tag: NzTag | Format = UNCAST) -> torch.Tensor:
     """Put a tensor that has its storage to itself on the device."""
     setattr(fresh.untyped_storage(), TAG, tag)

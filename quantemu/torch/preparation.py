@@ -20,7 +20,7 @@ from quantemu.torch.calls import Translation
 from quantemu.torch.descriptors import as_nd, checked_tensor, descriptor, new_output, optional_descriptor
 from quantemu.torch.dtypes import DTypeArgument, acl_dtype
 from quantemu.torch.library import torch_function
-from quantemu.torch.nz_tags import NzTag, nz_tag, tag_as_nz, tag_of, tagged
+from quantemu.torch.nz_tags import NzTag, cloned, nz_tag, tag_as_nz, tag_of, tagged
 
 Label = formats.Format
 Format = IntEnum("Format", {label.name.removeprefix("ACL_FORMAT_"): label.value for label in Label})  # type: ignore[misc]
@@ -97,8 +97,8 @@ def _nz_layout(
 
 def _contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.element_size() > 1 or tensor.is_contiguous() or tensor.is_meta or tensor.requires_grad:
-        return tensor.clone(memory_format=torch.contiguous_format)
-    # torch transposes bytes slowly, and FP4 not at all.
+        return cloned(tensor, torch.contiguous_format)
+    # torch transposes bytes slowly.
     copy, array = new_output(Result(UINT8, tuple(tensor.shape)), zeros=False)
     copy_into(np.from_dlpack(tensor.resolve_neg().view(torch.uint8)), array)
     return copy.view(tensor.dtype)

@@ -1,3 +1,4 @@
+import io
 import threading
 import unittest
 
@@ -12,6 +13,7 @@ MOVES = {
     "npu(0)": lambda x: x.npu(0, non_blocking=True),
     "to name": lambda x: x.to("npu"),
     "to device": lambda x: x.to(torch.device("npu:0"), x.dtype),
+    "to tensor": lambda x: x.to(torch.ones(1, dtype=x.dtype, device="npu")),
     "to keyword": lambda x: x.to(device="npu:0"),
 }
 
@@ -32,16 +34,34 @@ def test_a_move_copies_unless_the_tensor_is_there_already(move):
         assert move(there) is there
 
 
-def test_a_move_back_copies_and_drops_the_format():
+@pytest.mark.parametrize("move", [lambda x: x.cpu(), lambda x: x.to("cpu"), lambda x: x.to(torch.ones(1).char())])
+def test_a_move_back_copies_and_drops_the_format(move):
     weight = npu.npu_format_cast(torch.ones(32, 32).char(), NZ)
-    back = weight.cpu()
+    back = move(weight)
     assert (back.is_npu, npu.get_npu_format(back)) == (False, 2)
     assert back.data_ptr() != weight.data_ptr()
-    assert back.cpu() is back
+    assert move(back) is back
     assert weight.to(weight.device) is weight
+    assert weight.to(torch.float16).is_npu
+
+
+def test_a_move_is_the_same_under_a_default_device():
+    weight = npu.npu_format_cast(torch.ones(32, 32).char(), NZ)
+    with torch.device("npu"):
+        assert weight.npu() is weight
+        assert not weight.cpu().is_npu
+
+
+def test_loading_onto_the_device():
+    torch.save(torch.ones(2), saved := io.BytesIO())
+    for location in ("npu", torch.device("npu:0"), "cpu"):
+        loaded = torch.load(io.BytesIO(saved.getvalue()), map_location=location)
+        assert (loaded.is_npu, loaded.tolist()) == (location != "cpu", [1, 1])
 
 
 def test_factories_take_the_device_in_any_thread():
+    if torch.device("npu").type != "npu":
+        pytest.skip("PyTorch's backend is not ours here")
     made = []
 
     def make():
@@ -83,7 +103,9 @@ def test_streams_and_events_are_always_done():
     assert torch_npu.npu is torch.npu
     with torch.npu.stream(torch.npu.Stream()):
         event = torch.npu.current_stream().record_event()
-    torch.npu.current_stream().wait_event(event)
+    with torch.npu.Stream() as stream:
+        stream.wait_event(event)
+        torch.ones(1).npu().record_stream(stream)
     assert isinstance(event, torch.npu.Event | None)
     assert event.query()
     with quantemu.soc(A5):
@@ -92,7 +114,7 @@ def test_streams_and_events_are_always_done():
 
 def test_a_mocked_torch_npu_module_is_hidden_for_a_while(monkeypatch):
     npu.uninstall()
-    monkeypatch.setattr(torch, "npu", mock := object())
+    monkeypatch.setattr(torch, "npu", mock := object(), raising=False)
     with npu.installed(force=True):
         assert torch.npu is npu.npu
     assert torch.npu is mock

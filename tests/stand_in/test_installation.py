@@ -160,6 +160,25 @@ def test_transformers_and_accelerate_keep_to_the_cpu(tmp_path):
     run_script(tmp_path, script)
 
 
+def test_a_gpu_stays_the_accelerator(tmp_path):
+    script = """
+        import torch, quantemu.torch
+        before = torch.accelerator.current_accelerator()
+        torch.accelerator.is_available = lambda: True
+        with quantemu.torch.installed() as torch_npu:
+            import torch.npu
+            host, device = torch.ones(32, 32), torch.device("npu:0")
+            made = [torch.ones(2, device="npu"), torch.tensor([1], device=device), torch.as_tensor(host, device="npu")]
+            made += [host.to(device), torch.nn.Linear(2, 2).to("npu").weight, torch.nn.Linear(2, 2).to(device).weight]
+            assert all(tensor.is_npu for tensor in made) and not host.is_npu
+            weight = torch_npu.npu_format_cast(host.char(), 29)
+            assert weight.npu() is weight.to(device) is weight
+        assert torch.accelerator.current_accelerator() == before
+        assert not (hasattr(torch, "npu") or torch._C._len_torch_function_stack())
+    """
+    run_script(tmp_path, script)
+
+
 USER_TESTS = """
     import importlib.util, sys
 

@@ -26,6 +26,7 @@ def scales(rng, shape, dtype=torch.float32):
 
 def bytes_of(value):
     tensor = value if isinstance(value, torch.Tensor) else npu.as_tensor(value)
+    tensor = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor  # torch 2.8 can't copy FP4
     return tensor.detach().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
