@@ -8,7 +8,7 @@ import torch
 
 from quantemu.chips import ASCEND_910B, ASCEND_950, current_target
 from quantemu.errors import AclnnError
-from quantemu.formats import BF16, E2M1, FP16, FP32, INT8
+from quantemu.formats import BF16, E2M1, FP16, FP32, INT8, INT32, Format
 from quantemu.ops.checks import check_choice
 from quantemu.ops.plan import warn
 from quantemu.ops.registry import OPERATORS
@@ -29,6 +29,7 @@ from quantemu.torch.descriptors import (
 from quantemu.torch.dtypes import DTypeArgument, acl_dtype, codes_dtype
 from quantemu.torch.library import torch_function
 from quantemu.torch.nz_tags import nz_tag
+from quantemu.torch.preparation import npu_format_cast
 
 Triple = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
@@ -49,7 +50,23 @@ def expert_weight(weight: object, relabel: DTypeArgument | None = None) -> Tenso
     tensor = checked_tensor(weight, "weight")
     if (tag := nz_tag(tensor)) and tag.is_shaped_as_fractals(tensor):
         tensor = tensor.view(*tensor.shape[:-4], tag.rows, -1)
-    return descriptor(tensor, "weight", relabel)
+    matrices = descriptor(tensor, "weight", relabel)
+    is_wide = tag and matrices.dtype is INT32 and matrices.storage_shape[-1] == 16 and tensor.is_contiguous()
+    if is_wide and tensor.numel() and tensor.shape[-1] % 8 == 0 and current_target().chip is ASCEND_910B:
+        return descriptor(_misread(tensor), "weight", relabel)
+    return matrices
+
+
+def _misread(weight: torch.Tensor) -> torch.Tensor:
+    """Return what the chip makes of packed int4 in blocks of 16. It checks only the storage's rank, and reads 8."""
+    warn(
+        "weight is in FRACTAL_NZ blocks 16 elements wide, which the chip reads as 8 wide, so its values are shuffled. "
+        "Give npu_format_cast customize_dtype=torch.int32, or the weight before it is packed"
+    )
+    *experts, k, n = weight.shape
+    stored = torch.nn.functional.pad(weight, (0, -n % 16)).unflatten(-1, (-1, 16)).transpose(-2, -3).flatten()
+    read = stored[: weight.numel()].view(*experts, -1, k, 8).transpose(-2, -3).reshape(weight.shape)
+    return npu_format_cast(read, Format.ACL_FORMAT_FRACTAL_NZ, torch.int32)
 
 
 def expert_weights(weights: Sequence[torch.Tensor], relabel: DTypeArgument | None = None) -> list[Tensor]:
@@ -155,7 +172,7 @@ def npu_grouped_matmul_swiglu_quant_v2(
     weights = expert_weights(weight, weight_dtype)
     nz = any(matrices.desc.is_nz or matrices.ndim == 5 for matrices in weights)
     arguments = grouped_inputs(x, weights, group_list, x_dtype)
-    if (x_dtype is None) != (weight_dtype is None) and not (nz and x.dtype is torch.float8_e4m3fn):
+    if (x_dtype is None) != (weight_dtype is None) and x.dtype is not torch.float8_e4m3fn:
         raise AclnnError(f"x_dtype and weight_dtype must be given together, got {x_dtype} and {weight_dtype}")
     if on_a2:
         check_choice(len(weights), "the number of tensors in weight", (1,))

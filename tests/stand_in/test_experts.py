@@ -78,6 +78,21 @@ def test_int4_weights_cast_as_int8_and_viewed_as_int32(rng, int8, vllm):
     assert_all_same(got, quantemu.grouped_matmul_swiglu_quant(*logical, *arrays(words, COUNTS), limit=0.05, **shared))
 
 
+@pytest.mark.parametrize("n", [64, 256])
+def test_int4_weights_in_wide_blocks_are_read_as_the_chip_reads_them(rng, int8, n):
+    x, _, x_scale, _ = int8
+    packed = nibbles(integers(rng, (E, K, n), limit=8))
+    stored = torch.zeros(E, -(-n // 128), K, 16, dtype=torch.int32)
+    for column in range(n // 8):
+        stored[:, column // 16, :, column % 16] = packed[..., column]
+    fractals = stored.flatten()[: packed.numel()].view(E, n // 64, K // 16, 16, 8)
+    rest = ENDS, scales(rng, (E, n)).view(torch.int32).long(), x_scale
+    correction = gaussian(rng, (E, n))
+    with pytest.warns(quantemu.QuantemuWarning, match="customize_dtype=torch.int32"):
+        got = npu.npu_grouped_matmul_swiglu_quant(x, npu.npu_format_cast(packed, NZ), *rest, bias=correction)
+    assert_all_same(got[:2], npu.npu_grouped_matmul_swiglu_quant(x, fractals, *rest, bias=correction)[:2])
+
+
 def test_the_forms_of_the_int8_swiglu(int8, vllm):
     x, plain, x_scale, scale = int8
     weight = npu.npu_format_cast(plain, NZ)

@@ -29,6 +29,15 @@ def mx_w4a8(ops, x, weight, scale):
     )
 
 
+def mx_w4a8_experts(ops, x, weight, scale):
+    codes, x_scale = ops.npu_dynamic_mx_quant(x, dst_type=E4M3)
+    packed, weight_scale = ops.npu_dynamic_mx_quant(torch.cat([weight, -weight], 1).t()[None].to(x.dtype))
+    operands = codes, [ops.npu_format_cast(packed, NZ, E4M3, FP4).mT], [weight_scale.transpose(1, 2)], x_scale
+    modes = {"dequant_mode": 2, "quant_mode": 2, "dequant_dtype": torch.float32, "quant_dtype": E4M3}
+    labels = {"weight_dtype": FP4, "weight_scale_dtype": E8M0, "x_scale_dtype": E8M0}
+    return ops.npu_grouped_matmul_swiglu_quant_v2(*operands, x.new_full((1,), 4, dtype=torch.int64), **modes, **labels)
+
+
 def experts(ops, x, weight, scale):
     ids, probs = x[:, :2].gt(0).int(), x[:, 2:4].abs()
     routing = {"expert_num": 2, "expert_tokens_num_flag": True, "active_num": ids.numel(), "quant_mode": 1}
@@ -46,7 +55,7 @@ def other_quantizers(ops, x, weight, scale):
 
 
 @pytest.fixture(
-    params=[(w8a8, A2), (static_w4a4, A2), (mx_w4a8, A5), (experts, A2), (other_quantizers, A5)],
+    params=[(w8a8, A2), (static_w4a4, A2), (mx_w4a8, A5), (mx_w4a8_experts, A5), (experts, A2), (other_quantizers, A5)],
     ids=lambda p: p[0].__name__,
 )
 def layer(request):
