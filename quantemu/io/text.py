@@ -1,9 +1,7 @@
 """Text files. Their encoding is never guessed, since a wrong guess gives other text and no error."""
 
-import codecs
+import json
 from pathlib import Path
-
-import webencodings
 
 from quantemu.io.errors import InputError
 
@@ -22,15 +20,16 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 def read_text(path: Path, limit: int, encoding: str | None = None, errors: str = "strict") -> str:
     """Return a file's text with \\n line ends. A byte-order mark overrules `encoding`, which is UTF-8 by default."""
-    raw, name = read_bytes(path, limit), encoding or "utf-8"
+    raw = read_bytes(path, limit)
+    marked = json.detect_encoding(raw)  # it gives these three names only for a byte-order mark
+    name = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding or "utf-8"
     try:
-        "".encode(name)  # refuses codecs such as base64, which `lookup` would find
-        text: str = webencodings.decode(raw, webencodings.Encoding(name, codecs.lookup(name)), errors)[0]
-    except LookupError:
-        raise InputError(f"encoding must be a name such as utf-8, gbk or cp1252, got {name!r}") from None
+        text = raw.decode(name, errors)
     except UnicodeDecodeError as error:
         offset = len(raw) - len(error.object) + error.start
         raise InputError(f"the byte 0x{raw[offset]:02x} at offset {offset} is not {error.encoding}; {_HOW}") from None
+    except (LookupError, ValueError):
+        raise InputError(f"encoding must be a name such as utf-8, gbk or cp1252, got {name!r}") from None
     if "\0" in text:
         raise InputError(f"it has NUL bytes, so it is not text, or is UTF-16 with no byte-order mark; {_HOW}")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -17,7 +17,7 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("saved", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("saved", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("given", [None, "gbk"])
 def test_a_byte_order_mark_decides(read, saved, given):
     assert read(f"\ufeff{TEXT}".replace("\n", "\r\n").encode(saved), given) == TEXT
@@ -35,7 +35,7 @@ def test_the_error_names_the_byte(read):
         read(b"\xef\xbb\xbf" + TEXT.encode("cp1252"))
 
 
-@pytest.mark.parametrize("name", ["utf-9", "base64"])
+@pytest.mark.parametrize("name", ["utf-9", "base64", "undefined"])
 def test_an_unknown_encoding(read, name):
     with pytest.raises(InputError, match=f"encoding must be .* got '{name}'"):
         read(b"text", name)
