@@ -36,7 +36,7 @@ def write_files(contents: Mapping[Path, Content], *, replace: bool = False, keep
         for path, content in contents.items():
             with _naming(path):
                 _make_folders(path.parent, cleanup)
-                staged[path] = _stage(path, content, cleanup)
+                staged[path] = _stage(path, content, cleanup, keep_open=len(staged) < os.sysconf("SC_OPEN_MAX") // 2)
         for path, (temporary, nameless) in staged.items():
             with _naming(path):
                 if nameless is not None:  # giving a descriptor, though unused, makes Python follow the link
@@ -67,16 +67,16 @@ def _make_folders(folder: Path, cleanup: ExitStack) -> None:
         cleanup.callback(remove_if_empty)
 
 
-def _stage(path: Path, content: Content, cleanup: ExitStack) -> tuple[Path, int | None]:
+def _stage(path: Path, content: Content, cleanup: ExitStack, keep_open: bool) -> tuple[Path, int | None]:
     """Write beside `path`. Return the temporary name, and the file's descriptor if it is yet to get that name.
 
-    Linux can keep a file nameless while it is written, so that even a killed process leaves nothing behind.
+    Linux can keep a file nameless while it is open, so that even a killed process leaves nothing behind.
     """
     temporary, nameless = path.with_name(f".quantemu-{secrets.token_hex(8)}.tmp"), None
     with suppress(AttributeError, OSError):
-        os.stat("/proc/self/fd")
-        nameless = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
-        cleanup.callback(os.close, nameless)
+        if keep_open and os.path.isdir("/proc/self/fd"):
+            nameless = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+            cleanup.callback(os.close, nameless)
     with temporary.open("xb") if nameless is None else open(nameless, "wb", closefd=False) as file:
         cleanup.callback(temporary.unlink, missing_ok=True)
         file.write(content)

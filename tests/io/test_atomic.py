@@ -1,6 +1,7 @@
 """A write that fails or is killed names its file and leaves nothing behind."""
 
 import os
+import resource
 import subprocess
 import sys
 
@@ -43,3 +44,13 @@ def test_a_killed_write_leaves_the_old_file_alone(tmp_path):
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "a"]).returncode == -9
     assert [(path.name, path.read_bytes()) for path in tmp_path.iterdir()] == [("a", b"old")]
+
+
+def test_more_files_than_can_be_open_at_once(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+    try:
+        write_files({tmp_path / str(number): b"" for number in range(210)})
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert len(list(tmp_path.iterdir())) == 210
