@@ -8,12 +8,14 @@ from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quantemu import _kernels, chips, layouts
 from quantemu.cases import reading
 from quantemu.cases.attributes import checked_attributes, parameter_of
 from quantemu.cases.case import input_arguments
 from quantemu.cases.elements import exact_codes, stored_name
+from quantemu.cases.labels import informed
 from quantemu.cases.specs import STORAGE, InputSpec, OutputSpec, ViewSpec
 from quantemu.cases.tensors import ND, NZ, CaseTensor, last_matrix_axis, transposed_strides
 from quantemu.errors import AclnnError
@@ -24,7 +26,8 @@ from quantemu.io.errors import InputError, about, unknown
 from quantemu.ops.operator import Operator, TensorRole
 
 _CHECKPOINT_KEY = re.compile(r"(^|\.)weight(_scale\w*)?$")
-_SMALLEST_WORD = 1 << 23  # the bits of the smallest normal float32
+# Integers that are all below this are hardly a dtype's bits: it would hold only numbers that are next to 0.
+_PLAIN_INTEGERS = {FP16: 1 << 10, BF16: 1 << 10, FP32: 1 << 23, INT64: 1 << 23, UINT64: 1 << 23}
 
 
 def describe(spec: ViewSpec, always_nz: bool = False, weight_c0: int = 0) -> CaseTensor:
@@ -93,15 +96,26 @@ def _completed(spec: InputSpec, stored: Stored) -> InputSpec:
     return spec.but(dtype=dtype, shape=shape)
 
 
-def _check_scale_words(stored: Stored, tensor: CaseTensor) -> None:
-    if tensor.dtype not in (INT64, UINT64) or stored.dtype is None or not is_integer(stored.dtype):
-        return
-    numbers = stored.codes.view(f"i{stored.codes.itemsize}")
+def _refuse_plain_integers(codes: NDArray[Any], dtype: DType) -> None:
+    numbers = codes.view(f"i{codes.itemsize}")
     largest = max(int(numbers.max(initial=0)), -int(numbers.min(initial=0)))
-    if 0 < largest < _SMALLEST_WORD:
+    if 0 < largest < _PLAIN_INTEGERS.get(dtype, 0):
+        rule, remedy = f"an integer file holds the bits of {dtype_name(dtype)} values", "save them as floats"
+        if is_integer(dtype):
+            rule = "a 64-bit scale is a word that holds a float32's bits"
+            remedy = "give float32 scales, or pack them with quantemu.trans_quant_param"
         raise InputError(
-            f"a 64-bit scale is a word that holds a float32's bits, but these are plain integers up to {largest}; "
-            "give float32 scales, or pack them with quantemu.trans_quant_param"
+            f"{rule}, but these are plain integers up to {largest}; {remedy}. If they are bits, say layout=device"
+        )
+
+
+def _refuse_unknown_order(tensor: CaseTensor, spec: InputSpec, supplied: InputSpec | None) -> None:
+    """Refuse bare elements in place of an NZ tensor that has no padding, since ND ones are just as many."""
+    unsaid = supplied is not None and supplied.format is None and spec.layout is None and not spec.swap_axes
+    if unsaid and 0 < tensor.c0 < tensor.stored_shape[-1] and prod(tensor.buffer_shape) == prod(tensor.shape):
+        raise InputError(
+            f"its size doesn't show whether it is in the order of {tensor}: say layout=device for NZ blocks, "
+            "layout=logical for rows, or swap_axes=true for columns"
         )
 
 
@@ -148,27 +162,41 @@ class InputSlot(NamedTuple):
             return tensor, partial(replace, tensor, data=np.zeros(0, np.uint8))
         subject = spec.file or "values"
         with about(subject):
+            stored = None
             if spec.file is None:
                 stored = _from_values(spec, INT64 if self.role is TensorRole.GROUP_LIST else None)
             elif not is_raw(spec.file):
                 stored = read_array(spec.file, spec.key, self.name)
-            else:
-                spec.file.stat()
-                if spec.dtype is None or spec.shape is None:
-                    raise InputError("a raw file has no header, so it needs a dtype and a shape")
-                tensor = self.describe(spec)
-                return tensor, about(subject)(partial(reading.read_raw, spec, tensor, self.carried(spec.dtype)))
-            tensor = self.describe(_completed(spec, stored))
-        return tensor, about(subject)(partial(self._fill, stored, tensor, spec, supplied))
+            elif spec.file.stat() and (spec.dtype is None or spec.shape is None):
+                raise InputError("a raw file has no header, so it needs a dtype and a shape")
+            tensor = self.describe(spec if stored is None else _completed(spec, stored))
+            if supplied and supplied.dtype is None:
+                spec = informed(spec, tensor)
+        fill = self._fill_raw if stored is None else partial(self._fill, stored)
+        return tensor, about(subject)(partial(fill, tensor, spec, supplied))
+
+    def _holds_words(self, tensor: CaseTensor) -> bool:
+        return tensor.dtype in (INT64, UINT64) and self.role in (TensorRole.WEIGHT_SCALE, TensorRole.SCALE)
+
+    def _fill_raw(self, tensor: CaseTensor, spec: InputSpec, supplied: InputSpec | None) -> CaseTensor:
+        filled = reading.read_raw(spec, tensor, self.carried(tensor.dtype))
+        _refuse_unknown_order(tensor, spec, supplied)
+        if self._holds_words(tensor) and spec.layout not in ("device", STORAGE):
+            _refuse_plain_integers(filled.codes(), tensor.dtype)
+        return filled
 
     def _fill(self, stored: Stored, tensor: CaseTensor, spec: InputSpec, supplied: InputSpec | None) -> CaseTensor:
         is_float8 = tensor.bits == 8 and not is_integer(tensor.dtype)
         if supplied and supplied.dtype is None and stored.dtype is INT8 and is_float8:
             wanted = dtype_name(tensor.dtype)
             raise InputError(f"{wanted} is needed, but the file holds int8; if those are its bits, say dtype={wanted}")
-        if spec.layout not in ("device", STORAGE) and self.role in (TensorRole.WEIGHT_SCALE, TensorRole.SCALE):
-            _check_scale_words(stored, tensor)
         carried = self.carried(tensor.dtype) if tensor.shape and spec.file else None
+        as_bits = not (is_integer(tensor.dtype) or carried) and stored.codes.dtype == code_type(tensor.dtype)
+        is_given = stored.dtype is not None and is_integer(stored.dtype) and spec.layout not in ("device", STORAGE)
+        if is_given and (as_bits or self._holds_words(tensor)):
+            _refuse_plain_integers(stored.codes, tensor.dtype)
+        if stored.codes.ndim == 1:
+            _refuse_unknown_order(tensor, spec, supplied)
         of_weight = spec.file is not None and self.role in (TensorRole.WEIGHT, TensorRole.WEIGHT_SCALE)
         if of_weight and spec.swap_axes is None and spec.layout is None:
             from_checkpoint = stored.key != self.name and _CHECKPOINT_KEY.search(stored.key)

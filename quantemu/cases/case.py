@@ -1,5 +1,6 @@
 """One call of an operator, with everything that decides its outputs."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -27,7 +28,8 @@ from quantemu.tensor import Tensor
 
 def folder_name(name: str) -> str:
     """Return a case's name as one component of a path."""
-    return re.sub(r"[^\w.+=@-]|^\.", "_", name) or "_"
+    safe = re.sub(r"[^\w.+=@-]|^\.", "_", name) or "_"
+    return safe if len(safe.encode()) < 256 else f"{safe[:60]}-{hashlib.sha256(safe.encode()).hexdigest()[:12]}"
 
 
 def by_parameter(operator: Operator, inputs: Mapping[str, CaseTensor]) -> dict[str, dict[str, CaseTensor]]:

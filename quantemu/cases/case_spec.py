@@ -1,5 +1,6 @@
 """A case as its file describes it, before any tensor is read."""
 
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -65,10 +66,16 @@ def selected(names: Sequence[str], select: str | None, what: str) -> list[str]:
     return picked
 
 
-def check_quietly(case: Case) -> None:
+def check_before_filling(case: Case) -> None:
+    """Refuse a call that the chip would, or that can never fit in this machine's memory."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", QuantemuWarning)  # running the case gives them
         case.check()
+    tensors = {**case.inputs, **case.outputs}
+    needed, memory = sum(t.nbytes for t in tensors.values()), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        name = max(tensors, key=lambda name: tensors[name].nbytes)
+        raise MemoryError(f"The tensors take {needed:,} bytes of this machine's {memory:,}; {name} is {tensors[name]}")
 
 
 @dataclass(frozen=True)
@@ -92,8 +99,9 @@ class CaseSpec:
         fills = {}
         for name in sorted(specs, key=lambda name: operator.parameters.index(parameter_of(operator, name))):
             slot = InputSlot.of(operator, name, left_dtype(operator, inputs), attributes)
+            is_own = name in self.inputs and self.inputs[name].file == specs[name].file
             with about(name):
-                inputs[name], fills[name] = slot.open(specs[name], overrides.tensors.get(name))
+                inputs[name], fills[name] = slot.open(specs[name], None if is_own else overrides.tensors.get(name))
         dumps = {name: spec.dump for name, spec in self.outputs.items() if spec.dump}
         named = [spec.file for spec in (*self.inputs.values(), *overrides.tensors.values()) if spec.file]
         case = Case(
@@ -110,7 +118,7 @@ class CaseSpec:
         )
         # A small call loads even if the chip refuses it, so that it can be looked at and mended.
         if any(max(inputs[name].desc.size, inputs[name].nbytes) > _LARGE for name in fills):
-            check_quietly(case)
+            check_before_filling(case)
         for name, fill in fills.items():
             with about(name):
                 inputs[name] = fill()

@@ -29,6 +29,7 @@ from quantemu.ops.registry import OPERATORS
 from quantemu.ops.scale_words import build_scale_words
 
 _LARGEST = float(np.finfo(np.float32).max)
+_MOST = {"experts": 4096, "batch axes": 14}
 _FAMILIES = {mode: o.family for o in OPERATORS.values() for mode in o.family.modes if o.family.example}
 MODES = {mode.name: mode for mode in _FAMILIES}
 
@@ -116,6 +117,10 @@ def new_case(
         for name in choices.keys() - set(chosen.choices):
             if not (name == "nz" and choices[name] and family.takes_nz_only):
                 raise InputError(f"it has no choice of {name}, only of {', '.join(chosen.choices)}")
+        # Far past what any chip takes, and too many to lay out even without data.
+        for name, count in (("experts", choices.get("experts", 0)), ("batch axes", len(choices.get("batch", ())))):
+            if count > _MOST[name]:
+                raise InputError(f"it can have at most {_MOST[name]} {name}, got {count}")
         if not is_int(seed) or seed < 0:
             raise InputError(f"seed must be an integer from 0, got {seed!r}")
         soc = chosen_soc(soc) or (chosen.chips[0].value if len(chosen.chips) == 1 else None)
@@ -172,8 +177,6 @@ def _uniform_bytes(
         low, high = np.clip([low, high], -_LARGEST, _LARGEST)
     bits = ELEMENTS[dtype].bits
     count = prod(tensor.buffer_shape) * tensor.bits // bits
-    if count * bits > np.iinfo(np.intp).max:
-        raise MemoryError(f"{tensor} would take {tensor.nbytes} bytes")
     data = np.empty(tensor.nbytes, np.uint8)
     for start in range(0, count, PIECE):
         size = min(PIECE, count - start)

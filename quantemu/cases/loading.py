@@ -1,12 +1,13 @@
 """Finding the cases that a path holds, and reading dumps of their outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from quantemu.cases import reading, ttk
+from quantemu.cases import labels, reading, ttk
 from quantemu.cases.case import Case
 from quantemu.cases.case_file import CASE_FILE, read_case_file
 from quantemu.cases.case_spec import MSPROBE_DATA, LazyCase, Overrides, selected
@@ -91,10 +92,16 @@ def find_cases(
 
 def load_case(path: StrPath, **keywords: Any) -> Case:
     """Read one case with its tensors. The arguments are those of `find_cases`, and must leave only one."""
-    found = [case for case in find_cases(path, **keywords) if not case.skipped]
-    if len(found) > 1:
-        raise InputError(f"{path}: it has {len(found)} cases; pick one with --case: {listing(c.name for c in found)}")
-    return found[0].load()
+    return only_case(find_cases(path, **keywords), f"{path}: it has").load()
+
+
+def only_case(found: Sequence[LazyCase], reason: str) -> LazyCase:
+    """Return the case where one is needed. Of a dump's calls, its only matmul is that one."""
+    wanted = [case for case in found if not case.skipped]
+    matmuls = [case for case in wanted if fnmatchcase(case.name, "*.npu_quant_matmul.*.forward")]
+    if len(wanted) > 1 and len(matmuls) != 1:
+        raise InputError(f"{reason} {len(wanted)} cases; pick one with --case: {listing(c.name for c in wanted)}")
+    return (matmuls or wanted)[0]
 
 
 def read_tensor(source: StrPath, like: CaseTensor, name: str = "") -> CaseTensor:
@@ -105,7 +112,7 @@ def read_tensor(source: StrPath, like: CaseTensor, name: str = "") -> CaseTensor
         for key in ViewSpec.model_fields:
             if getattr(spec, key) is not None:
                 raise InputError(f"{key} cannot be set here: the file is read as {like}")
-        informed = ttk.informed(spec, like)
+        informed = labels.informed(spec, like)
         if is_raw(spec.file):
             return reading.read_raw(informed, like)
         return reading.fit(read_array(spec.file, spec.key, name), like, spec)
@@ -117,7 +124,7 @@ def file_dtype(source: StrPath, name: str = "") -> DType | None:
     assert spec.file is not None
     with about(spec.file):
         stored = None if is_raw(spec.file) else read_array(spec.file, spec.key, name).dtype
-        return ttk.named_dtype(spec.file) if stored is None else stored
+        return labels.named_dtype(spec.file) if stored is None else stored
 
 
 def read_dump(case: Case, name: str, source: StrPath | None = None) -> CaseTensor:

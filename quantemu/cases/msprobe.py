@@ -20,7 +20,7 @@ from quantemu.cases.specs import InputSpec, Sizes
 from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.torch_calls import TorchCall, leaves
 from quantemu.errors import AclnnError
-from quantemu.formats import UINT8
+from quantemu.formats import INT8, UINT8
 from quantemu.io.arrays import is_raw, load_tensor, to_stored
 from quantemu.io.errors import InputError, about, unknown
 from quantemu.io.schema import Schema, read_json, validate
@@ -107,7 +107,8 @@ class _DumpedCall:
         with about(name), about(file):
             _, tensor = load_tensor(file, None, name)
             stored, like = to_stored(tensor), _held(item)
-            if stored.codes.shape != like.shape or (stored.dtype is not like.dtype and stored.codes.itemsize > 1):
+            as_bytes = stored.dtype in (INT8, UINT8) and like.bits == 8 and like.dtype is not INT8
+            if stored.codes.shape != like.shape or not (stored.dtype is like.dtype or as_bytes):
                 raise InputError(f"dump.json gives {like}, but the file holds {stored_name(stored)}")
         return stored.codes, is_transposed_view(like.shape, tensor.stride(), _last_axis(like))
 

@@ -1,6 +1,5 @@
 """Filling a described tensor from a file."""
 
-import hashlib
 import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,18 +12,16 @@ from numpy.typing import NDArray
 
 from quantemu import layouts
 from quantemu.cases.elements import as_codes, stored_name
-from quantemu.cases.records import read_record, record_path
-from quantemu.cases.specs import STORAGE, InputSpec, ViewSpec
-from quantemu.cases.tensors import CaseTensor, last_matrix_axis, pack
-from quantemu.formats import E8M0, ELEMENTS, FP32, INT4, INT8, INT32, UINT8, DType
+from quantemu.cases.labels import check_record
+from quantemu.cases.specs import STORAGE, InputSpec
+from quantemu.cases.tensors import PACKING, CaseTensor, last_matrix_axis, pack, squeezed
+from quantemu.formats import E8M0, INT4, INT8, UINT8, DType
 from quantemu.io.arrays import NPY_MAGIC, Stored, require_file
 from quantemu.io.dtypes import code_type, dtype_name, is_integer
 from quantemu.io.errors import InputError
-from quantemu.io.schema import validate
 from quantemu.jobs import Bytes
 from quantemu.layouts import Shape, ceil_div, nz_shape
 
-_PACKING = (INT8, UINT8, INT32, FP32)  # the dtypes that 4-bit values travel in
 _BLOCK_BYTES = 32  # the chip moves data in blocks of this size
 _OTHER_FORMS = (".npz", ".pkl", ".pickle", ".csv", ".txt", ".json", ".toml")
 
@@ -42,10 +39,6 @@ def _with_nibbles(tensor: CaseTensor, nibbles: NDArray[Any]) -> CaseTensor:
     return tensor.with_array(words.swapaxes(-1, -2) if tensor.is_transposed else words)
 
 
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
-
-
 def _readings(stored: Stored, element: DType | None, packed: bool | None) -> Iterator[Stored]:
     """Yield the logical arrays that a file may stand for. `element` is E8M0 or a 4-bit dtype, if the tensor's is."""
     if not packed:
@@ -54,7 +47,7 @@ def _readings(stored: Stored, element: DType | None, packed: bool | None) -> Ite
         return
     if element is E8M0:
         yield Stored(layouts.pair_mx_scales(as_codes(stored, E8M0), -1), E8M0)
-    elif packed is not False and stored.dtype in _PACKING:
+    elif packed is not False and stored.dtype in PACKING:
         yield Stored(layouts.unpack_nibbles(np.ascontiguousarray(stored.codes).view(np.uint8)), element)
         if (element, stored.dtype) == (INT4, INT8) and stored.codes.ndim > 1:  # msmodelslim's W4A8 pairs up rows
             yield Stored(layouts.unpack_nibbles(stored.codes.swapaxes(-1, -2).copy()).swapaxes(-1, -2), element)
@@ -68,7 +61,7 @@ def _as_logical(
         if swap and len(shape) < 2:
             return None
         in_file = layouts.swapped(shape, last) if swap else shape
-        if _squeezed(array.codes.shape) != _squeezed(in_file):
+        if squeezed(array.codes.shape) != squeezed(in_file):
             return None
         codes = array.codes.reshape(in_file)
         return Stored(codes.swapaxes(last - 1, last) if swap else codes, array.dtype)
@@ -99,9 +92,9 @@ def _as_device(stored: Stored, tensor: CaseTensor, layout: str | None) -> CaseTe
     any_shape = layout == "device" or codes.ndim == 1
     # TTK's storage has the view's shape unless the row gives another.
     shapes = [buffer, tensor.shape] if layout == STORAGE and not tensor.storage_shape else [buffer]
-    if codes.size == prod(buffer) and (any_shape or _squeezed(codes.shape) in map(_squeezed, shapes)):
+    if codes.size == prod(buffer) and (any_shape or squeezed(codes.shape) in map(squeezed, shapes)):
         return replace(tensor, data=pack(as_codes(stored, tensor.dtype), tensor.dtype))
-    as_bytes = stored.dtype in _PACKING if tensor.bits == 4 else stored.dtype is UINT8
+    as_bytes = stored.dtype in PACKING if tensor.bits == 4 else stored.dtype is UINT8
     if (
         as_bytes
         and codes.nbytes == tensor.nbytes
@@ -119,6 +112,8 @@ def fit(
     `carried` is the 4-bit dtype inside a 32-bit carrier. With `either_way` the matrix axes may be in either order.
     """
     is_memory = spec.layout in ("device", STORAGE)
+    if stored.dtype is None and spec.file and spec.layout != "device":
+        check_record(spec.file, tensor, tensor.bits == 4 or carried is not None)
     if not is_memory:
         for swap in (False, True) if either_way and spec.swap_axes is None else (bool(spec.swap_axes),):
             if filled := _as_logical(stored, tensor, swap, spec.packed, carried):
@@ -190,33 +185,13 @@ def _read_bytes(path: Path, tensor: CaseTensor, *, packed: bool = True, carrier:
     # A slice says nothing of where its buffer ends.
     dense = replace(tensor, offset=0).buffer_shape == tensor.stored_shape or tensor.c0
     is_slice = tensor.storage_shape is None and (tensor.offset or not dense)
-    if size == needed or (is_slice and size > needed and not _true_form(path)):
-        return np.fromfile(path, np.uint8)
     form = _true_form(path)
+    if not form and (size == needed or (is_slice and size > needed)):
+        return np.fromfile(path, np.uint8)
+    if form and size == needed:
+        raise InputError(f"it is a {form} file: name it so")
     cause = f"it is a {form} file: name it so" if form else next(_causes(size, tensor, packed, carrier))
     raise InputError(f"the file has {size} bytes, but {tensor} needs {needed}. Likely cause: {cause}")
-
-
-def _check_record(path: Path, data: Bytes, tensor: CaseTensor, holds_nibbles: bool) -> None:
-    """Hold a file that `quantemu run` saved to the dtype and the rows that its record gives."""
-    try:
-        output = read_record(record_path(path))["output"]
-        saved = validate(ViewSpec, {key: output.get(key) for key in ("dtype", "shape")})
-    except InputError:
-        return
-    if saved.dtype is None or saved.shape is None or output.get("sha256") != hashlib.sha256(data.data).hexdigest():
-        return
-    bits = ELEMENTS[saved.dtype].bits
-    same_kind = saved.dtype is tensor.dtype or UINT8 in (saved.dtype, tensor.dtype) or bits == tensor.bits == 64
-    same_kind |= holds_nibbles and (bits == 4 or saved.dtype in _PACKING)
-    rows = [(*_squeezed(shape)[-1:], 1)[0] for shape in (saved.shape, tensor.stored_shape)]
-    is_slice = not (tensor.desc.is_contiguous or tensor.is_transposed)
-    has_rows = not is_slice and min(len(_squeezed(saved.shape)), len(_squeezed(tensor.shape))) > 1
-    if not same_kind or (has_rows and rows[0] * bits != rows[1] * tensor.bits):
-        raise InputError(
-            f"its record says that it holds {CaseTensor(saved.dtype, saved.shape)}, but {tensor} is needed; "
-            "say layout=device to take its bytes anyway"
-        )
 
 
 def read_raw(spec: InputSpec, tensor: CaseTensor, carried: DType | None = None) -> CaseTensor:
@@ -237,7 +212,7 @@ def read_raw(spec: InputSpec, tensor: CaseTensor, carried: DType | None = None) 
         in_file = CaseTensor(nibble or tensor.dtype, layouts.swapped(shape, last) if spec.swap_axes else shape)
     data = _read_bytes(spec.file, in_file, packed=not unpacked, carrier=in_file.bits == 32 and nibble is not None)
     if spec.layout != "device":
-        _check_record(spec.file, data, in_file, nibble is not None)
+        check_record(spec.file, in_file, nibble is not None)
     if unpacked:
         assert nibble is not None
         # An int4 may be sign-extended to a byte, or not.

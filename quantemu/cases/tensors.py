@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu import layouts
-from quantemu.formats import E8M0, ELEMENTS, DType, Format
+from quantemu.formats import E8M0, ELEMENTS, FP32, INT8, INT32, UINT8, DType, Format
 from quantemu.io.dtypes import code_type, dtype_name, find_dtype
 from quantemu.io.errors import InputError
 from quantemu.jobs import Bytes
@@ -17,6 +17,11 @@ from quantemu.tensor import Tensor, TensorDesc, describe
 
 ND = Format.ACL_FORMAT_ND
 NZ = Format.ACL_FORMAT_FRACTAL_NZ
+PACKING = (INT8, UINT8, INT32, FP32)  # the dtypes that 4-bit values travel in
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
 
 
 def last_matrix_axis(dtype: DType, rank: int) -> int:

@@ -64,6 +64,7 @@ def compare(
     """Compare dumped outputs with the golden, and say why they differ. Exits with 0 for a match and 1 for none."""
     from quantemu import diagnosis
     from quantemu.cases import Case, find_cases
+    from quantemu.cases.loading import only_case
     from quantemu.cli.compare_report import print_comparison
     from quantemu.diagnosis.comparison import check_map, check_settings
     from quantemu.diagnosis.records import VERSION
@@ -75,11 +76,9 @@ def compare(
         check_map(map_file, force)
     given, others = _dumps(dumps, "DUMP"), _dumps(third, "--third")
     found = find_cases(path, **loading)
+    if given or others or loading["tensors"] or map_file:
+        found = [only_case(found, f"DUMP, --third, --tensor and --map are for one case, but {path} has")]
     wanted = sum(not case.skipped for case in found)
-    if not wanted:
-        raise InputError(f"{path}: every case is skipped, so there is nothing to compare; pick one with --case")
-    if wanted > 1 and (given or others or loading["tensors"] or map_file):
-        raise InputError(f"DUMP, --third, --tensor and --map are for one case, but {path} has {wanted}; use --case")
 
     def compare_one(case: Case) -> diagnosis.Comparison:
         # The cases of one csv need not have the same outputs.

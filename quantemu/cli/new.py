@@ -12,7 +12,7 @@ from quantemu.io.errors import InputError
 
 
 def _shape(text: str) -> tuple[int, ...]:
-    if not re.fullmatch(r"\d+([x,]\d+)*", text):
+    if not re.fullmatch(r"\d{1,20}([x,]\d{1,20})*", text):
         raise InputError(f"--batch takes sizes such as 4 or 2x3, got {text!r}")
     return tuple(map(int, re.split("[x,]", text)))
 

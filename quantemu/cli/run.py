@@ -10,7 +10,6 @@ import typer
 from quantemu.cli import failures
 from quantemu.cli.shared import CasePath, Force, Form, Json, each_case, with_case_options
 from quantemu.cli.tables import title
-from quantemu.io.errors import InputError
 
 if TYPE_CHECKING:
     from quantemu.cases import Case
@@ -45,11 +44,12 @@ def run(
     """Compute a case's golden outputs, or those of every case in a csv or dump."""
     from quantemu.cases import find_cases, save_results
     from quantemu.cases.case import folder_name
+    from quantemu.cases.loading import only_case
 
     found = find_cases(path, **loading)
+    if loading["tensors"]:
+        found = [only_case(found, f"--tensor is for one case, but {path} has")]
     wanted = sum(not case.skipped for case in found)
-    if loading["tensors"] and wanted > 1:
-        raise InputError(f"--tensor is for one case, but {path} has {wanted}; pick one with --case")
 
     def run_one(case: "Case") -> dict[str, Path]:
         folder = out / folder_name(case.name) if out and wanted > 1 else out

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu.cases import Case, CaseTensor, file_dtype, read_dump, read_tensor
+from quantemu.cases.labels import named_dtype
 from quantemu.cases.specs import parse_spec
-from quantemu.cases.ttk.data import named_dtype
 from quantemu.cases.writing import FORMS
 from quantemu.diagnosis.outputs import WIDE_FLOATS, CodedArray, pieces
 from quantemu.diagnosis.pipeline import Pipeline

@@ -190,3 +190,12 @@ def test_only_a_terminal_is_shown_the_work(command, doing):
     assert not logged
     os.close(screen)
     os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    "choice", ["--experts=1000000", "--batch=" + "1x" * 70 + "1", "--batch=" + "9" * 5000], ids=len
+)
+def test_new_refuses_an_absurd_count(choice):
+    mode = "gmm-int8-fp16" if "experts" in choice else "pertoken-bf16"
+    message = quantemu("new", mode, "--soc", "A2", choice, code=2).stderr
+    assert "at most 4096 experts" in message or "at most 14 batch axes" in message or "--batch takes" in message

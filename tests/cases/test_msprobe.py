@@ -284,3 +284,21 @@ def test_a_dump_that_the_real_tool_makes(tmp_path):
             else {}
         )
         assert_matches_its_dumps(load_case(tmp_path, soc=chips[function], select=name, tensors=nz))
+
+
+def test_the_only_matmul_among_other_calls_needs_no_picking(rng, tmp_path):
+    dump(tmp_path, rng)
+    index = json.loads((tmp_path / "dump.json").read_text())
+    name = "NPU.npu_quant_matmul.0.forward"
+    index["data"] = {"NPU.npu_dynamic_quant.0.forward": {}, name: index["data"][name]}
+    (tmp_path / "dump.json").write_text(json.dumps(index))
+    assert len(find_cases(tmp_path)) == 2
+    assert load_case(tmp_path, soc=A2).name == name
+
+
+def test_a_file_of_another_dtype_than_is_listed(rng, tmp_path):
+    dump(tmp_path, rng)
+    file = tmp_path / "dump_tensor_data" / "NPU.npu_quant_matmul.0.forward.input.0.pt"
+    torch.save(torch.load(file).view(E4M3).clone(), file)
+    with pytest.raises(CaseError, match=r"gives int8 .*, but the file holds float8_e4m3fn"):
+        load_case(tmp_path, soc=A2, select="0")

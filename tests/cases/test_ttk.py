@@ -369,3 +369,58 @@ def test_an_end_to_end_row_is_its_aclnn_call(mode, tmp_path):
     assert len(np.unique(seeded.run()["out"].codes())) > 100
     assert_same_outputs(load_case(save_results(seeded, seeded.run())["out"].parent), seeded)
     assert_same_outputs(load_with_data(tmp_path, row, inputs), case)
+
+
+@pytest.mark.parametrize("place", ["Row", "prepared/row", "."])
+def test_data_that_lies_a_little_off_is_not_replaced_by_seeded_data(place, tmp_path):
+    case = replace(new_case("pertoken-bf16", soc="A2"), name="row")
+    folder = write_ttk_data(tmp_path / "a" / place, case)
+    path = write_csv(tmp_path / "a" / "a.csv", [ttk_row(case)])
+    if not (tmp_path / "a" / "row").exists():  # as it does where names have no letter case
+        with pytest.raises(CaseError, match="looks like its data"):
+            load_case(path, soc="A2")
+    assert_reproduces_its_dumps(load_case(path, soc="A2", data=folder))
+
+
+def test_another_csvs_data_is_not_this_ones(tmp_path):
+    case = replace(new_case("pertoken-bf16", soc="A2"), name="row")
+    write_ttk_data(tmp_path / "other" / "row", case)
+    write_csv(tmp_path / "other" / "a.csv", [ttk_row(case)])
+    assert load_case(write_csv(tmp_path / "a.csv", [ttk_row(case)]), soc="A2").seeded
+
+
+def test_goldens_and_tolerances_follow_output_tensor_indexes(tmp_path):
+    case = new_case("dynamic-quant-asymmetric", soc="A2")
+    folder = write_ttk_data(tmp_path / case.name, case)
+    row = ttk_row(case, output_tensor_indexes="(3,5,4)", precision_tolerances="(None,(0.5,0.5),None)")
+    loaded = load_case(write_csv(tmp_path / "a.csv", [row]), soc="A2")
+    assert loaded.dumps["offsetOut"].name.startswith("golden_1")
+    assert loaded.tolerances == {"offsetOut": Tolerance(0.5, 0.5)}
+    (folder / "golden_3_int8.bin").touch()
+    with pytest.raises(CaseError, match=r"but there is .*golden_3"):
+        load_case(tmp_path / "a.csv", soc="A2")
+
+
+def test_a_column_named_like_a_parameter_gets_a_warning(tmp_path):
+    with pytest.warns(quantemu.QuantemuWarning, match="to set transposeX2, put it in the column attributes"):
+        load_case(write_csv(tmp_path / "a.csv", [SEEDED | {"transposeX2": "True"}]), soc="A2")
+
+
+def test_values_of_a_tensor_that_has_no_shape_are_not_dropped(tmp_path):
+    pytest.importorskip("torch")
+    row = {"testcase_name": "a", "api_name": "torch_npu.npu_dynamic_quant", "tensor_view_shapes": "((1,2),)"}
+    row |= {"tensor_dtypes": "('fp16',)", "attributes": "{'smooth_scales': [2, 2]}"}
+    with pytest.raises(CaseError, match="values for smooth_scales, but the row gives it no shape"):
+        load_case(write_csv(tmp_path / "a.csv", [row]), soc="A2")
+
+
+def test_a_name_that_is_too_long_for_a_folder(tmp_path):
+    path = write_csv(tmp_path / "a.csv", [SEEDED | {"testcase_name": "量" * 100 + end} for end in "ab"])
+    cases = [found.load() for found in find_cases(path, soc="A2")]
+    assert len({save_results(case, case.run())["out"] for case in cases}) == 2
+
+
+def test_a_row_whose_output_fits_in_no_memory_is_refused_before_it_is_seeded(tmp_path):
+    shapes = "((2000000000,1),(1,65535),(2000000000,),(65535,),None,None,None,None,None,(2000000000,65535))"
+    with pytest.raises(MemoryError, match="out is float16"):
+        load_case(write_csv(tmp_path / "a.csv", [SEEDED | {"tensor_view_shapes": shapes}]), soc="A2")

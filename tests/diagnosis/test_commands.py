@@ -129,7 +129,7 @@ def test_each_row_of_a_csv_is_compared_with_its_own_golden():
     assert [each["match"] for each in report(*command, code=1)["cases"]] == [True, False, True]
     goldens["a"].write_bytes(b"short")
     assert [each.get("match") for each in report(*command, code=2)["cases"]] == [None, False, True]
-    assert "use --case" in quantemu(*command, "--map", "a.png", code=2).stderr
+    assert "pick one with --case" in quantemu(*command, "--map", "a.png", code=2).stderr
     quantemu("compare", "c", "--soc", "A2")
 
 

@@ -1,17 +1,27 @@
 """Cases of the vendor's ops-test-kit (TTK): a csv that describes them, and a data folder for each."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 from quantemu.cases.attributes import chosen_soc
-from quantemu.cases.case import folder_name
+from quantemu.cases.case import Case, folder_name
 from quantemu.cases.case_spec import LazyCase, Overrides, selected
-from quantemu.cases.ttk.data import folder_names, informed, is_data_folder, named_dtype
+from quantemu.cases.ttk.data import folder_names, is_data_folder, nearby_folders
 from quantemu.cases.ttk.rows import load_row
 from quantemu.cases.ttk.table import CsvRow, read_rows
 from quantemu.io.errors import InputError, about
 
-__all__ = ["find_csv", "find_rows", "informed", "is_data_folder", "named_dtype"]
+__all__ = ["find_csv", "find_rows", "is_data_folder"]
+
+
+def _load(path: Path, row: CsvRow, overrides: Overrides, alone: bool, nearby: Callable[[], dict[str, Path]]) -> Case:
+    with about(f"line {row.line} ({row.name})"):
+        case = load_row(path, row, overrides, alone)
+        for name in folder_names(row.name) if case.seeded else ():
+            if folder := nearby().get(name.lower()):
+                raise InputError(f"{folder} looks like its data; to use it, pass --data {folder} and --case")
+        return case
 
 
 def _skip_reason(row: CsvRow, soc: str | None) -> str | None:
@@ -26,6 +36,7 @@ def _skip_reason(row: CsvRow, soc: str | None) -> str | None:
 def find_rows(path: Path, select: str | None, overrides: Overrides) -> list[LazyCase]:
     """A row that is asked for by its exact name is never skipped."""
     rows = read_rows(path, overrides.encoding)
+    nearby = cache(partial(nearby_folders, path, rows[0].name if len(rows) == 1 else None))
     names = set(selected([row.name for row in rows], select, "case"))
     rows = [row for row in rows if row.name in names]
     seen: dict[str, CsvRow] = {}
@@ -37,7 +48,7 @@ def find_rows(path: Path, select: str | None, overrides: Overrides) -> list[Lazy
     return [
         LazyCase(
             row.name,
-            about(f"line {row.line} ({row.name})")(partial(load_row, path, row, overrides, len(seen) == 1)),
+            partial(_load, path, row, overrides, len(seen) == 1, nearby),
             None if row.name == select else _skip_reason(row, soc),
         )
         for row in seen.values()

@@ -77,6 +77,16 @@ def tensor_specs(
     return members, specs
 
 
+def goldens(row: CsvRow, inputs: Members, outputs: Members) -> Members:
+    """Return the outputs that the kit compares, in the order of their golden files and tolerances."""
+    names, indexes = [*inputs, *outputs], row.literal("output_tensor_indexes")
+    positions = {index: name for at, name in enumerate(names) if name in outputs for index in (at, at - len(names))}
+    indexes = indexes if _is_sequence(indexes) else [indexes]
+    if not indexes or not all(type(index) is int and index in positions for index in indexes):
+        return outputs
+    return {positions[index]: outputs[positions[index]] for index in indexes}
+
+
 def paths(row: CsvRow, column: str, members: Members, folder: Path) -> dict[str, Path]:
     """Return the files that a manual_*_binaries column gives, by tensor."""
     value = row.literal(column)

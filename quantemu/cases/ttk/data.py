@@ -4,19 +4,12 @@ import hashlib
 import os
 import re
 from collections.abc import Collection, Sequence
-from math import prod
 from pathlib import Path
 
 from quantemu.cases.case import folder_name
-from quantemu.cases.specs import InputSpec
-from quantemu.cases.tensors import CaseTensor
+from quantemu.cases.labels import TTK_NAME
 from quantemu.cases.ttk.columns import Members
-from quantemu.formats import ELEMENTS, INT8, INT64, UINT8, UINT64, DType
-from quantemu.io.arrays import is_raw
-from quantemu.io.dtypes import dtype_name, find_dtype, is_integer
-from quantemu.io.errors import InputError
-
-_NAME = re.compile(r"(input|golden)_(\d+)_(\w+?)(?:__shape_(\w*))?\.(bin|npy|pt)")
+from quantemu.io.errors import InputError, listing
 
 
 def folder_names(name: str) -> list[str]:
@@ -31,7 +24,7 @@ def _files_of(folder: Path, kind: str) -> dict[int, Path | None]:
     """Return a folder's "input" or "golden" files by position. None marks an absent tensor."""
     found: dict[int, Path | None] = {}
     for path in sorted(folder.iterdir()):
-        if (match := _NAME.fullmatch(path.name)) and match[1] == kind:
+        if (match := TTK_NAME.fullmatch(path.name)) and match[1] == kind:
             if int(match[2]) in found:
                 raise InputError(f"{folder} has more than one file for {kind} {match[2]}; keep one")
             found[int(match[2])] = None if match[3].lower() == "none" else path
@@ -57,6 +50,8 @@ def input_files(folder: Path, members: Members, lists: Collection[str]) -> dict[
 def golden_files(folder: Path, outputs: Sequence[str], inputs: int) -> dict[str, Path]:
     files = _files_of(folder, "golden")
     first = inputs if 0 not in files and max(files, default=0) >= len(outputs) else 0
+    for file in (file for position, file in files.items() if file and not first <= position < first + len(outputs)):
+        raise InputError(f"the row's only outputs are {listing(outputs)}, but there is {file}")
     return {name: file for position, name in enumerate(outputs, first) if (file := files.get(position))}
 
 
@@ -72,32 +67,19 @@ def row_folder(csv: Path, name: str, root: Path | None, alone: bool) -> Path | N
     raise InputError(f"{root / names[0]} is not a folder of input_<i>_<dtype> files")
 
 
+def nearby_folders(csv: Path, only_row: str | None) -> dict[str, Path]:
+    """Return the data folders that a csv may be meant to have, by the names of their rows in lower case."""
+    below = [folder for folder in csv.parent.glob("*/") if not any(folder.glob("*.csv"))]
+    folders = {
+        path.name.lower(): path for folder in below for path in (*folder.glob("*/"), folder) if _has_inputs(path)
+    }
+    return folders | ({folder_name(only_row).lower(): csv.parent} if only_row and _has_inputs(csv.parent) else {})
+
+
+def _has_inputs(folder: Path) -> bool:
+    return any(TTK_NAME.fullmatch(path.name) for path in folder.glob("input_*"))
+
+
 def is_data_folder(folder: Path) -> bool:
     """Whether a folder has files that are named as TTK's, or nearly so."""
     return os.path.isdir(folder) and any(re.match(r"(?i)(input|golden)_?\d", path.name) for path in folder.iterdir())
-
-
-def named_dtype(path: Path) -> DType | None:
-    return find_dtype(match[3]) if (match := _NAME.fullmatch(path.name)) else None
-
-
-def informed(spec: InputSpec, tensor: CaseTensor) -> InputSpec:
-    """Hold a file that is named in TTK's way to the dtype and shape in its name. Tell its packing from its size."""
-    match = spec.file and _NAME.fullmatch(spec.file.name)
-    if not match or spec.file is None:
-        return spec
-    named = find_dtype(match[3])
-    as_bytes = named in (INT8, UINT8) and tensor.bits <= 8 and (named is UINT8 or tensor.bits == 4)
-    # Only raw bytes and the 8-bit and 4-bit types of a .npy file don't say for themselves what they are.
-    untyped = is_raw(spec.file) or (ELEMENTS[named].bits <= 8 and not is_integer(named))
-    if untyped and named is not tensor.dtype and not as_bytes and {named, tensor.dtype} != {INT64, UINT64}:
-        raise InputError(f"the name {spec.file.name} says {dtype_name(named)}, but the tensor is {tensor}")
-    if match[4]:
-        shapes = [tensor.shape, tensor.buffer_shape]
-        shapes += [(*shape[:-1], (shape[-1] + 1) // 2) for shape in shapes if shape and tensor.bits == 4]
-        sizes = [size for size in match[4].split("x") if size not in ("1", "scalar")]
-        if sizes not in [[str(size) for size in shape if size != 1] for shape in shapes]:
-            raise InputError(f"the name {spec.file.name} says the shape {match[4]}, but the tensor is {tensor}")
-    if tensor.bits == 4 and spec.packed is None and is_raw(spec.file):
-        return spec.but(packed=spec.file.stat().st_size != prod(tensor.buffer_shape))
-    return spec

@@ -140,5 +140,7 @@ def kernel_call(row: CsvRow) -> RowCall:
     scalars = [attributes.pop(key, None) for key in ("scale", "offset")]
     if not all(is_int(scalar) or type(scalar) is float for scalar in scalars):
         raise InputError(f"the attributes scale and offset must be numbers, got {scalars!r:.60}")
+    if "x" not in specs:
+        raise InputError("input_shapes must have a shape for x, got None")
     specs["scale"], attributes["scale"] = InputSpec(dtype=specs["x"].dtype, shape=(1,)), 1
     return RowCall(operator, inputs, outputs, specs, attributes, partial(_with_scalars, *scalars))

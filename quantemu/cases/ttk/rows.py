@@ -1,6 +1,6 @@
 """A row of a TTK csv as a case: an aclnn row, a kernel row, or an end-to-end row that calls torch_npu."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,8 +9,9 @@ from quantemu import chips
 from quantemu.cases.arguments import InputSlot, describe, left_dtype
 from quantemu.cases.attributes import find_operator
 from quantemu.cases.case import Case
-from quantemu.cases.case_spec import CaseSpec, Overrides, check_quietly
+from quantemu.cases.case_spec import CaseSpec, Overrides, check_before_filling
 from quantemu.cases.generate import seeded_tensor
+from quantemu.cases.labels import informed
 from quantemu.cases.specs import STORAGE, InputSpec, OutputSpec
 from quantemu.cases.tensors import CaseTensor
 from quantemu.cases.ttk import columns, data
@@ -42,11 +43,12 @@ class _RowData(NamedTuple):
     ) -> "_RowData":
         files = columns.paths(row, "manual_tensor_binaries", {**inputs, **outputs}, path.parent)
         files |= columns.paths(row, "manual_input_binaries", inputs, path.parent)
-        dumps = columns.paths(row, "manual_golden_binaries", outputs, path.parent)
+        goldens = columns.goldens(row, inputs, outputs)
+        dumps = columns.paths(row, "manual_golden_binaries", goldens, path.parent)
         if folder:
             names = [parameter.name for parameter in parameters if parameter.kind is Kind.INPUT_LIST]
             files |= data.input_files(folder, {**inputs, **outputs}, names)
-            dumps |= data.golden_files(folder, list(outputs), len(inputs))
+            dumps |= data.golden_files(folder, list(goldens), len(inputs))
         return cls(files, dumps, folder)
 
     def source(self, name: str, spec: InputSpec, tensor: CaseTensor, values: Any) -> InputSpec | None:
@@ -54,7 +56,7 @@ class _RowData(NamedTuple):
         if not tensor.desc.size:
             return spec
         if name in self.inputs:
-            return data.informed(spec.but(file=self.inputs[name], layout=STORAGE), tensor)
+            return informed(spec.but(file=self.inputs[name], layout=STORAGE), tensor)
         if values is not None:
             return spec.but(values=values)
         if self.inputs or self.dumps or self.folder:
@@ -78,9 +80,17 @@ def _aclnn_call(row: CsvRow) -> RowCall:
     return RowCall(operator, inputs, outputs, specs, attributes)
 
 
+def _without_absent(attributes: Mapping[str, Any], members: Members) -> dict[str, Any]:
+    absent = {name for name, names in members.items() if not names}
+    for name in (name for name in absent if attributes.get(name) is not None):
+        raise InputError(f"the attributes give values for {name}, but the row gives it no shape")
+    return {name: value for name, value in attributes.items() if name not in absent}
+
+
 def _load_call(path: Path, row: CsvRow, folder: Path | None, overrides: Overrides) -> Case:
     is_kernel = "op_name" in row.cells and "api_name" not in row.cells
     operator, inputs, outputs, specs, attributes, finish = kernel_call(row) if is_kernel else _aclnn_call(row)
+    attributes = _without_absent(attributes, inputs)
     found = _RowData.find(path, row, folder, inputs, outputs, operator.parameters)
     given, lacking = {name: spec for name, spec in specs.items() if name not in outputs}, {}
     for name, spec in given.items():
@@ -94,10 +104,10 @@ def _load_call(path: Path, row: CsvRow, folder: Path | None, overrides: Override
     results = {name: OutputSpec(**specs[name].given(), dump=found.dumps.get(name)) for name in outputs if name in specs}
     case = CaseSpec(path, row.name, operator, given, results, attributes, _only_soc(row)).load(overrides, lacking)
     if lacking:
-        check_quietly(case)  # a row that the chip refuses may have huge shapes
+        check_before_filling(case)
         limits = columns.ranges(row, {**inputs, **outputs})
         case = case.with_inputs(**{name: seeded_tensor(case, name, limits[name]) for name in lacking})
-    files, tolerances = (*case.files, *found.files()), columns.tolerances(row, outputs)
+    files, tolerances = (*case.files, *found.files()), columns.tolerances(row, columns.goldens(row, inputs, outputs))
     case = replace(case, tolerances=tolerances, files=files, seeded=tuple(lacking))
     return finish(case) if finish else case
 
@@ -110,7 +120,7 @@ def _load_torch_call(path: Path, row: CsvRow, folder: Path | None, overrides: Ov
     parameters = torch_calls.parameters_of(function)
     tensors: list[Parameter] = [p for p in parameters.values() if p.kind in (Kind.INPUT, Kind.INPUT_LIST)]
     members, specs = columns.tensor_specs(row, tensors)
-    attributes = {**row.known_attributes(parameters, function), **overrides.attributes}
+    attributes = _without_absent({**row.known_attributes(parameters, function), **overrides.attributes}, members)
     arguments = torch_calls.keyword_values(function, {k: v for k, v in attributes.items() if k not in members})
     # The kit casts to NZ on the device, so its files hold ND.
     views = {name: describe(spec.but(format=None)) for name, spec in specs.items()}
@@ -129,6 +139,7 @@ def _load_torch_call(path: Path, row: CsvRow, folder: Path | None, overrides: Ov
     with chips.soc(soc, **options):
         call = torch_calls.TorchCall(function, arguments)
         blank = call.case(soc, options, filled=False, name=row.name)
+        check_before_filling(blank)
         outputs = {name or f"output {number}": [name] if name else [] for number, (name, _) in enumerate(call.returned)}
         found = _RowData.find(path, row, folder, members, outputs, tensors)
         supplied = {call.torch_name(name): spec for name, spec in overrides.tensors.items()}

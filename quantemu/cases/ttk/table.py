@@ -31,6 +31,7 @@ _READ = {
     *(*_KERNEL_REQUIRED, "input_formats", "output_formats", "input_ori_shapes", "output_ori_shapes"),
     *("testcase_name", *_REQUIRED, *ATTRIBUTE_COLUMNS, *VIEW_COLUMNS.values()),
     *("input_data_ranges", "precision_tolerances", "absolute_precision", "is_enabled", "soc_series"),
+    "output_tensor_indexes",
     *("manual_tensor_binaries", "manual_input_binaries", "manual_golden_binaries"),
 }
 _SWITCH = {"": True, "true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -52,6 +53,7 @@ class CsvRow:
     line: int
     cells: dict[str, str]  # without the blank ones
     overflow: bool  # whether it has more cells than the header
+    ignored: tuple[str, ...]  # the columns that aren't read, where it has a cell
 
     @property
     def name(self) -> str:
@@ -82,6 +84,9 @@ class CsvRow:
         """Merge the columns of attributes; the later win. TTK ignores unknown ones, so only a slip is an error."""
         merged: dict[str, Any] = {}
         names = {name.lower().replace("_", ""): name for name in known}
+        for column in self.ignored:
+            if name := names.get(column.replace("_", "")):
+                warn(f"the column {column} is ignored; to set {name}, put it in the column attributes")
         for column in ATTRIBUTE_COLUMNS:
             table = self.literal(column) or {}
             if not isinstance(table, dict):
@@ -157,8 +162,9 @@ def read_rows(path: Path, encoding: str | None) -> list[CsvRow]:
             continue
         if "((" in cells[0] and columns[0] == "testcase_name" and re.search("[,;\t]", cells[0]):
             raise InputError(f"line {line}: the whole row is in its first cell; separate its cells as the header's are")
-        filled = {column: cell for column, cell in zip(columns, cells, strict=False) if cell and column in _READ}
+        given = {column: cell for column, cell in zip(columns, cells, strict=False) if cell}
+        filled = {column: cell for column, cell in given.items() if column in _READ}
         if any("\ufffd" in cell for cell in filled.values()):
             read_text(path, _LARGEST, encoding)
-        rows.append(CsvRow(line, filled, any(cells[len(columns) :])))
+        rows.append(CsvRow(line, filled, any(cells[len(columns) :]), tuple(given.keys() - filled)))
     return rows
