@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from operator import methodcaller
 from types import FrameType
@@ -122,6 +123,11 @@ class Checked:
     template: Template | None = None  # made by the second run, so that a call made once doesn't pay for it
 
 
+@cache
+def _member_names(key: str, count: int) -> list[str]:
+    return [key] if count == 1 else [f"{key}[{at}]" for at in range(count)]
+
+
 def _bound(tensor: Tensor, layout: TensorDesc, name: str) -> Tensor:
     """Return the tensor as phase 1 saw it, even if its descriptor has been changed since."""
     if tensor.desc is not layout:
@@ -206,7 +212,8 @@ class Plan:
         for key, layout in self.checked.inputs.items():
             given = self.tensors[key]
             if type(layout) is tuple:
-                given = [member and _bound(member, own, key) for member, own in zip(given, layout, strict=True)]
+                members = zip(given, layout, _member_names(key, len(layout)), strict=True)
+                given = [member and _bound(member, own, name) for member, own, name in members]
             elif layout is not None:
                 if given.desc is not layout or not layout.is_array or given.data is None:
                     given = _bound(given, layout, key)

@@ -185,7 +185,7 @@ def test_a_bad_group_list_fails_phase_two(list_type, entries, words):
 def test_a_short_buffer_is_refused_even_for_an_idle_expert():
     call = as_lists(call_of("int8-fp16"))
     call["weight"][1] = aclnn.aclCreateTensor((K, N), aclnn.ACL_INT8, None, 0, 2, None, np.zeros(9, np.uint8))
-    refuses(A2, call, INVALID, "weight", "its buffer has 9")
+    refuses(A2, call, INVALID, "weight[1]", "its buffer has 9")
 
 
 @pytest.mark.parametrize("absent", [None, [], [None], [blank(F16, 0)]])
