@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from quantemu import aclnn
 from quantemu.aclnn.messages import report
+from quantemu.capi.memory import on_host
 from quantemu.chips import SocNotChosenError
 from quantemu.errors import AclnnError, Status
 
@@ -19,6 +20,7 @@ T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _MOST_ITEMS = 1 << 24  # a larger count is garbage, and reading that far would crash
+_NO_TEXT = ctypes.create_string_buffer(b"")  # programs make a std::string of a name without looking for a null
 _NO_CHIP = "no chip is chosen, and the chips give different bits. Set QUANTEMU_SOC to Ascend910B or Ascend950"
 
 
@@ -106,6 +108,7 @@ def _failure(export: Export, error: Exception) -> tuple[int, str | None]:
 def guarded(export: Export) -> Callable[..., Any]:
     """Return the function that C calls, which turns an exception into a code, or else a null, and a message."""
     function = export.function
+    on_failure = ctypes.addressof(_NO_TEXT) if export.result == "const char*" else 0
 
     def call(*arguments: Any) -> Any:
         try:
@@ -114,7 +117,7 @@ def guarded(export: Export) -> Callable[..., Any]:
             code, message = _failure(export, error)
         _recent.message = ctypes.create_string_buffer(str(message).encode(errors="backslashreplace"))
         say_once("error", message)  # most programs print only the code
-        return code if export.result in ("aclError", "aclnnStatus") else 0
+        return code if export.result in ("aclError", "aclnnStatus") else on_failure
 
     return call
 
@@ -123,7 +126,7 @@ def out(ctype: Any, address: int, name: str) -> Any:
     """Return the variable behind an out-parameter."""
     if not address:
         raise AclnnError(f"{name} is required, got nullptr", Status.ACLNN_ERR_PARAM_NULLPTR)
-    return ctype.from_address(address)
+    return ctype.from_address(on_host(address, name))
 
 
 def items(ctype: Any, address: int, length: int, name: str) -> Any:
@@ -132,7 +135,7 @@ def items(ctype: Any, address: int, length: int, name: str) -> Any:
         raise AclnnError(f"{name} must have at most {_MOST_ITEMS} items, got {length}")
     if length and not address:
         raise AclnnError(f"{name} must point to {length} items, got nullptr")
-    return (ctype * length).from_address(address)
+    return (ctype * length).from_address(on_host(address, name) if length else 0)
 
 
 _serials = count(1 << 62, 16)

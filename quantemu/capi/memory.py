@@ -76,6 +76,14 @@ def is_device(address: int) -> bool:
     return _FIRST_ADDRESS <= address < _end
 
 
+def on_host(address: int, name: str) -> int:
+    """Return an address that the host is about to read or write through, unless that is sure to crash."""
+    if address >= _FIRST_ADDRESS:
+        what = "a pointer from aclrtMalloc" if is_device(address) else "a handle or a wild pointer"
+        raise AclnnError(f"{name} must be host memory, got {what}")
+    return address
+
+
 def device_bytes(address: int, name: str) -> Bytes:
     """Return the bytes from `address` to the end of its allocation."""
     with _lock:

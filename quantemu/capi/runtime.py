@@ -141,14 +141,13 @@ def aclrtFreeHost(pointer: int) -> None:
 
 def _span(address: int, count: int, name: str, on_device: bool | None) -> Bytes:
     """Return `count` bytes. `on_device` is where the caller says that they are, if it does."""
-    if on_device is False and memory.is_device(address):
-        raise AclnnError(f"{name} must be host memory for this kind of copy, got a pointer from aclrtMalloc")
-    if on_device or not address or memory.is_device(address):
+    if not address or (memory.is_device(address) if on_device is None else on_device):
         data = memory.device_bytes(address, name)
-    elif (block := _host_blocks.get(address)) is not None:
-        data = block
     else:
-        data = as_bytes((ctypes.c_char * min(count, LARGEST_SIZE)).from_address(address), name)
+        if count >= LARGEST_SIZE:
+            raise AclnnError(f"count must be a size that host memory can have, got {count}")
+        blocks = [block[address - at :] for at, block in _host_blocks.copy().items() if 0 <= address - at < len(block)]
+        data = blocks[0] if blocks else as_bytes(out(ctypes.c_char * count, address, name), name)
     if count > len(data):
         raise AclnnError(f"count is {count} bytes, but the allocation has {len(data)} from {name} on")
     return data[:count]

@@ -91,7 +91,8 @@ def headers() -> dict[str, str]:
 
 def _entry_point(export: Export) -> str:
     codes = {"aclError": RuntimeStatus.ACL_ERROR_INTERNAL_ERROR, "aclnnStatus": Status.ACLNN_ERR_INNER}
-    on_failure = "failure" if export.name == "aclGetRecentErrMsg" else f"{codes.get(export.result, 0):d}"
+    texts = {"aclGetRecentErrMsg": "failure", "aclrtGetSocName": '""'}
+    on_failure = texts.get(export.name, f"{codes.get(export.result, 0):d}")
     names = [parameter.split()[-1] for parameter in export.parameters.split(",") if parameter]
     return (
         f"{export.declaration} {{\n"

@@ -119,12 +119,16 @@ def test_freed_host_and_null_pointers_are_errors(c):
 
 def test_bad_copies_and_sizes_are_errors(c):
     device, host = c.upload(np.arange(8, dtype=np.uint8)), np.full(128, 7, np.uint8)
+    c.aclrtMallocHost(byref(pinned := c_void_p()), 64)
     for arguments, words in [
         ((device, 128, host.ctypes.data, 128, TO_DEVICE), "128 bytes, but the allocation has 64 from dst"),
         ((host.ctypes.data, 128, device, 65, TO_HOST), "has 64 from src"),
         ((device, 4, host.ctypes.data, 8, TO_DEVICE), "destMax = 4"),
         ((device, 8, host.ctypes.data, 8, TO_HOST), "dst must be host memory"),
         ((host.ctypes.data, 8, host.ctypes.data, 8, TO_DEVICE), "dst must point into"),
+        ((host.ctypes.data, 8, c.tensor(device, INT8, (8,)), 8, 0), "src must be host memory, got a handle"),
+        ((host.ctypes.data, 2**64 - 1, host.ctypes.data, 2**64 - 1, 0), "count must be a size"),
+        ((pinned.value + 8, 64, device, 64, TO_HOST), "has 56 from dst"),
         ((device, 8, None, 8, TO_DEVICE), "src is required"),
         ((device, 8, host.ctypes.data, 8, 9), "kind must be"),
         ((device, 2**64 - 1, host.ctypes.data, 2**64 - 1, TO_DEVICE), "has 64"),
@@ -135,6 +139,14 @@ def test_bad_copies_and_sizes_are_errors(c):
     assert (host == 7).all()
     statuses = [c.outcome(c.aclrtMalloc(byref(c_void_p()), size, 0))[0] for size in (0, 2**55, 2**64 - 1)]
     assert statuses == [BAD_PARAMETER, 207001, 207001]
+
+
+def test_device_memory_is_not_read_as_the_hosts(c):
+    device = c.malloc(64)
+    assert not c.aclCreateIntArray(device, 2)
+    assert_refused(c.outcome(c.aclrtGetDeviceCount(device)), BAD_PARAMETER, "count must be host memory")
+    status = c.aclnnTransQuantParam(device, 4, None, 0, byref(c_void_p()), byref(c_uint64()))
+    assert_refused(c.outcome(status), INVALID, "scaleArray must be host memory", "aclrtMalloc")
 
 
 def test_stale_handles_and_null_results_are_errors(c):

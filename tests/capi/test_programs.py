@@ -65,7 +65,7 @@ def test_a_missing_or_unknown_chip_is_explained(scenario, soc, words):
     assert line.removeprefix("quantemu: error: ") in finished.stdout
 
 
-@pytest.mark.parametrize(("soc", "name"), [("Ascend910B3", "Ascend910B3"), ("a5", "Ascend950")])
+@pytest.mark.parametrize(("soc", "name"), [("Ascend910B3", "Ascend910B3"), ("a5", "Ascend950"), ("", ""), ("?", "")])
 def test_the_soc_name(scenario, soc, name):
     assert scenario("name", QUANTEMU_SOC=soc).stdout == f"{name}\n"
 
