@@ -65,7 +65,9 @@ def test_every_pair_of_scale_bytes(rng, accumulator, dtypes):
 
 
 @main_pairs
-@pytest.mark.parametrize("kind", ["gaussian", "maximal", "sparse"])
+@pytest.mark.parametrize(
+    "kind", ["gaussian", *(pytest.param(k, marks=pytest.mark.slow) for k in ("maximal", "sparse"))]
+)
 def test_scales_on_either_side_of_every_limit(rng, accumulator, dtypes, kind):
     """All blocks of a job have the same scale, so that no extreme one sends the rest down a careful path."""
     shape = (1, 5, 17, 96)

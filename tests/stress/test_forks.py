@@ -16,8 +16,8 @@ USE_TORCH = "import torch; torch.ones(2**22).exp().sum(); torch.ones(512, 512) @
     "before",
     [
         pytest.param(USE_QUANTEMU, id="a kernel"),
-        pytest.param(f"import quantemu; {USE_TORCH}", id="torch", marks=needs_torch),
-        pytest.param(USE_TORCH, id="torch, with quantemu not yet imported", marks=needs_torch),
+        pytest.param(f"import quantemu; {USE_TORCH}", id="torch", marks=[needs_torch, pytest.mark.slow]),
+        pytest.param(USE_TORCH, id="torch, with quantemu not yet imported", marks=[needs_torch, pytest.mark.slow]),
     ],
 )
 def test_a_fork_child_and_its_child_work_after(usual_digests, before):
@@ -57,6 +57,7 @@ def test_a_fork_while_another_thread_is_in_a_kernel(usual_digests):
 
 
 @needs_torch
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [USE_TORCH, USE_QUANTEMU], ids=["torch first", "quantemu first"])
 def test_torch_and_its_data_loader_change_nothing(usual_digests, first):
     code = f"""

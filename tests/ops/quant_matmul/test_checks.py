@@ -227,6 +227,7 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(("chip", "op", "call"), ACCEPTED)
+@pytest.mark.filterwarnings("ignore:this call needs CANN")
 def test_accepted(chip, op, call):
     with soc(chip):
         _, executor, status = phase_one(call, op)
