@@ -1,7 +1,7 @@
 """The matmul driver.
 
-Rows are cut into M blocks, and each gets a kernel from the code path's table. As many M blocks as fit, a wave, are
-packed into the workspace. Then each task multiplies one of them by a span of panels over all of k, and runs the
+Rows are cut into M blocks, and each gets a kernel from the code path's table. As many M blocks as fit are packed
+into the workspace, as packed A. Then each task multiplies one of them by a span of panels over all of k, and runs the
 epilogue. No output is shared, so threads change no bit.
 """
 
@@ -23,8 +23,8 @@ from quantemu.formats import INT4, INT8
 cnp.import_array()
 
 cdef enum:
-    WAVE_BYTES = 16 << 20  # of packed rows; it also keeps a task short enough for Ctrl-C
-    WAVE_BLOCKS = 256
+    PACKED_A_BYTES = 16 << 20  # of packed rows; it also keeps a task short enough for Ctrl-C
+    MOST_M_BLOCKS = 256
     MC = 1032  # packed rows whose running sums for one panel still fit a small L2 cache
     SMALLEST_MC = 48  # below this, packing a panel again costs more than idle threads do
     TASKS_PER_THREAD = 8
@@ -33,11 +33,11 @@ cdef enum:
     PACK_ROWS = 12
     ALIGNMENT = 64
 
-cdef struct Wave:
+cdef struct PackedA:
     int count, tallest
     int64_t tasks
     size_t scratch_size
-    MBlock m_blocks[WAVE_BLOCKS]
+    MBlock m_blocks[MOST_M_BLOCKS]
 
 cdef struct Work:
     Product product
@@ -48,11 +48,11 @@ cdef struct Work:
     int64_t *row_ends  # NULL if each problem has all m rows
     const GemmKernel *forced  # or NULL
     uint64_t kernels_run  # a bit for each place in the table
-    Wave wave
+    PackedA packed_a
 
 
-cdef int64_t wave_size(int64_t row_size, double rows) noexcept:
-    return <int64_t>min(rows * row_size, <double>max(<int64_t>WAVE_BYTES, row_size))
+cdef int64_t packed_a_size(int64_t row_size, double rows) noexcept:
+    return <int64_t>min(rows * row_size, <double>max(<int64_t>PACKED_A_BYTES, row_size))
 
 
 def workspace_size(dtype, rows, k):
@@ -60,7 +60,7 @@ def workspace_size(dtype, rows, k):
     cdef int64_t length = min(k, 1 << 56), size = float_sums.packed_row_size(length)
     if dtype is INT8 or dtype is INT4:
         size = integer_sums.usual_row_size(length)
-    return wave_size(round_up(size, ALIGNMENT), min(rows, 1 << 56)) + ALIGNMENT
+    return packed_a_size(round_up(size, ALIGNMENT), min(rows, 1 << 56)) + ALIGNMENT
 
 
 cdef bint applies(const GemmKernel *kernel, const Work *work, int64_t problem, int64_t row, int64_t rows,
@@ -104,8 +104,8 @@ cdef int64_t widest_row(const Work *work) noexcept:
 
 cdef void pack_task(const void *context, int64_t index, char *_scratch) noexcept nogil:
     cdef const Work *work = <const Work *>context
-    cdef int64_t parts = ceil_div(work.wave.tallest, PACK_ROWS)
-    cdef const MBlock *m_block = &work.wave.m_blocks[index // parts]
+    cdef int64_t parts = ceil_div(work.packed_a.tallest, PACK_ROWS)
+    cdef const MBlock *m_block = &work.packed_a.m_blocks[index // parts]
     cdef int first = <int>(index % parts) * PACK_ROWS, end = min(first + PACK_ROWS, m_block.rows)
     if work.product.floats:
         float_sums.pack_rows(&work.product, m_block, first, end)
@@ -116,7 +116,7 @@ cdef void pack_task(const void *context, int64_t index, char *_scratch) noexcept
 cdef void multiply_task(const void *context, int64_t index, char *scratch) noexcept nogil:
     cdef const Work *work = <const Work *>context
     cdef const Product *product = &work.product
-    cdef const MBlock *m_block = &work.wave.m_blocks[work.wave.count - 1]
+    cdef const MBlock *m_block = &work.packed_a.m_blocks[work.packed_a.count - 1]
     while m_block.first_task > index:
         m_block -= 1
     cdef int64_t column = (index - m_block.first_task) * m_block.span * PANEL
@@ -151,31 +151,32 @@ cdef int choose_span(const Product *product, const MBlock *m_block, int64_t prob
     return <int>ceil_div(panels, round_up(ceil_div(panels, WIDEST_SPAN), threads))
 
 
-cdef int add_to_wave(Work *work, int64_t problem, int64_t row, int rows, char *packed, int threads) except -1:
+cdef int add_m_block(Work *work, int64_t problem, int64_t row, int rows, char *packed, int threads) except -1:
     cdef const Product *product = &work.product
-    cdef Wave *wave = &work.wave
-    cdef MBlock *m_block = &wave.m_blocks[wave.count]
+    cdef PackedA *packed_a = &work.packed_a
+    cdef MBlock *m_block = &packed_a.m_blocks[packed_a.count]
     cdef int place = choose_kernel(work, problem, row, rows)
     work.kernels_run |= <uint64_t>1 << place
     m_block[0] = MBlock(problem, row, work.a[problem], work.b[problem], product.kernels.gemm[place], rows, 1,
-                        wave.tasks, packed)
+                        packed_a.tasks, packed)
     m_block.span = choose_span(product, m_block, work.problems, threads)
-    wave.count, wave.tallest = wave.count + 1, max(wave.tallest, rows)
-    wave.tasks += ceil_div(product.n, m_block.span * PANEL)
-    wave.scratch_size = max(wave.scratch_size, m_block.kernel.panel_size + m_block.span * state_size(product, rows))
+    packed_a.count, packed_a.tallest = packed_a.count + 1, max(packed_a.tallest, rows)
+    packed_a.tasks += ceil_div(product.n, m_block.span * PANEL)
+    packed_a.scratch_size = max(packed_a.scratch_size,
+                                m_block.kernel.panel_size + m_block.span * state_size(product, rows))
     return 0
 
 
-cdef inline void clear_wave(Wave *wave) noexcept:
-    wave.count = wave.tallest = wave.tasks = wave.scratch_size = 0
+cdef inline void clear_packed_a(PackedA *packed_a) noexcept:
+    packed_a.count = packed_a.tallest = packed_a.tasks = packed_a.scratch_size = 0
 
 
-cdef int run_wave(Work *work, int threads) except -1:
-    cdef double elements = <double>work.wave.count * work.wave.tallest * work.product.k
+cdef int pack_and_multiply(Work *work, int threads) except -1:
+    cdef double elements = <double>work.packed_a.count * work.packed_a.tallest * work.product.k
     cdef int packers = threads if work.product.floats else min(threads, threads_for(elements / 4))
-    run_tasks(pack_task, work, work.wave.count * ceil_div(work.wave.tallest, PACK_ROWS), packers, 0)
-    run_tasks(multiply_task, work, work.wave.tasks, threads, work.wave.scratch_size)
-    clear_wave(&work.wave)
+    run_tasks(pack_task, work, work.packed_a.count * ceil_div(work.packed_a.tallest, PACK_ROWS), packers, 0)
+    run_tasks(multiply_task, work, work.packed_a.tasks, threads, work.packed_a.scratch_size)
+    clear_packed_a(&work.packed_a)
     return 0
 
 
@@ -218,7 +219,7 @@ cdef int run(Work *work, object workspace) except -1:
 
     if not total_rows:
         return 0
-    cdef int64_t pitch = widest_row(work), size = wave_size(pitch, total_rows), used = 0
+    cdef int64_t pitch = widest_row(work), size = packed_a_size(pitch, total_rows), used = 0
     if workspace is None or not holds(workspace, size + ALIGNMENT):
         workspace = np.empty(size + ALIGNMENT, np.uint8)
     cdef char *packed = <char *>cnp.PyArray_DATA(workspace)
@@ -227,25 +228,25 @@ cdef int run(Work *work, object workspace) except -1:
     # Packing a panel costs about as much as multiplying it by eight rows.
     cdef double products = (total_rows + 8.0 * busy) * product.n * product.k
     cdef int threads = threads_for(products / (50 if product.floats else 400))
-    cdef int64_t most_rows = min(MC // (1 + product.split), max(1, WAVE_BYTES // pitch)), parts, rows
+    cdef int64_t most_rows = min(MC // (1 + product.split), max(1, PACKED_A_BYTES // pitch)), parts, rows
     if threads > 1:
         parts = ceil_div(TASKS_PER_THREAD * threads, ceil_div(product.n, PANEL))
         most_rows = min(most_rows, max(<int64_t>SMALLEST_MC, round_up(ceil_div(total_rows, parts), MR)))
 
-    clear_wave(&work.wave)
+    clear_packed_a(&work.packed_a)
     for problem in range(work.problems):
         row, end = rows_of(work, problem)
         while row < end:
             rows = round_up(ceil_div(end - row, ceil_div(end - row, most_rows)), MR)
             rows = min(rows, most_rows, end - row)
-            if work.wave.count == WAVE_BLOCKS or used + rows * pitch > size:
-                run_wave(work, threads)
+            if work.packed_a.count == MOST_M_BLOCKS or used + rows * pitch > size:
+                pack_and_multiply(work, threads)
                 used = 0
-            add_to_wave(work, problem, row, <int>rows, packed + used, threads)
+            add_m_block(work, problem, row, <int>rows, packed + used, threads)
             used += rows * pitch
             row += rows
-    if work.wave.count:
-        run_wave(work, threads)
+    if work.packed_a.count:
+        pack_and_multiply(work, threads)
     return 0
 
 
