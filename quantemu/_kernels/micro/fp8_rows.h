@@ -28,7 +28,8 @@ INLINE void pack_row_block(int lifted, int bits, const vi tagged[BLOCK_VECTORS],
     vi fixed[BLOCK_VECTORS], room[BLOCK_VECTORS], gaps[BLOCK_VECTORS], largest = {0}, deepest = {0}, weights = {0};
     UNROLLED for (int i = 0; i < BLOCK_VECTORS; i++)
         largest = maximum(largest, tagged[i] & 0x7FFF);
-    int top = reduce_max(largest) >> 7, scale = row->scales[block];
+    int peak = reduce_max(largest), top = peak >> 7, scale = row->scales[block];
+    int safe_depth = bits - 2 + !(peak & 0x70); /* a power of two carries nothing into a product's exponent */
     if (top == 0xFF || scale == NAN_SCALE) {
         row->needs_fallback = 1;
         return;
@@ -50,7 +51,7 @@ INLINE void pack_row_block(int lifted, int bits, const vi tagged[BLOCK_VECTORS],
         vi depth = (top - exponent + (tagged[i] & FRACTION_TAG)) & (exponent != 0);
         deepest = maximum(deepest, depth);
         vi too_deep = depth > ROW_DEPTH - coarser;
-        room[i] = choose(exponent != 0, (bits - 2 - depth) | too_deep, splat(INT8_MAX));
+        room[i] = choose(exponent != 0, (safe_depth - depth) | too_deep, splat(INT8_MAX));
         /* With this nudge, two fractions sum to 8 or more exactly when the significands multiply to 2 or more. */
         fraction -= (fraction >= 2) & (fraction <= 5);
         gaps[i] = minimum(8 * (top - exponent) + 7 - fraction, splat(UINT8_MAX));
