@@ -20,7 +20,7 @@ from quantemu.errors import AclnnError, QuantemuWarning, Status
 from quantemu.formats import DType
 from quantemu.tensor import NzWeight
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AclnnError",
