@@ -10,6 +10,7 @@ from quantemu.formats import BF16, E8M0, ELEMENTS, FP32, INT4, INT8, INT64, UINT
 from quantemu.io.arrays import Stored
 from quantemu.io.dtypes import code_type, dtype_name, is_integer
 from quantemu.io.errors import InputError
+from quantemu.ops.examples import PIECE
 
 _WORDS = (INT64, UINT64)
 
@@ -53,17 +54,20 @@ def _codes_of(numbers: NDArray[Any], dtype: DType) -> NDArray[Any]:
 
 def exact_codes(numbers: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """Return the codes of numbers that `dtype` holds exactly."""
-    with _kernels.ieee_mode(), np.errstate(all="ignore"):
-        codes = _codes_of(numbers, dtype)
-        back = _numbers(codes, dtype)
-        wrong = (back != numbers) & ~((back != back) & (numbers != numbers))
-    if wrong.any():
-        index = np.unravel_index(wrong.argmax(), wrong.shape)
-        raise InputError(
-            f"the element at {list(map(int, index))} is {numbers[index]}, which is not a {dtype_name(dtype)} value; "
-            "correct the dtype, or save the tensor in it"
-        )
-    return codes
+    flat, codes = numbers.reshape(-1), np.empty(numbers.size, code_type(dtype))
+    for start in range(0, flat.size, PIECE):
+        piece = flat[start : start + PIECE]
+        with _kernels.ieee_mode(), np.errstate(all="ignore"):
+            codes[start : start + PIECE] = _codes_of(piece, dtype)
+            back = _numbers(codes[start : start + PIECE], dtype)
+            wrong = (back != piece) & ~((back != back) & (piece != piece))
+        if wrong.any():
+            index = np.unravel_index(start + wrong.argmax(), numbers.shape)
+            raise InputError(
+                f"the element at {list(map(int, index))} is {numbers[index]}, which is not a {dtype_name(dtype)} "
+                "value; correct the dtype, or save the tensor in it"
+            )
+    return codes.reshape(numbers.shape)
 
 
 def as_codes(stored: Stored, dtype: DType) -> NDArray[Any]:

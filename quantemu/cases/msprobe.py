@@ -61,7 +61,7 @@ def _value(item: Any) -> Any:
         return list(map(_value, item))
     if not isinstance(item, dict):
         return item
-    if "shape" in item:
+    if "shape" in item or "data_name" in item:
         return validate(_Listed, item)
     value = item.get("value") if item else _LOST
     if item.get("type") == "torch.dtype" and (str(value).isdecimal() or value == "None"):

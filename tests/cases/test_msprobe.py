@@ -296,6 +296,15 @@ def test_the_only_matmul_among_other_calls_needs_no_picking(rng, tmp_path):
     assert load_case(tmp_path, soc=A2).name == name
 
 
+def test_a_listed_tensor_without_a_shape_is_not_dropped(rng, tmp_path):
+    dump(tmp_path, rng)
+    index = json.loads((tmp_path / "dump.json").read_text())
+    del index["data"]["NPU.npu_quant_matmul.0.forward"]["input_kwargs"]["bias"]["shape"]
+    (tmp_path / "dump.json").write_text(json.dumps(index))
+    with pytest.raises(CaseError, match="bias: the key shape is missing"):
+        load_case(tmp_path, soc=A2)
+
+
 def test_a_file_of_another_dtype_than_is_listed(rng, tmp_path):
     dump(tmp_path, rng)
     file = tmp_path / "dump_tensor_data" / "NPU.npu_quant_matmul.0.forward.input.0.pt"

@@ -1,6 +1,7 @@
 """Tensor files in every form, as NumPy, PyTorch and safetensors write them."""
 
 import json
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -262,3 +263,16 @@ def test_a_damaged_file_is_read_or_refused(suffix, tmp_path):
             pass
 
     check()
+
+
+def test_a_large_file_of_another_dtype_is_converted_in_pieces(tmp_path):
+    numbers, like = np.full((2048, 1024), 1.5, np.float32), CaseTensor.empty(E4M3, (2048, 1024))
+    path = saved(tmp_path, numbers)
+    tracemalloc.start()
+    tensor, peak = read_tensor(path, like), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (tensor.codes() == 0x3C).all()
+    assert peak < 12 * numbers.size
+    numbers[2000, 7] = 1.51
+    with pytest.raises(CaseError, match=r"element at \[2000, 7\]"):
+        read_tensor(saved(tmp_path, numbers), like)
