@@ -42,7 +42,7 @@ def seconds_for(call):
     return time.perf_counter() - start
 
 
-def test_speed(benchmark, timings, peaks, side, label, repeated):
+def test_speed(pytestconfig, benchmark, timings, peaks, side, label, repeated):
     quantemu.set_num_threads(side.threads)
     try:
         work = side.makers[label](**(side.untimed if benchmark.disabled else {}))
@@ -62,5 +62,6 @@ def test_speed(benchmark, timings, peaks, side, label, repeated):
         else:
             benchmark(work.call)
     timings.append(Timing(side.name, label, benchmark.stats["min"], work.operations, work.peak))
-    if work.peak and side.is_checked and side.threads == THREADS and label == next(iter(side.makers)):
+    is_first_of_ours = side.is_checked and side.threads == THREADS and label == next(iter(side.makers))
+    if work.peak and is_first_of_ours and pytestconfig.getoption("targets"):
         peaks[work.peak] = max(peaks.get(work.peak, 0), _kernels.measure_peak(work.peak))  # it drifts too
