@@ -68,7 +68,7 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return lambda *args, **kwargs: tagged(factory(*args, **kwargs | {"device": "cpu", "pin_memory": None}))
 
 
-def _load_onto_npu(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+def _load_onto_npu(storage: Any, location: str) -> Any:
     if not _names_npu(location):
         return None
     setattr(storage, TAG, UNCAST)
