@@ -20,7 +20,7 @@ from quantemu.cases.specs import STORAGE, InputSpec, OutputSpec, ViewSpec
 from quantemu.cases.tensors import ND, NZ, CaseTensor, last_matrix_axis, transposed_strides
 from quantemu.errors import AclnnError
 from quantemu.formats import BF16, ELEMENTS, FP16, FP32, INT8, INT32, INT64, UINT8, UINT64, DType
-from quantemu.io.arrays import Stored, is_raw, read_array
+from quantemu.io.arrays import Stored, is_raw, read_array, require_file
 from quantemu.io.dtypes import code_type, dtype_name, is_integer
 from quantemu.io.errors import InputError, about, unknown
 from quantemu.ops.operator import Operator, TensorRole
@@ -167,8 +167,10 @@ class InputSlot(NamedTuple):
                 stored = _from_values(spec, INT64 if self.role is TensorRole.GROUP_LIST else None)
             elif not is_raw(spec.file):
                 stored = read_array(spec.file, spec.key, self.name)
-            elif spec.file.stat() and (spec.dtype is None or spec.shape is None):
-                raise InputError("a raw file has no header, so it needs a dtype and a shape")
+            else:
+                require_file(spec.file)
+                if spec.dtype is None or spec.shape is None:
+                    raise InputError("a raw file has no header, so it needs a dtype and a shape")
             tensor = self.describe(spec if stored is None else _completed(spec, stored))
             if supplied and supplied.dtype is None:
                 spec = informed(spec, tensor)

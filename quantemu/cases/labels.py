@@ -28,7 +28,7 @@ def informed(spec: InputSpec, tensor: CaseTensor) -> InputSpec:
         return spec
     named = find_dtype(match[3])
     as_bytes = named in (INT8, UINT8) and tensor.bits <= 8 and (named is UINT8 or tensor.bits == 4)
-    # Raw bytes and a .npy file's small floats have no dtype, and signed integers would pass for a float's bits.
+    # Raw bytes and a .npy file's small floats have no dtype, and int8 would pass for an FP8's bits.
     unchecked = is_raw(spec.file) or (ELEMENTS[named].bits <= 8 and not is_integer(named))
     unchecked |= named is INT8 and not is_integer(tensor.dtype)
     if unchecked and named is not tensor.dtype and not as_bytes and {named, tensor.dtype} != {INT64, UINT64}:

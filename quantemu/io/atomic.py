@@ -32,7 +32,7 @@ def write_files(contents: Mapping[Path, Content], *, replace: bool = False, keep
         if not replace and os.path.lexists(path) and not _holds(path, content):
             raise InputError(f"{path} already exists; write somewhere else, or replace it with --force")
     with ExitStack() as cleanup:
-        staged = {}
+        staged: dict[Path, tuple[Path, int | None]] = {}
         for path, content in contents.items():
             with _naming(path):
                 _make_folders(path.parent, cleanup)

@@ -1,5 +1,6 @@
 """Cases of the vendor's ops-test-kit (TTK): a csv that describes them, and a data folder for each."""
 
+import shlex
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -20,7 +21,8 @@ def _load(path: Path, row: CsvRow, overrides: Overrides, alone: bool, nearby: Ca
         case = load_row(path, row, overrides, alone)
         for name in folder_names(row.name) if case.seeded else ():
             if folder := nearby().get(name.lower()):
-                raise InputError(f"{folder} looks like its data; to use it, pass --data {folder} and --case")
+                options = shlex.join(["--data", str(folder), "--case", row.name])
+                raise InputError(f"{folder} looks like its data; to use it, pass {options}")
         return case
 
 

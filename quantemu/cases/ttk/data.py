@@ -50,8 +50,9 @@ def input_files(folder: Path, members: Members, lists: Collection[str]) -> dict[
 def golden_files(folder: Path, outputs: Sequence[str], inputs: int) -> dict[str, Path]:
     files = _files_of(folder, "golden")
     first = inputs if 0 not in files and max(files, default=0) >= len(outputs) else 0
-    for file in (file for position, file in files.items() if file and not first <= position < first + len(outputs)):
-        raise InputError(f"the row's only outputs are {listing(outputs)}, but there is {file}")
+    for position, file in files.items():
+        if file and not first <= position < first + len(outputs):
+            raise InputError(f"the row's only outputs are {listing(outputs)}, but there is {file}")
     return {name: file for position, name in enumerate(outputs, first) if (file := files.get(position))}
 
 
