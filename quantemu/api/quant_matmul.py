@@ -37,7 +37,8 @@ _SMALLEST_WORD = 1 << 28  # below it, a word's scale is under 1e-28
 def _lenient_mode(mode: MatmulMode) -> MatmulMode:
     mode = replace(mode, any_layout=True, needs_carrier=False, x2_scale_row=False)
     if mode.recipe is arithmetic.a8w4:
-        mode = replace(mode, y_offset=(None, FP32), recipe=partial(arithmetic.a8w4, corrects=True))
+        recipe = partial(arithmetic.a8w4, corrects=True)
+        mode = replace(mode, x2_scale=(FP32, *WORD), y_offset=(None, FP32), recipe=recipe)
     return mode
 
 
@@ -169,7 +170,7 @@ def quant_matmul(
     if fp4_weight:
         addend, output_scale = _as_row(addend, "bias"), output_scale and _as_words(output_scale, "y_scale")
     elif activations is INT8 and int4_weight:
-        right_scale = _as_words(right_scale, "x2_scale")
+        right_scale = right_scale if right_scale.dtype is FP32 else _as_words(right_scale, "x2_scale")
     elif left_scale is None and not (activations is INT8 and result_dtype in (BF16, INT32)):
         right_scale = _as_words(right_scale, "x2_scale", offset)
     if int4_weight and left_scale is not None and left_scale.ndim == 1 and right_scale.ndim == 2:

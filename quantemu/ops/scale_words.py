@@ -23,6 +23,7 @@ class Words(NamedTuple):
 
     low: NDArray[np.uint32]
     high: NDArray[np.uint32]
+    may_shift: bool = True
 
     @classmethod
     def split(cls, words: NDArray[Any]) -> "Words":
@@ -32,7 +33,7 @@ class Words(NamedTuple):
     @classmethod
     def of_floats(cls, scales: NDArray[np.float32]) -> "Words":
         """Return the words that hold these scales' bits, with no offset and a signed output."""
-        return cls(scales.view(np.uint32), np.full(1, _SIGNED_OUTPUT >> np.uint64(32), np.uint32))
+        return cls(scales.view(np.uint32), np.full(1, _SIGNED_OUTPUT >> np.uint64(32), np.uint32), False)
 
 
 def packed_offsets(high: NDArray[np.uint32]) -> NDArray[np.int32]:

@@ -22,7 +22,6 @@ from quantemu.ops.operator import Call
 from quantemu.ops.plan import Run, Schedule
 from quantemu.ops.quant_matmul.arithmetic import Recipe
 from quantemu.ops.quant_matmul.problem import Inputs, Problem
-from quantemu.ops.scale_words import Words
 from quantemu.tensor import Tensor, TensorDesc, as_tensor, describe, required
 
 Members = tuple[TensorDesc, ...]
@@ -186,10 +185,6 @@ class ExpertInputs(Inputs):
 
     def batched(self, name: str, rank: int) -> NDArray[Any]:
         return self.array(name)[None] if name == "x1Scale" else self.array(name)
-
-    def words(self, name: str) -> Words:
-        array = self.array(name)
-        return Words.of_floats(array) if self.problem.descs[name].dtype is FP32 else Words.split(array)
 
     def weight(self) -> Operand:
         problem, tensors = self.problem, self.tensors("weight")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantemu.chips import ASCEND_910B, Target
-from quantemu.formats import INT32, DType
+from quantemu.formats import FP32, INT32, DType
 from quantemu.jobs import Floats, Ints, Operand
 from quantemu.layouts import Shape
 from quantemu.ops.operands import MatrixLayout
@@ -83,11 +83,14 @@ class Inputs:
         return array.reshape(-1, *own)
 
     def words(self, name: str) -> Words:
-        return Words.split(self.array(name))
+        """Return scale words. The NumPy API may give their float32 scales instead, which spares it the packing."""
+        array = self.array(name)
+        return Words.of_floats(array) if self.problem.descs[name].dtype is FP32 else Words.split(array)
 
     def cut(self, bits: NDArray[Any]) -> Floats:
         """Return float32 bit patterns as Fixpipe holds them, with ten fraction bits."""
         return self.run.derive(cut_scale, bits) if self.run.cut_scales else bits.view(np.float32)
 
     def shifts(self, words: Words) -> Ints | None:
-        return self.run.derive(word_shifts, words.high) if self.problem.target.chip is ASCEND_910B else None
+        shifts = words.may_shift and self.problem.target.chip is ASCEND_910B
+        return self.run.derive(word_shifts, words.high) if shifts else None
