@@ -167,10 +167,10 @@ class Checkpoint(StoredModel):
             assignments = [found for matrix in matrices if (found := self._assign(matrix, getattr(torch, dtype)))]
         for matrix, _, _ in assignments:
             # The emulated layer holds the codes. What stays only tells its shape, and is neither loaded nor saved.
-            module = matrix.module
-            for name, parameter in list(module.named_parameters()):
-                delattr(module, name)
-                module.register_buffer(name, parameter.data, persistent=False)
+            layer: Any = matrix.module
+            for name, parameter in list(layer.named_parameters()):
+                delattr(layer, name)
+                layer.register_buffer(name, parameter.data, persistent=False)
         quantized = {assignment.matrix.module for assignment in assignments}
         return model, LayerPlan([m for m in matrices if m.module is not head or head in quantized], set(), assignments)
 

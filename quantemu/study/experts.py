@@ -10,7 +10,7 @@ from torch import Tensor
 import quantemu
 import quantemu.torch as npu
 from quantemu.chips import ASCEND_910B, Chip
-from quantemu.formats import E2M1, E4M3, INT4, INT8, Format
+from quantemu.formats import E2M1, E4M3, INT4, INT8, DType, Format
 from quantemu.layouts import pair_mx_scales
 from quantemu.ops.quant_matmul.modes import Scaling
 from quantemu.study.products import Product
@@ -21,6 +21,7 @@ from quantemu.torch.bridge import as_array, as_tensor
 
 _NZ = int(Format.ACL_FORMAT_FRACTAL_NZ)
 _FP8, _FP4, _E8M0 = torch.float8_e4m3fn, npu.float4_e2m1fn_x2, npu.float8_e8m0fnu
+_CODE_DTYPES: dict[DType, torch.dtype | int] = {INT8: torch.int8, E4M3: _FP8, E2M1: _FP4}
 _ROUTING_COPIES, _ROUTING_INT8, _ROUTING_MXFP8 = -1, 1, 3  # quant_mode of npu_moe_init_routing_v2
 _COUNTS = 1  # a group list of row counts, and not of their running totals
 Expert = tuple[QuantizedWeight, QuantizedWeight]  # gate and up joined, and down
@@ -115,7 +116,7 @@ class GroupedExperts:
     def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
         method = self._method
         quantizer = npu.npu_dynamic_mx_quant if method.scaling is Scaling.MX else npu.npu_dynamic_quant
-        return quantizer(x, dst_type={INT8: torch.int8, E4M3: _FP8, E2M1: _FP4}[method.activations])
+        return quantizer(x, dst_type=_CODE_DTYPES[method.activations])
 
     def _fused(self, x: Tensor, scale: Tensor, counts: Tensor, limit: float) -> tuple[Tensor, Tensor]:
         """Return SwiGLU of the gate and up projections, quantized."""

@@ -155,7 +155,7 @@ def _nearest(values: Floats, method: Method, _: torch.dtype) -> tuple[Array, Arr
     scales = _amax(values, columns) / np.float32(method.amax_target or _largest(method.weights))
     if method.scaling is Scaling.GROUP:  # the chip reads these from words, which hold ten fraction bits
         scales = cut_scale(scales)
-    scaled = values.reshape(*scales.shape, columns) / np.where(scales > 0, scales, np.float32(1))[..., None]
+    scaled: Array = values.reshape(*scales.shape, columns) / np.where(scales > 0, scales, np.float32(1))[..., None]
     return _encode(scaled.reshape(values.shape), method.weights), scales
 
 
