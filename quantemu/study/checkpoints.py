@@ -247,7 +247,7 @@ class Checkpoint(StoredModel):
             offset = int(read("input_offset", (1,)).astype(np.int64).astype(np.int8)[0])
             return QuantizedWeight(codes, scales, read("quant_bias", (n,), torch.int32), float(input_scale[0]), offset)
         scales = read("weight_scale", tile_counts(method, n, k), torch.uint8 if method.scaling is Scaling.MX else None)
-        if method is not schemes.W4A8_DYNAMIC:
+        if method != schemes.W4A8_DYNAMIC:
             return QuantizedWeight(codes, scales, bias)
         if not from_msmodelslim:
             return QuantizedWeight(codes, rounded_to(torch.bfloat16, scales))
@@ -259,7 +259,7 @@ class Checkpoint(StoredModel):
 def _read_codes(read: Callable[..., Array], n: int, k: int, method: Method, from_msmodelslim: bool) -> Array:
     if method.weights is E2M1:
         return quantemu.unpack_fp4(read("weight", (n, k // 2), torch.uint8))
-    if method is schemes.W4A8_DYNAMIC and from_msmodelslim:  # two rows to a byte
+    if method == schemes.W4A8_DYNAMIC and from_msmodelslim:  # two rows to a byte
         return quantemu.unpack_int4(read("weight", (n // 2, k), torch.int8).T).T
     codes = read("weight", (n, k), torch.float8_e4m3fn if method.weights is E4M3 else torch.int8)
     if method.weights is INT4 and not -8 <= codes.min() <= codes.max() <= 7:

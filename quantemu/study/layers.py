@@ -70,6 +70,9 @@ class EmulatedLayer(Generic[_Prepared]):
         self._watch: ParameterWatch | None = None
         self._figures: dict[str, Any] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_prepared": None, "_watch": None}  # a copy of a tensor would lose its NZ format
+
     def _prepare(self) -> _Prepared:
         raise NotImplementedError
 

@@ -21,7 +21,7 @@ class Bias(Enum):
     AFTER = "to the operator's rounded output"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Method:
     """The operator calls of one quantized layer."""
 

@@ -94,7 +94,7 @@ def _fused_mlps(
             routed, (gate, up, down) = assigned[experts].method, (assigned[part] for part in parts)
             limit = swiglu_limit(experts._apply_gate, getattr(experts, "config", None))
             is_fused = (routed, gate.method) in _FUSED_SHARED_EXPERTS and settings.chip in routed.expert_chips
-            if is_fused and gate.method is up.method is down.method and limit is not None:
+            if is_fused and gate.method == up.method == down.method and limit is not None:
                 yield shared, EmulatedSharedExpert(gate, up, down, settings, limit)
 
 

@@ -1,5 +1,7 @@
 """Experts give the bits of vllm-ascend's calls, which are written out here for each method."""
 
+import copy
+
 import pytest
 import torch
 from support.deployed import (
@@ -117,7 +119,9 @@ def test_a_scheme_and_its_checkpoint_make_the_deployed_calls(scheme, dtype, tmp_
         stored = load_checkpoint(save_msmodelslim(original, tmp_path / "c", tensors, description))
         with swap_layers(model, f"experts={scheme}") as swap:
             assert torch.equal(experts(*inputs), expected)
+            assert torch.equal(copy.deepcopy(experts)(*inputs), expected)
     assert torch.equal(stored.get_submodule(EXPERTS)(*inputs), expected)
+    assert torch.equal(copy.deepcopy(stored).get_submodule(EXPERTS)(*inputs), expected)
     assert [(layer.status, bool(layer.method)) for layer in swap.layers[-2:]] == [("emulated", True), ("router", False)]
 
 
