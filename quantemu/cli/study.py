@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -58,7 +58,10 @@ def study(
         bool, typer.Option("--sensitivity", help="Rank what to keep in float, and write an exclude list.")
     ] = False,
     keep: Annotated[
-        float, typer.Option(metavar="SHARE", help="The most of the weights that the exclude list keeps in float.")
+        float,
+        typer.Option(
+            metavar="SHARE", help="The exclude list has the worst group, and more up to this share of weights."
+        ),
     ] = 0.1,
     sqnr: Annotated[bool, typer.Option("--sqnr", help="Measure each layer's SQNR, at about twice the time.")] = False,
     encoding: Encoding = None,
@@ -116,9 +119,9 @@ def study(
         disable_progress_bar()
     folder = out
 
-    def choose_folder(model_sha256: str) -> Path:
+    def choose_folder(opened: Any) -> Path:
         nonlocal folder
-        folder = out or default_folder(model, model_sha256)
+        folder = out or default_folder(model, opened)
         return folder
 
     try:

@@ -43,6 +43,7 @@ _COMPRESSED_METHODS = {
 # What a quantized layer may hold beside its weight. The zero points must be zero.
 _ZERO_POINTS = ("weight_offset", "weight_zero_point", "input_zero_point")
 _LAYER_TENSORS = {"weight_scale", "scale_bias", "bias", "input_scale", "input_offset", "deq_scale", "quant_bias"}
+_ROWS_COMPARED = 1024
 _HARMLESS_KEYS = ("version", "model_quant_type", "group_size")
 _FEATURES = {
     "kv_cache": "a quantized KV cache",
@@ -113,6 +114,8 @@ class Checkpoint(StoredModel):
                     raise _not_emulated(key, kind)
                 if key.endswith(".weight") and (key in self.files or key not in self.origins):
                     self._methods[key.removesuffix(".weight")] = _METHODS[kind]
+        if description.get("group_size") and schemes.W4A8_DYNAMIC in self._methods.values():
+            raise _not_emulated("W4A8_DYNAMIC with group_size", description["group_size"])
 
     def _read_compressed_config(self, config: dict[str, Any]) -> None:
         if config.get("quant_method") != "compressed-tensors":
@@ -123,6 +126,8 @@ class Checkpoint(StoredModel):
                 raise _not_emulated(key, value)
         groups = validate(_CompressedConfig, config).config_groups.values()
         targets = {target: _compressed_method(group) for group in groups for target in group.targets}
+        for key in (key for key in self.files if key.endswith(".weight_packed")):
+            raise _not_emulated(f"the pack-quantized format ({key})")
         for layer in (key.removesuffix(".weight_scale") for key in self.files if key.endswith(".weight_scale")):
             # A name overrules a pattern, and a pattern a class.
             with loading_from("its targets"):
@@ -141,7 +146,8 @@ class Checkpoint(StoredModel):
         self._methods = {layer: method for layer, method in self._methods.items() if f"{layer}.weight" in used}
         for key, name in self.spare.items():
             (layer, _, leaf), owner = key.rpartition("."), modules.get(name.removesuffix(".bias"))
-            if leaf == "bias" and owner is not None and isinstance(getattr(owner, "weight", None), Tensor):
+            is_norm = getattr(getattr(owner, "weight", None), "ndim", 0) == 1
+            if leaf == "bias" and (is_norm or isinstance(owner, torch.nn.Linear)):
                 self._biases.append(name)  # smoothing adds these
                 self.origins[name] = Origin([key], [], None, name)
             elif layer in self._methods and leaf in _ZERO_POINTS:
@@ -185,6 +191,21 @@ class Checkpoint(StoredModel):
                 if read is not None:
                     read()
 
+    def check_made_from(self, original: StoredModel) -> None:
+        """Refuse another model, whose differences a row would put down to quantization."""
+        model = self.skeleton()
+        ours, theirs = ({n: t.shape for n, t in each.state_dict().items()} for each in (model, original.skeleton()))
+        if unlike := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+            raise StudyError(f"{self.source} was not made from this model: they differ in {unlike[0]}")
+        # Quantizing and smoothing leave the embeddings as they are, but for a cast to 16 bits.
+        name = next(name for name, tensor in model.named_parameters() if tensor is model.get_input_embeddings().weight)
+        step = ours[name][0] // _ROWS_COMPARED + 1
+        rows, expected = (each.read(each.origins[name].keys[0])[::step].float() for each in (self, original))
+        if not torch.allclose(rows, expected, rtol=2**-7, atol=1e-6, equal_nan=True):
+            raise StudyError(
+                f"{self.source} was not made from this model, or has a rotation folded in: they differ in {name}"
+            )
+
     def _assign(self, matrix: WeightMatrix, dtype: torch.dtype) -> Assignment | None:
         module: Any = matrix.module
         if matrix.is_experts:
@@ -207,7 +228,9 @@ class Checkpoint(StoredModel):
             raise _not_emulated(f"{method.name} for {matrix.name}")
         if not (matrix.is_experts or method.linear):
             raise _not_emulated(f"{method.name} for {matrix.name}, though vllm-ascend has it only for experts")
-        if matrix.is_experts and any(f"{layer}.bias" in self.files for layer in layers):
+        if matrix.is_experts and any(
+            self.read(f"{layer}.bias").any() for layer in layers if f"{layer}.bias" in self.files
+        ):
             raise _not_emulated(f"biases in {matrix.name}")
         return Assignment(matrix, method, partial(self._weights, layers, shapes, method, dtype))
 

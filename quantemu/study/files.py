@@ -11,12 +11,14 @@ from quantemu.io.atomic import write_files
 from quantemu.io.errors import InputError
 from quantemu.io.schema import read_json
 from quantemu.study.errors import StudyError
+from quantemu.study.models import StoredModel
 from quantemu.study.page import html_page
 from quantemu.study.records import Report
 from quantemu.study.tables import exclude_yaml, layers_csv, summary_csv
 
 JSON, PAGE, EXCLUDE = "study.json", "study.html", "exclude.yaml"
 _REPORT_LIMIT = 1 << 30
+_IsSameModel = Callable[[Report], bool]
 _WRITERS: dict[str, Callable[[Report], bytes]] = {
     JSON: lambda report: report.model_dump_json(indent=1).encode(),
     "study.csv": summary_csv,
@@ -49,14 +51,14 @@ def _is_ranked(report: Report | None) -> bool:
     return report is not None and any(row.sensitivity for row in report.rows)
 
 
-def default_folder(model: str, model_sha256: str) -> Path:
+def default_folder(name: str, model: StoredModel) -> Path:
     """Return study-NAME, with part of the hash after it if another model of that name has its report there."""
-    folder = Path("study-" + re.sub(r"[^\w.-]", "_", Path(model).resolve().name)[:50])
+    folder = Path("study-" + re.sub(r"[^\w.-]", "_", Path(name).resolve().name)[:50])
     earlier = _earlier_report(folder)
-    return folder if earlier is None or earlier.model_sha256 == model_sha256 else Path(f"{folder}-{model_sha256[:8]}")
+    return folder if earlier is None or model.is_subject_of(earlier) else Path(f"{folder}-{model.sha256[:8]}")
 
 
-def check_destination(folder: Path, model_sha256: str, ranked: bool, text: Path | None = None) -> Report | None:
+def check_destination(folder: Path, is_same: _IsSameModel, ranked: bool, text: Path | None = None) -> Report | None:
     """Refuse a folder in which a report would replace anything but one on the same model, and return that one."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise StudyError(f"out must be a folder, and {folder} is a file")
@@ -66,7 +68,7 @@ def check_destination(folder: Path, model_sha256: str, ranked: bool, text: Path 
     for name in _names(ranked):
         if os.path.lexists(folder / name) and (earlier is None or name not in _names(_is_ranked(earlier))):
             raise StudyError(f"{folder / name} exists and is not part of a study; choose another folder")
-    if earlier is not None and earlier.model_sha256 != model_sha256:
+    if earlier is not None and not is_same(earlier):
         raise StudyError(
             f"{folder} holds a report on another model, or on other weights ({earlier.model}, SHA-256 "
             f"{earlier.model_sha256[:8]}); choose another folder with out (--out), or delete that one"
@@ -76,8 +78,12 @@ def check_destination(folder: Path, model_sha256: str, ranked: bool, text: Path 
 
 def save_report(report: Report, folder: StrPath) -> None:
     """Write study.json, study.csv, layers.csv, study.html and any exclude.yaml, in place of the model's last report."""
-    folder, ranked = with_home(folder), _is_ranked(report)
-    earlier = check_destination(folder, report.model_sha256, ranked)
+    write_report(report, with_home(folder), lambda earlier: earlier.model_sha256 == report.model_sha256)
+
+
+def write_report(report: Report, folder: Path, is_same: _IsSameModel) -> None:
+    ranked = _is_ranked(report)
+    earlier = check_destination(folder, is_same, ranked)
     write_files({folder / name: _WRITERS[name](report) for name in _names(ranked)}, replace=True)
     stale = folder / EXCLUDE
     if earlier and not ranked and stale.is_file() and stale.read_bytes() == exclude_yaml(earlier) != b"":

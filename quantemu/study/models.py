@@ -25,6 +25,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from quantemu.io import StrPath, with_home
 from quantemu.io.schema import read_json
 from quantemu.study.errors import StudyError
+from quantemu.study.records import Report
 from quantemu.study.settings import layer_dtype
 
 JSON_LIMIT = 256 << 20
@@ -82,6 +83,11 @@ def _stamp(path: Path) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def _hash_tensor(digest: Any, name: str, tensor: Tensor) -> None:
+    digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+    digest.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+
+
 class _Reader:
     """An open file of tensors. What was read counts as memory while the file stays mapped, so `budget` limits that."""
 
@@ -103,6 +109,7 @@ class StoredModel:
 
     def __init__(self, source: str) -> None:
         self.source = source
+        self._subject: dict[str, bool] = {}  # by the hash of a version 1 report, as checking one reads every weight
         with loading_from(source):
             self.config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
             self.quantization = vars(self.config).pop("quantization_config", None)
@@ -256,9 +263,23 @@ class StoredModel:
         if (folder / DESCRIPTION).exists():
             digest.update((folder / DESCRIPTION).read_bytes())
         for key in sorted(self.files):
-            tensor = self.read(key)
-            digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            digest.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+            _hash_tensor(digest, key, self.read(key))
+        return digest.hexdigest()
+
+    def is_subject_of(self, report: Report) -> bool:
+        """Whether a report's hash shows it to be on this very model."""
+        if report.model_sha256 not in self._subject and report.packages.get("quantemu", "").startswith("0.1."):
+            self._subject[report.model_sha256] = report.model_sha256 == self._version_1_sha256(report)
+        return report.model_sha256 == self.sha256 or self._subject.get(report.model_sha256, False)
+
+    def _version_1_sha256(self, report: Report) -> str:
+        """Version 1 hashed the model as it was loaded in float32, with the version of Transformers."""
+        model = self.skeleton()
+        config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
+        config["transformers_version"] = report.packages.get("transformers")
+        digest = hashlib.sha256(json.dumps([type(model).__name__, config], default=str).encode())
+        for name, like in (*model.named_parameters(), *model.named_buffers()):
+            _hash_tensor(digest, name, self.parameter(name, like) if name in self.origins else like)
         return digest.hexdigest()
 
     def stored_name(self, layer: str) -> str:

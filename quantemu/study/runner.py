@@ -19,7 +19,7 @@ from quantemu.study import work
 from quantemu.study.checkpoints import open_checkpoint
 from quantemu.study.errors import StudyError
 from quantemu.study.execution import JobQueue, dask_executor
-from quantemu.study.files import check_destination, save_report
+from quantemu.study.files import check_destination, write_report
 from quantemu.study.models import StoredModel, loading_from, locate
 from quantemu.study.records import Report
 from quantemu.study.schemes import SCHEMES, read_recipe
@@ -60,7 +60,7 @@ def run_study(
     column: str | None = None,
     window: int | None = None,
     max_tokens: int | None = None,
-    out: StrPath | Callable[[str], StrPath] | None = None,
+    out: StrPath | Callable[[StoredModel], StrPath] | None = None,
     threads: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
@@ -69,7 +69,7 @@ def run_study(
     """Measure what `model`, a Hugging Face name or a folder, loses on the file `text` when it is quantized.
 
     There is a row for each scheme and each `checkpoint` folder, on each `soc` that runs it; with neither given, for
-    every scheme that can be deployed. `out` is a folder, or a function that gives one for the model's SHA-256. It gets
+    every scheme that can be deployed. `out` is a folder, or a function that gives one for the opened model. It gets
     each job as it finishes and the report's files at the end, and jobs already there are not run again. Jobs run here
     unless an `executor`, or the address of a Dask `scheduler`, is given.
     """
@@ -109,11 +109,11 @@ def run_study(
             row._replace(settings=replace(row.settings, dtype=half, rows_per_call=windows.length))
             for row in _fit_to_model(planned, skeleton, by_default=not named)
         ]
-        planned += [row for folder in folders for row in _checkpoint_rows(folder, skeleton, socs, common)]
+        planned += [row for folder in folders for row in _checkpoint_rows(folder, original, socs, common)]
         identity = work.MEMORY.keep(original)
-        folder = None if out is None else with_home(out(identity.sha256) if callable(out) else out)
+        folder = None if out is None else with_home(out(original) if callable(out) else out)
         if folder is not None:
-            check_destination(folder, identity.sha256, sensitivity, text_path)
+            check_destination(folder, original.is_subject_of, sensitivity, text_path)
         _check_predictions(original, windows)
 
         threads = threads or quantemu.get_num_threads()
@@ -155,7 +155,7 @@ def run_study(
             rows=rows,
         )
     if folder is not None:
-        save_report(report, folder)
+        write_report(report, folder, original.is_subject_of)
     return report
 
 
@@ -191,16 +191,14 @@ def _fit_to_model(planned: list[_PlannedRow], model: Any, by_default: bool) -> I
             yield row
 
 
-def _checkpoint_rows(folder: StrPath, original: Any, socs: Sequence[str], common: Settings) -> Iterator[_PlannedRow]:
+def _checkpoint_rows(
+    folder: StrPath, original: StoredModel, socs: Sequence[str], common: Settings
+) -> Iterator[_PlannedRow]:
     checkpoint = open_checkpoint(folder)
-    shapes, expected = (
-        {n: t.shape for n, t in model.state_dict().items()} for model in (checkpoint.skeleton(), original)
-    )
-    if unlike := sorted(name for name in shapes | expected if shapes.get(name) != expected.get(name)):
-        raise StudyError(f"{folder} was not made from this model: they differ in {unlike[0]}")
     half = common.dtype or checkpoint.dtype
     usable = socs_for(str(folder), checkpoint.chips, socs)
     checkpoint.check_tensors(half)
+    checkpoint.check_made_from(original)
     name, identity = _printable(os.path.normpath(folder)), work.MEMORY.keep(checkpoint)
     for soc in usable:
         settings = Settings("", soc, common.options, half, rows_per_call=common.rows_per_call)

@@ -113,6 +113,9 @@ def test_smoothing_takes_every_float_tensor_from_the_checkpoint(original, tmp_pa
         ({f"{Q}.weight": "W4A4_DYNAMIC"}, {}, "must be from -8 to 7"),
         ({f"{Q}.weight": "WFP8AFP8_DYNAMIC"}, {}, "must be torch.float8_e4m3fn"),
         ({}, {f"{Q}.left_trans": torch.ones(8, 8)}, "the tensor .*left_trans"),
+        ({}, {"model.embed_tokens.bias": torch.ones(33)}, "the tensor model.embed_tokens.bias"),
+        ({f"{Q}.weight": "W4A8_DYNAMIC", "group_size": 256}, {}, "group_size = 256"),
+        ({}, {"model.embed_tokens.weight": torch.ones(33, 64)}, "not made from this model.*embed_tokens"),
         ({}, {f"{Q}.weight_offset": torch.ones(64, 1)}, "asymmetric"),
         ({}, {f"{Q}.weight_scale": torch.ones(64, 2)}, "one scale for each output channel"),
         ({}, {f"{Q}.weight_scale": None}, "lacks the tensor"),
@@ -145,6 +148,20 @@ def test_compressed_tensors_features_are_refused_by_name(original, tmp_path, gro
     tensors, _ = quantize_folder(original, lambda layer: "W8A8_DYNAMIC")
     with pytest.raises(StudyError, match=message):
         load_checkpoint(save_compressed(original, tmp_path / "c", tensors, group, **more), soc="A2")
+
+
+def test_packed_compressed_tensors_are_refused_by_name(original, tmp_path):
+    tensors, _ = quantize_folder(original, lambda layer: "W8A8_DYNAMIC")
+    tensors[f"{Q}.weight_packed"] = tensors.pop(f"{Q}.weight").view(torch.int32)
+    with pytest.raises(StudyError, match="pack-quantized"):
+        load_checkpoint(save_compressed(original, tmp_path / "c", tensors, compressed_group()), soc="A2")
+
+
+def test_a_checkpoint_may_be_made_from_a_cast_of_the_model(original, text_file, tmp_path):
+    wide = save_model(tiny("qwen3", torch.float32, attention_bias=True, head_dim=32), tmp_path / "float32")
+    folder = save_msmodelslim(original, tmp_path / "c", *quantize_folder(original, lambda layer: "W8A8_MXFP8"))
+    scheme, stored = run_study(wide, text_file, "mxfp8", checkpoint=folder, max_tokens=12, progress=False).rows
+    assert stored.perplexity == pytest.approx(scheme.perplexity, rel=0.05)
 
 
 def test_the_two_folders_cannot_be_mixed_up(original, gpt2_folder, text_file, tmp_path):

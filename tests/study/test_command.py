@@ -1,10 +1,13 @@
+import hashlib
 import json
 import os
 import sys
 from pathlib import Path
 
 import pytest
-from support.study import TEXT, save_model, tiny_gpt2
+import torch
+from support.study import TEXT, save_model, tiny_gpt2, tiny_moe
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from quantemu.cli import app
@@ -118,3 +121,33 @@ def test_the_text_is_never_written_over(command, report, tmp_path):
         result = command(f"--scheme fp8 --out {out}", text="study.csv")
         assert (result.exit_code, message in result.stderr) == (2, True)
     assert (tmp_path / "study.csv").read_bytes() == before
+
+
+def version_1_sha256(folder, transformers_version):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config = {name: value for name, value in model.config.to_dict().items() if not name.startswith("_")}
+    config["transformers_version"] = transformers_version
+    digest = hashlib.sha256(json.dumps([type(model).__name__, config], default=str).encode())
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode() + tensor.detach().numpy().tobytes())
+    return digest.hexdigest()
+
+
+@pytest.mark.parametrize("make", [tiny_gpt2, tiny_moe])
+def test_a_version_1_report_is_replaced_only_by_its_own_models(make, text_file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, old = make(), json.loads(Path(__file__).with_name("version_1.json").read_text())
+    old["packages"]["transformers"] = "5.0.0"
+    old["model_sha256"] = version_1_sha256(save_model(model, tmp_path / "same/m"), "5.0.0")
+    list(model.parameters())[-1].data[0] += 1
+    save_model(model, tmp_path / "other/m")
+    Path("study-m").mkdir()
+    Path("study-m/study.json").write_text(json.dumps(old))
+    arguments = ["--text", str(text_file), "--scheme", "mxfp8", "--max-tokens", "8", "--threads", "1", "-q"]
+    for folder, more, succeeds, subject in [
+        ("other/m", ["--out", "study-m"], False, "tiny"),
+        ("other/m", [], True, "tiny"),
+        ("same/m", [], True, "same/m"),
+    ]:
+        assert (CliRunner().invoke(app, ["study", folder, *arguments, *more]).exit_code == 0) is succeeds
+        assert load_report("study-m").model == subject

@@ -137,6 +137,19 @@ def test_compressed_tensors_int4_experts(tmp_path):
     assert torch.equal(stored.get_submodule(EXPERTS)(*inputs), expected)
 
 
+def test_experts_take_only_biases_of_zero(tmp_path):
+    original, key = save_model(tiny_moe(), tmp_path / "float"), f"{EXPERTS}.1.up_proj.bias"
+    tensors, description = quantize_folder(original, lambda layer: "W8A8_DYNAMIC")
+    plain, zero, one = (
+        save_msmodelslim(original, tmp_path / str(at), tensors | bias, description)
+        for at, bias in enumerate([{}, {key: torch.zeros(64)}, {key: torch.ones(64)}])
+    )
+    tokens = torch.arange(9)[None]
+    assert torch.equal(*(load_checkpoint(folder, soc="A2")(tokens).logits for folder in (plain, zero)))
+    with pytest.raises(StudyError, match=f"biases in {EXPERTS}"):
+        load_checkpoint(one, soc="A2")
+
+
 def test_a_checkpoints_experts_must_share_a_type(tmp_path):
     original = save_model(tiny_moe(), tmp_path / "float")
     quantized = quantize_folder(original, lambda layer: None if "experts.2.up" in layer else "W8A8_DYNAMIC")
