@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from quantemu.study.records import Estimate, Layer, Report, Row, Sensitivity
@@ -14,6 +15,8 @@ GROUP_HEADINGS = ("Group", "Share", "KL alone (nats)", "Kept")
 _GROUPS_SHOWN = 10
 FEW_WINDOWS = 8  # with fewer, the spread between windows is itself poorly known
 _FORMULA_STARTS = ("=", "+", "-", "@")
+# What Markdown would read as markup. An underscore inside a word is none, nor is the sign in "<0.01%".
+_MARKUP = re.compile(r"[\\|`*\[&~$]|<(?!0\.01%)|(?<![^\W_])_|_(?![^\W_])")
 Cell = tuple[str, str]  # a value, and a remark on it
 
 
@@ -113,7 +116,7 @@ def sample(report: Report) -> str:
 
 
 def _markdown_table(names: Sequence[str], rows: Iterable[list[Cell]]) -> list[str]:
-    lines = [list(names), *([_one_line(" ".join(cell)).strip().replace("|", "\\|") for cell in row] for row in rows)]
+    lines = [list(names), *([_escaped(" ".join(cell)).strip() for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return [f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines]
@@ -123,15 +126,19 @@ def _one_line(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
+def _escaped(text: str) -> str:
+    return _one_line(_MARKUP.sub(r"\\\g<0>", text))
+
+
 def markdown(report: Report) -> str:
     """Return the summary as a Markdown table, whose columns line up in a terminal too, with the recipes below it."""
     lines = _markdown_table(headings(report), [float_cells(report), *(cells(report, row) for row in report.rows)])
-    recipes = dict.fromkeys(_one_line(" ".join([f"- {row.scheme}:", row.recipe, *row.notes])) for row in report.rows)
+    recipes = dict.fromkeys(_escaped(" ".join([f"- {row.scheme}:", row.recipe, *row.notes])) for row in report.rows)
     lines += ["", sample(report), "", *recipes, ""]
     for row in report.rows:
         if row.sensitivity:
             table = _markdown_table(GROUP_HEADINGS, group_cells(row.sensitivity)[:_GROUPS_SHOWN])
-            lines += [f"{row.label}: {advice(row.sensitivity)}", "", *table, ""]
+            lines += [f"{_escaped(row.label)}: {advice(row.sensitivity)}", "", *table, ""]
     return "\n".join(lines)
 
 

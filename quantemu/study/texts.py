@@ -46,6 +46,8 @@ def load_text(path: Path, encoding: str | None = None, column: str | None = None
 def _join(values: Iterable[object]) -> str:
     texts, size = [], 0
     for row, value in enumerate(values, 1):
+        if value is None:  # a row with no text
+            continue
         if not isinstance(value, str) or value != value.encode(errors="replace").decode():
             raise StudyError(f"the column must hold text, but row {row} has {value!r:.60}")
         texts.append(value.replace("\r\n", "\n").replace("\r", "\n"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from markdown_it import MarkdownIt
 
 from quantemu.study import Estimate, StudyError, load_report, markdown, save_report
 from quantemu.study.page import html_page
@@ -128,6 +129,14 @@ def test_markdown(report):
     assert "5 windows of up to 32" in method
     assert "rough with so few" in method
     assert recipes.splitlines() == [f"- {row.scheme}: {row.recipe}" for row in report.rows]
+
+
+def test_names_stay_text_in_markdown(report):
+    name = r"<b>x</b> ![a](b) w8a8+*.mlp.*=fp8 _a_ __b__ `c` &lt; ~~d~~ C:\.e|f\|g up_proj"
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(markdown(renamed(report, name)))
+    parts = [part for token in tokens for part in token.children or ()]
+    assert {part.type for part in parts} == {"text"}
+    assert sum(name in part.content for part in parts) == 2 * len(report.rows)
 
 
 def test_figures_are_not_rounded_into_something_else():

@@ -36,6 +36,7 @@ def test_an_encoding_is_never_guessed(tmp_path):
 
 def test_a_column_is_read_and_its_markup_is_not(tmp_path):
     records = [{"id": number, "body": passage} for number, passage in enumerate(PASSAGES)]
+    records.insert(1, {"id": 2, "body": None})
     (tmp_path / "a.jsonl").write_text("".join(json.dumps(r, ensure_ascii=False) + "\n\n" for r in records), "utf-8-sig")
     (tmp_path / "b.json").write_text(json.dumps(records, indent=1))
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "c.parquet")
