@@ -49,6 +49,9 @@ _FEATURES = {
     "kv_cache": "a quantized KV cache",
     "kv_quant": "a quantized KV cache",
     "fa_quant": "quantized attention, with its KV cache",
+    "faquant": "quantized attention, with its KV cache",
+    "flatquant": "FlatQuant",
+    "a16": "weight-only quantization",
     "rot": "a rotation",
     "transform_": "a rotation or another transform",
     "sparsity": "compressed sparsity",
@@ -141,8 +144,10 @@ class Checkpoint(StoredModel):
         model = self.skeleton()
         modules = dict(model.named_modules())
         used = {key for origin in self.origins.values() for key in origin.keys}
-        # Layers past the last predict further tokens for speculative decoding, and play no part in a forward pass.
-        depth = getattr(self.config.get_text_config(), "num_hidden_layers", None)
+        # These layers predict further tokens for speculative decoding, and play no part in a forward pass.
+        config = self.config.get_text_config()
+        further = range(getattr(config, "num_nextn_predict_layers", None) or 0)
+        unused = [f"layers.{config.num_hidden_layers + at}." for at in further]
         self._methods = {layer: method for layer, method in self._methods.items() if f"{layer}.weight" in used}
         for key, name in self.spare.items():
             (layer, _, leaf), owner = key.rpartition("."), modules.get(name.removesuffix(".bias"))
@@ -153,7 +158,7 @@ class Checkpoint(StoredModel):
             elif layer in self._methods and leaf in _ZERO_POINTS:
                 if self.read(key).float().any():
                     raise _not_emulated(f"asymmetric quantization ({key} is not zero)")
-            elif (layer not in self._methods or leaf not in _LAYER_TENSORS) and f"layers.{depth}." not in key:
+            elif (layer not in self._methods or leaf not in _LAYER_TENSORS) and not any(part in key for part in unused):
                 raise _not_emulated(f"the tensor {key}")
 
     @property

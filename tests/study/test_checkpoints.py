@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -108,7 +109,9 @@ def test_smoothing_takes_every_float_tensor_from_the_checkpoint(original, tmp_pa
         ({"kv_cache_type": "C8"}, {}, r"a quantized KV cache \(kv_cache_type = C8\)"),
         ({"fa_quant_type": "FAQuant"}, {}, "quantized attention"),
         ({"optional": {"quarot": {"rotation_map": {}}}}, {}, "a rotation"),
-        ({f"{Q}.weight": "W8A16"}, {}, "W8A16"),
+        ({f"{Q}.weight": "W8A16"}, {}, "weight-only .*W8A16"),
+        ({f"{Q}.weight": "W4A4_FLATQUANT_DYNAMIC"}, {}, "FlatQuant"),
+        ({}, {"model.layers.1.enorm.weight": torch.ones(64)}, "the tensor model.layers.1"),
         ({f"{Q}.weight": "W4A8_DYNAMIC"}, {}, "only for experts"),
         ({f"{Q}.weight": "W4A4_DYNAMIC"}, {}, "must be from -8 to 7"),
         ({f"{Q}.weight": "WFP8AFP8_DYNAMIC"}, {}, "must be torch.float8_e4m3fn"),
@@ -148,6 +151,17 @@ def test_compressed_tensors_features_are_refused_by_name(original, tmp_path, gro
     tensors, _ = quantize_folder(original, lambda layer: "W8A8_DYNAMIC")
     with pytest.raises(StudyError, match=message):
         load_checkpoint(save_compressed(original, tmp_path / "c", tensors, group, **more), soc="A2")
+
+
+def test_layers_for_speculative_decoding_are_not_run(original, tmp_path):
+    tensors, description = quantize_folder(original, lambda layer: "W8A8_MXFP8")
+    further = {f"model.layers.{at}.enorm.weight": torch.ones(64) for at in (1, 2)}
+    folders = [
+        save_msmodelslim(original, tmp_path / str(len(more)), tensors | more, description) for more in ({}, further)
+    ]
+    config = folders[1] / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_nextn_predict_layers": 2}))
+    assert torch.equal(*(load_checkpoint(folder)(TOKENS).logits for folder in folders))
 
 
 def test_packed_compressed_tensors_are_refused_by_name(original, tmp_path):
