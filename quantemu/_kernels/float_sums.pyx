@@ -13,7 +13,7 @@ from quantemu._kernels.product cimport BY_BLOCK, MBlock, Product, block_scales, 
 cdef enum:
     UNIT_SCALE = 127
     NAN_SCALE = 255
-    PACKING_TURNS = 8  # of prefetching. A panel takes more, so the last lines have time to arrive.
+    PACKING_TURNS = 16  # of prefetching. A panel takes at least so many; with fewer, the bursts stall it.
 
 
 cdef int64_t packed_row_size(int64_t k) noexcept nogil:

@@ -28,7 +28,7 @@ INLINE vi excess8(vi a, vi b) { return (vi)((vu8)maximum8(a, b) - (vu8)b); }
 /* Each byte, negated if that of `signs` is negative. Where that one is 0, so is the byte. */
 INLINE vi with_signs(vi bytes, vi signs) { return choose((vi)((vi8)signs < 0), (vi)-(vu8)bytes, bytes); }
 
-/* The even and the odd signed bytes as int16, times 256 and shifted right by counts from 1 to 32.
+/* The even and the odd signed bytes as int16, times 256 and shifted right by counts from 1 to 31; zero also by 0.
    Where set bits are shifted out, the result may be anything. */
 INLINE void widen_and_shift(vi bytes, vi counts, vi *even, vi *odd)
 {

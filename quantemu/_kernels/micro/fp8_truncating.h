@@ -63,10 +63,11 @@ INLINE void pack_integers(const int is_e4m3, const CodeTable *table, LogPanel *p
     static const int8_t significands[16] = {0, 0, 0, 0, 0, 0, 0, 0, 64, 72, 80, 88, 96, 104, 112, 120};
     static const int8_t extra_depths[16] = {-64, [1 ... 7] = ALWAYS_SUSPECT, -1, 2, 1, 2, 0, 2, 1, 2};
     vi depths[BLOCK_QUADS];
-    vu8 ceilings = (vu8)((vu)(8 * panel->tops[b][vector] + 7) * 0x01010101);
+    /* The top is shifted by 1. A shift of 32 wraps to 0, but only a value without a significand lies so low. */
+    vu8 ceilings = (vu8)((vu)((8 * panel->tops[b][vector] + 15) & 0xFF) * 0x01010101);
     UNROLLED for (int q = 0; q < BLOCK_QUADS; q++) {
         vi logs = panel->logs[b][vector][q], signs = signs_of(is_e4m3, table, quads[q * TILE_VECTORS]);
-        vi shifts = add_bytes((vi)((vu)(ceilings - (vu8)logs) >> 3) & each_byte(31), each_byte(1));
+        vi shifts = (vi)((vu)(ceilings - (vu8)logs) >> 3) & each_byte(31);
         vi index = minimum8(logs, (logs & each_byte(7)) | each_byte(8));
         depths[q] = add_bytes(shifts, look_up_nibbles(extra_depths, index));
         widen_and_shift(with_signs(look_up_nibbles(significands, index), signs), shifts,
@@ -211,29 +212,26 @@ INLINE vf correct_cell(const Cube *cube, const PackedRow *row, FloatPanel *whole
 static void fixed_tile(const Cube *cube, const PackedRow *rows, int height, void *memory, int micro_panels, int blocks,
                        float *state)
 {
-    enum { ROW_CELLS = KC_BLOCKS * PANEL_VECTORS, WORD_ROWS = 64 / ROW_CELLS };
+    enum { ROW_CELLS = KC_BLOCKS * PANEL_VECTORS };
     FloatPanel *panel = memory;
     Cells cells;
 #define CALL(constant) multiply_cells(constant, rows, &panel->as.logs, micro_panels, blocks, &cells)
     FOR_TILE_HEIGHT(height, CALL)
 #undef CALL
 
-    /* Cells with suspects are gathered as bits, without a branch, since which ones they are is as good as random. */
-    for (int first = 0; first < height; first += WORD_ROWS) {
-        uint64_t found = 0;
-        for (int r = first; r < least(first + WORD_ROWS, height); r++)
-            for (int b = 0; b < blocks; b++) {
-                uint64_t vectors = 0;
-                UNROLLED for (int vector = PANEL_VECTORS - 1; vector >= 0; vector--)
-                    vectors += vectors + (suspects_of(rows + r, &panel->as.logs, b, vector) != 0);
-                found |= vectors << ((r - first) * KC_BLOCKS + b) * PANEL_VECTORS;
+    /* Cells with suspects are listed without a branch, since which ones they are is as good as random. */
+    uint16_t found[MR * ROW_CELLS];
+    size_t count = 0;
+    for (int r = 0; r < height; r++)
+        for (int b = 0; b < blocks; b++)
+            UNROLLED for (int vector = 0; vector < PANEL_VECTORS; vector++) {
+                found[count] = (uint16_t)(r * ROW_CELLS + b * PANEL_VECTORS + vector);
+                count += suspects_of(rows + r, &panel->as.logs, b, vector) != 0;
             }
-        for (; found; found &= found - 1) {
-            unsigned cell = first * ROW_CELLS + (unsigned)__builtin_ctzll(found);
-            unsigned r = cell / ROW_CELLS, b = cell / PANEL_VECTORS % KC_BLOCKS, vector = cell % PANEL_VECTORS;
-            cells.terms[r][b][vector] =
-                correct_cell(cube, rows + r, panel, blocks, b, vector, cells.sums[r][b][vector]);
-        }
+    for (size_t i = 0; i < count; i++) {
+        unsigned cell = found[i];
+        unsigned r = cell / ROW_CELLS, b = cell / PANEL_VECTORS % KC_BLOCKS, vector = cell % PANEL_VECTORS;
+        cells.terms[r][b][vector] = correct_cell(cube, rows + r, panel, blocks, b, vector, cells.sums[r][b][vector]);
     }
     add_terms(cube->bits, cells.terms, height, micro_panels, blocks, state);
 }
