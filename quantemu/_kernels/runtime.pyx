@@ -49,7 +49,7 @@ cdef double NANOSECONDS_WORTH_A_THREAD = 8000
 # For `settle_account`. A scheduler's time slice, and so a typical stall, is a few milliseconds.
 cdef double WAKE_UP_SECONDS = 250e-6  # a thread that is late by less had a free core
 cdef double STALL_WEIGHT = 2  # a stall means that we took a core from someone else, too
-cdef double PAUSE_PER_LOSS = 12
+cdef double PAUSE_PER_LOSS = 16
 cdef double LARGEST_LOSS = 0.03
 cdef double LARGEST_CREDIT = 0.04  # more than any one loss, so that a single hiccup pauses nothing
 
