@@ -58,6 +58,7 @@ void warn_twice() {
 void keep_the_process_as_it_is() {
     fesetround(FE_UPWARD);
     feenableexcept(FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW);
+    signal(SIGINT, SIG_DFL), signal(SIGPIPE, SIG_DFL);  // a background job inherits them ignored
     const unsigned upward = multiply(0);
     struct sigaction interrupt, pipe;
     sigaction(SIGINT, nullptr, &interrupt), sigaction(SIGPIPE, nullptr, &pipe);
