@@ -79,7 +79,7 @@ def _from_values(spec: InputSpec, default: DType | None) -> Stored:
 
 def _completed(spec: InputSpec, stored: Stored) -> InputSpec:
     """Take the dtype and shape that a spec leaves out from its file."""
-    dtype = spec.dtype if spec.dtype is not None else stored.dtype
+    dtype = spec.dtype if spec.dtype is not None else stored.pairs_of or stored.dtype
     if dtype is None and stored.codes.itemsize == 2:
         dtype = BF16  # the only type that np.save writes so
     if dtype is None:
@@ -88,9 +88,10 @@ def _completed(spec: InputSpec, stored: Stored) -> InputSpec:
         return spec.but(dtype=dtype)
     shape = stored.codes.shape
     if ELEMENTS[dtype].bits == 4 and stored.dtype in (INT8, UINT8, INT32) and shape:
-        if spec.packed is None and not (stored.dtype is INT8 and is_integer(dtype)):
+        packed = True if stored.pairs_of else spec.packed
+        if packed is None and not (stored.dtype is INT8 and is_integer(dtype)):
             raise InputError(f"{stored_name(stored)} may be packed or not: give the shape, or packed=true or false")
-        shape = (*shape[:-1], shape[-1] * 2 * stored.codes.itemsize) if spec.packed else shape
+        shape = (*shape[:-1], shape[-1] * 2 * stored.codes.itemsize) if packed else shape
     if spec.swap_axes and len(shape) > 1:
         shape = layouts.swapped(shape, last_matrix_axis(dtype, len(shape)))
     return spec.but(dtype=dtype, shape=shape)

@@ -92,7 +92,8 @@ def _as_device(stored: Stored, tensor: CaseTensor, layout: str | None) -> CaseTe
     any_shape = layout == "device" or codes.ndim == 1
     # TTK's storage has the view's shape unless the row gives another.
     shapes = [buffer, tensor.shape] if layout == STORAGE and not tensor.storage_shape else [buffer]
-    if codes.size == prod(buffer) and (any_shape or squeezed(codes.shape) in map(squeezed, shapes)):
+    one_each = codes.size == prod(buffer) and not (stored.pairs_of and tensor.bits == 4)
+    if one_each and (any_shape or squeezed(codes.shape) in map(squeezed, shapes)):
         return replace(tensor, data=pack(as_codes(stored, tensor.dtype), tensor.dtype))
     as_bytes = stored.dtype in PACKING if tensor.bits == 4 else stored.dtype is UINT8
     if (
@@ -112,6 +113,10 @@ def fit(
     `carried` is the 4-bit dtype inside a 32-bit carrier. With `either_way` the matrix axes may be in either order.
     """
     is_memory = spec.layout in ("device", STORAGE)
+    if stored.pairs_of and not is_memory and tensor.dtype is not UINT8:
+        if stored.pairs_of is not (carried or tensor.dtype):
+            raise InputError(f"the file holds packed {dtype_name(stored.pairs_of)}, but {tensor} is needed")
+        spec = spec.but(packed=True)
     if stored.dtype is None and spec.file and spec.layout != "device":
         check_record(spec.file, tensor, tensor.bits == 4 or carried is not None)
     if not is_memory:

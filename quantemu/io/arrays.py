@@ -16,7 +16,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from quantemu.formats import E5M2, ELEMENTS, UINT8, DType
+from quantemu.formats import E2M1, E5M2, ELEMENTS, UINT8, DType
 from quantemu.io.dtypes import code_type, dtype_name, find_dtype
 from quantemu.io.errors import InputError, about, listing, unknown
 
@@ -28,6 +28,7 @@ class Stored(NamedTuple):
     codes: NDArray[Any]  # unsigned bit patterns in native byte order, one to an element
     dtype: DType | None  # None where the file gives only the width
     key: str = ""  # its name in the file
+    pairs_of: DType | None = None  # where the file says that each uint8 holds two values of this dtype
 
 
 def _choose_key(keys: Collection[str], key: str | None, argument: str) -> str:
@@ -147,7 +148,7 @@ def _read_safetensors(path: Path, key: str | None, argument: str) -> Stored:
     codes = np.fromfile(
         path, code_type(_SAFETENSORS_DTYPES[name]), math.prod(shape), offset=path.stat().st_size - to_the_end
     )
-    return Stored(codes.reshape(shape), _SAFETENSORS_DTYPES[name], key)
+    return Stored(codes.reshape(shape), _SAFETENSORS_DTYPES[name], key, E2M1 if name == "F4" else None)
 
 
 def _encode_safetensors(stored: Stored, name: str) -> bytes:
@@ -198,9 +199,10 @@ def load_tensor(path: Path, key: str | None, argument: str) -> tuple[str, "Tenso
 
 
 def to_stored(tensor: "Tensor") -> Stored:
-    dtype = find_dtype("uint8" if str(tensor.dtype).endswith("_x2") else str(tensor.dtype))
+    pairs_of = E2M1 if str(tensor.dtype).endswith("_x2") else None
+    dtype = UINT8 if pairs_of else find_dtype(str(tensor.dtype))
     integers = tensor.view(getattr(import_torch(), f"int{8 * tensor.element_size()}"))
-    return Stored(integers.numpy().view(code_type(dtype)).copy(), dtype)
+    return Stored(integers.numpy().view(code_type(dtype)).copy(), dtype, pairs_of=pairs_of)
 
 
 def to_torch(stored: Stored) -> "Tensor":

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from quantemu.cases import CaseError, CaseTensor, read_tensor, write_tensor
+from quantemu.cases import CaseError, CaseTensor, load_case, read_tensor, write_tensor
 from quantemu.cases.elements import exact_codes
 from quantemu.formats import E1M2, E2M1, E4M3, E5M2, E8M0, ELEMENTS, HIF8, INT4, DType, code_values
 from quantemu.io.dtypes import code_type, dtype_name
@@ -105,6 +105,29 @@ def test_packed_fp4_of_torch(tmp_path):
     torch.save(pairs, tmp_path / "a.pt")
     for file in tmp_path.iterdir():
         assert read_tensor(file, CaseTensor.empty(E2M1, (1, 4))).codes().tolist() == [[1, 2, 3, 4]]
+        for dtype, shape in ((INT4, (1, 4)), (E2M1, (1, 2))):
+            with pytest.raises(CaseError, match="is needed"):
+                read_tensor(file, CaseTensor.empty(dtype, shape))
+
+
+@pytest.mark.parametrize("name", ["w.safetensors", "w.pt"])
+def test_a_case_takes_the_dtype_and_shape_of_packed_fp4_from_its_file(tmp_path, name):
+    torch, safetensors = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
+    weight = torch.full((2, 32), 0x42, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)  # 1, 2, 1, 2, ...
+    (torch.save if name.endswith(".pt") else safetensors.save_file)({"x2": weight}, tmp_path / name)
+    (tmp_path / "case.toml").write_text(f"""
+        version = 1
+        operator = "aclnnQuantMatmulV5"
+        soc = "Ascend950"
+        attributes.transposeX2 = true
+        outputs.out = "float32"
+        [inputs]
+        x1 = {{ values = 1, dtype = "e2m1", shape = [1, 64] }}
+        x2 = "{name}"
+        x1Scale = {{ values = 1, dtype = "e8m0", shape = [1, 1, 2] }}
+        x2Scale = {{ values = 1, dtype = "e8m0", shape = [2, 1, 2] }}
+    """)
+    assert load_case(tmp_path / "case.toml").run()["out"].array().tolist() == [[96, 96]]
 
 
 def test_a_pt_file_never_runs_code(tmp_path):
