@@ -34,12 +34,12 @@ def pytest_generate_tests(metafunc):
     if "side" in metafunc.fixturenames:
         passes = 1 if metafunc.config.getoption("benchmark_disable") else metafunc.config.getoption("passes") or PASSES
         metafunc.parametrize(
-            ("side", "label", "repeated"),
+            ("side", "label", "earlier_passes"),
             [
                 pytest.param(
                     side,
                     label,
-                    number > 0,
+                    number,
                     id=f"{side.name}: {label}, pass {number + 1}",
                     marks=[pytest.mark.model] * side.needs_model,
                 )
@@ -52,7 +52,7 @@ def pytest_generate_tests(metafunc):
 def pytest_runtest_setup(item):
     config = item.config
     is_late = time.monotonic() - config.stash[START] > SECONDS_FOR_PASSES and not config.getoption("passes")
-    if is_late and hasattr(item, "callspec") and item.callspec.params.get("repeated"):
+    if is_late and hasattr(item, "callspec") and item.callspec.params.get("earlier_passes"):
         pytest.skip("out of time for more passes")
 
 

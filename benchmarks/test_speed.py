@@ -16,6 +16,7 @@ from .report import Timing
 from .workloads import THREADS
 
 LONG_CALL = 0.15  # seconds; a call that takes more is timed only once in a pass
+FRAMES_PER_PASS = 45  # about a third of a chunk
 
 
 @pytest.fixture(autouse=True)
@@ -36,13 +37,22 @@ def wait_until_idle():
     pytest.fail("some threads never stop spinning; is OMP_WAIT_POLICY set to active?")
 
 
+def deeper(frames, call):
+    """Call from further down the stack.
+
+    CPython maps and unmaps a chunk of stack whenever a call crosses into it. Hot code that happens to sit on such a
+    border takes twice as long, so each pass runs at another depth.
+    """
+    return deeper(frames - 1, call) if frames else call()
+
+
 def seconds_for(call):
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
 
 
-def test_speed(pytestconfig, benchmark, timings, peaks, side, label, repeated):
+def test_speed(pytestconfig, benchmark, timings, peaks, side, label, earlier_passes):
     quantemu.set_num_threads(side.threads)
     try:
         work = side.makers[label](**(side.untimed if benchmark.disabled else {}))
@@ -54,13 +64,11 @@ def test_speed(pytestconfig, benchmark, timings, peaks, side, label, repeated):
         if benchmark.disabled:
             benchmark(partial(check_bits, work.call) if side.is_checked else work.call)
             return
-        if side.is_checked and not repeated:
+        if side.is_checked and not earlier_passes:
             check_bits(work.call)
         wait_until_idle()
-        if seconds_for(work.call) > LONG_CALL:
-            benchmark.pedantic(work.call)
-        else:
-            benchmark(work.call)
+        time_it = benchmark.pedantic if seconds_for(work.call) > LONG_CALL else benchmark
+        deeper(FRAMES_PER_PASS * earlier_passes, partial(time_it, work.call))
     timings.append(Timing(side.name, label, benchmark.stats["min"], work.operations, work.peak))
     is_first_of_ours = side.is_checked and side.threads == THREADS and label == next(iter(side.makers))
     if work.peak and is_first_of_ours and pytestconfig.getoption("targets"):
