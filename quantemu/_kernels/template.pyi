@@ -9,8 +9,8 @@ class Template:
     def __init__(
         self,
         jobs: Iterable[Job],
-        inputs: list[Any],
+        inputs: dict[str, Any],
         outputs: list[Any],
         derived: list[tuple[Any, ...]],
     ) -> None: ...
-    def bind(self, inputs: list[Any], outputs: list[Any]) -> tuple[Job, ...]: ...
+    def bind(self, inputs: dict[str, Any], outputs: list[Any]) -> tuple[Job, ...]: ...

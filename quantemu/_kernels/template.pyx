@@ -5,6 +5,8 @@ from cpython.object cimport PyTypeObject
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_SET_ITEM
 
+from quantemu._kernels.runtime import ieee_mode
+
 cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
@@ -121,16 +123,17 @@ cdef bint overlaps(cnp.ndarray one, cnp.ndarray other) noexcept:
             and other.data + reach(other)[0] < one.data + reach(one)[1])
 
 
-cdef list with_outputs(list inputs, list outputs):
+cdef list with_outputs(dict inputs, list outputs):
     for output in outputs:
         if not cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray?>output):  # nothing else says that their strides stay the same
             raise Unbindable
-    return inputs + outputs
+    return [tensor.data for tensor in inputs.values()] + outputs
 
 
 cdef class Template:
     """Jobs whose arrays are all constants, or views of the inputs, the outputs or what was derived from those.
 
+    Each of `inputs` has its array as `data`.
     `derived` lists (function, view, the array or None that it returned). A template keeps none of these arrays.
     """
 
@@ -138,7 +141,7 @@ cdef class Template:
     cdef list derivations
     cdef Py_ssize_t count
 
-    def __init__(self, jobs, list inputs, list outputs, list derived):
+    def __init__(self, jobs, dict inputs, list outputs, list derived):
         buffers = with_outputs(inputs, outputs)
         self.count, self.derivations = len(buffers), []
         for function, source, result in derived:
@@ -147,14 +150,15 @@ cdef class Template:
                 buffers.append(result)
         self.jobs = hollow(tuple(jobs), buffers)
 
-    def bind(self, list inputs, list outputs):
+    def bind(self, dict inputs, list outputs):
         """Return the jobs on other arrays of the same layouts."""
         cdef View source
         buffers = with_outputs(inputs, outputs)
         if len(buffers) != self.count:
             raise Unbindable
         for function, source, gave_none in self.derivations:
-            result = function(source.fill(buffers))
+            with ieee_mode():
+                result = function(source.fill(buffers))
             if (result is None) != gave_none:
                 raise Unbindable
             if result is not None:

@@ -29,6 +29,7 @@ from quantemu.ops.quant_matmul.modes import MODES, WORD, MatmulMode
 from quantemu.ops.quant_matmul.operator import QUANT_MATMUL, QUANT_MATMUL_NZ
 from quantemu.ops.scale_words import build_scale_words, with_offsets
 from quantemu.tensor import NzWeight, Tensor, as_bool, as_dtype, as_group_size, as_tensor, required
+from quantemu.tensor.descriptor import describe_array
 
 _FLOAT32 = np.dtype(np.float32)
 _SMALLEST_WORD = 1 << 28  # below it, a word's scale is under 1e-28
@@ -56,7 +57,7 @@ def side_input(value: Any, name: str, numbers: DType = FP32) -> Tensor | None:
     if value is None:
         return None
     if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.ndim:  # the usual case, with nothing to convert
-        return as_tensor(value, name)
+        return Tensor(describe_array(_FLOAT32, value.shape, value.strides), value)
     tensor = input_tensor(numbers_as(value, name, numbers), name)
     desc = tensor.desc
     if desc.is_nz:
@@ -159,10 +160,11 @@ def quant_matmul(
     fp4_numbers = FP16 if result_dtype is FP16 else BF16  # what such a weight's scales and bias are rounded to
 
     left_scale = side_input(x1_scale, "x1_scale")
-    right_scale = required(side_input(x2_scale, "x2_scale", fp4_numbers if fp4_weight else FP32), "x2_scale")
-    offset = side_input(x2_offset, "x2_offset", FP32 if left_scale is None else FP16)
-    output_scale = _as_row(side_input(y_scale, "y_scale"), "y_scale")
-    addend = None
+    right_scale = side_input(x2_scale, "x2_scale", fp4_numbers if fp4_weight else FP32) or required(None, "x2_scale")
+    offset = output_scale = addend = None
+    if x2_offset is not None or y_scale is not None:
+        offset = side_input(x2_offset, "x2_offset", FP32 if left_scale is None else FP16)
+        output_scale = _as_row(side_input(y_scale, "y_scale"), "y_scale")
     if bias is not None:
         takes_floats = left_scale is not None or (result_dtype is BF16 and right_scale.dtype not in WORD)
         numbers = fp4_numbers if fp4_weight else _bias_numbers(bias, activations, right_scale, takes_floats)

@@ -228,8 +228,7 @@ class Plan:
         checked = self.checked
         if checked.template is not None:
             try:
-                with _kernels.ieee_mode():
-                    jobs = checked.template.bind([tensor.data for tensor in inputs.values()], outputs)
+                jobs = checked.template.bind(inputs, outputs)
             except Unbindable:
                 pass
             else:
@@ -243,7 +242,7 @@ class Plan:
             # A template finds its buffers by position, so it is made only if no unread input lacks its data.
             if checked.schedule.static and checked.runs == 2 and len(inputs) == len(checked.inputs):
                 with suppress(Unbindable):
-                    checked.template = Template(listed, [t.data for t in inputs.values()], outputs, run.derived)
+                    checked.template = Template(listed, inputs, outputs, run.derived)
             for job in listed:
                 _kernels.run_job(job, workspace)
 
