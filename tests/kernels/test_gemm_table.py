@@ -54,6 +54,19 @@ def test_the_dispatcher_picks_the_expected_kernel(rng, choice):
     assert _kernels.matmul(matmul_job(rng, name, (1, m, 64, k), b_layout=layout)) == [kernel]
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "layout", "kernel"),
+    [
+        (8, 1024, N_MAJOR, "int8_gemv_n_major"),
+        (9, 1024, N_MAJOR, "int8"),
+        (9, 1088, N_MAJOR, "int8_gemv_n_major"),
+        (9, 1024, NZ, "int8_gemv_n_major"),
+    ],
+)
+def test_plain_weights_whose_rows_share_cache_sets_are_packed_sooner(rng, m, n, layout, kernel):
+    assert _kernels.matmul(matmul_job(rng, "int8", (1, m, n, 128), b_layout=layout)) == [kernel]
+
+
 def test_every_kernel_of_the_table_is_expected_somewhere():
     assert set(_kernels.gemm_kernels()) - SOME_PATHS == {choice[-1] for choice in CHOICES}
 

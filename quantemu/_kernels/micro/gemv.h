@@ -158,6 +158,14 @@ INLINE int suits_gemv(Form form, Storage storage, int k_major, const GemmShape *
     return storage == (b->is_nibble ? INT4_BYTES : INT8_BYTES);
 }
 
+/* Rows of plain weights that lie a multiple of 1,024 elements apart share their cache sets, so an n-major patch is
+   evicted between its passes. Beyond a few rows, packing them is faster. */
+static int keeps_patch_cached(const GemmShape *shape)
+{
+    const Matrix *b = shape->b;
+    return b->k_is_inner || b->block || b->outer_stride % 1024 || shape->rows <= 8;
+}
+
 #define GEMV_KERNEL(id, form, storage, k_major, period)                                                           \
     static int id##_applies(const GemmShape *shape) { return suits_gemv(form, storage, k_major, shape); }         \
     static void id##_pack_a(const Matrix *matrix, int64_t row, int64_t k, int count, int group, int split,        \
@@ -171,7 +179,8 @@ INLINE int suits_gemv(Form form, Storage storage, int k_major, const GemmShape *
         gemv(form, storage, k_major, rows, matrix, column, columns, state, panel_pitch);                          \
     }                                                                                                             \
     static const GemmKernel id = {                                                                                \
-        .name = #id, .applies = id##_applies, .mr = k_major ? MR : N_MAJOR_MR, .nr = UNIT(k_major),               \
+        .name = #id, .applies = id##_applies, .pays = storage == INT8_BYTES ? keeps_patch_cached : NULL,          \
+        .mr = k_major ? MR : N_MAJOR_MR, .nr = UNIT(k_major),                                                     \
         .kc = SAFE_K, .integer = {.width = WIDTH_OF(form), .pack_a = id##_pack_a, .gemv = id##_run}}
 
 GEMV_KERNEL(int8_gemv_k_major, INT8_FORM, INT8_BYTES, 1, 2);
