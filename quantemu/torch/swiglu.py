@@ -104,6 +104,25 @@ def first_form_inputs(
     }
 
 
+def second_form_inputs(
+    weight_scale: Sequence[torch.Tensor],
+    x_scale: torch.Tensor,
+    smooth_scale: torch.Tensor | None,
+    weight_assist_matrix: Sequence[torch.Tensor] | None,
+    bias: torch.Tensor | None,
+    weight_scale_dtype: DTypeArgument | None = None,
+    x_scale_dtype: DTypeArgument | None = None,
+) -> dict[str, Any]:
+    """Return the tensors that the V2 forms take besides `grouped_inputs`."""
+    return {
+        "weightScale": descriptor_list(weight_scale, "weight_scale", weight_scale_dtype),
+        "xScale": descriptor(x_scale, "x_scale", x_scale_dtype),
+        "smoothScale": optional_descriptor(smooth_scale, "smooth_scale"),
+        "weightAssistMatrix": optional_descriptor_list(weight_assist_matrix, "weight_assist_matrix"),
+        "bias": optional_descriptor(bias, "bias"),
+    }
+
+
 def with_unwritten_offset(output: torch.Tensor, scale: torch.Tensor) -> Triple:
     return output, scale, scale.new_zeros(())
 
@@ -176,12 +195,10 @@ def npu_grouped_matmul_swiglu_quant_v2(
         raise AclnnError(f"x_dtype and weight_dtype must be given together, got {x_dtype} and {weight_dtype}")
     if on_a2:
         check_choice(len(weights), "the number of tensors in weight", (1,))
+    arguments |= second_form_inputs(
+        weight_scale, x_scale, smooth_scale, weight_assist_matrix, bias, weight_scale_dtype, x_scale_dtype
+    )
     arguments |= {
-        "weightScale": descriptor_list(weight_scale, "weight_scale", weight_scale_dtype),
-        "xScale": descriptor(x_scale, "x_scale", x_scale_dtype),
-        "smoothScale": optional_descriptor(smooth_scale, "smooth_scale"),
-        "weightAssistMatrix": optional_descriptor_list(weight_assist_matrix, "weight_assist_matrix"),
-        "bias": optional_descriptor(bias, "bias"),
         "dequantMode": dequant_mode or 0,
         "dequantDtype": _dequant_dtype(dequant_dtype, is_mx),
         "quantMode": quant_mode or 0,

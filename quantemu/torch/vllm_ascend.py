@@ -14,7 +14,7 @@ from quantemu.ops.swiglu.group_quant import VLLM_SWIGLU_GROUP_QUANT
 from quantemu.ops.swiglu.grouped import GROUPED_SWIGLU_TENSOR_LIST, VLLM_GROUPED_SWIGLU_NZ, VLLM_GROUPED_SWIGLU_V1_NZ
 from quantemu.tensor import Tensor, pending_nz
 from quantemu.torch.calls import Pair, Translation
-from quantemu.torch.descriptors import descriptor, descriptor_list, optional_descriptor, optional_descriptor_list
+from quantemu.torch.descriptors import descriptor, descriptor_list, optional_descriptor
 from quantemu.torch.dtypes import DTypeArgument, acl_dtype
 from quantemu.torch.experts import npu_moe_init_routing_v2
 from quantemu.torch.library import torch_function
@@ -25,6 +25,7 @@ from quantemu.torch.swiglu import (
     first_form_inputs,
     gate_settings,
     grouped_inputs,
+    second_form_inputs,
     with_unwritten_offset,
 )
 
@@ -96,16 +97,9 @@ def grouped_matmul_swiglu_quant_v2(
     tuning_config: Sequence[int] = (),
     swiglu_limit: float = 0.0,
 ) -> Translation[Pair]:
-    arguments = grouped_inputs(x, _listed_weights(weight), group_list) | {
-        "weightScale": descriptor_list(weight_scale, "weight_scale"),
-        "xScale": descriptor(x_scale, "x_scale"),
-        "smoothScale": optional_descriptor(smooth_scale, "smooth_scale"),
-        "weightAssistMatrix": optional_descriptor_list(weight_assist_matrix, "weight_assist_matrix"),
-        "bias": optional_descriptor(bias, "bias"),
-        "dequantMode": dequant_mode or 0,
-        "groupListType": group_list_type,
-        "swigluLimit": swiglu_limit,
-    }
+    arguments = grouped_inputs(x, _listed_weights(weight), group_list)
+    arguments |= second_form_inputs(weight_scale, x_scale, smooth_scale, weight_assist_matrix, bias)
+    arguments |= {"dequantMode": dequant_mode or 0, "groupListType": group_list_type, "swigluLimit": swiglu_limit}
     return Translation(VLLM_GROUPED_SWIGLU_NZ, arguments)
 
 
