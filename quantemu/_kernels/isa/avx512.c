@@ -22,18 +22,7 @@
 #else
 #define DOT(name, sums, a, b) __asm__("vp" #name " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b))
 #endif
-
-INLINE vi dot_quads(vi sums, vi weights, vi activations)
-{
-    DOT(dpbusd, sums, weights, activations);
-    return sums;
-}
-
-INLINE vi dot_pairs(vi sums, vi a, vi b)
-{
-    DOT(dpwssd, sums, a, b);
-    return sums;
-}
+#include "vnni.h"
 
 INLINE vf multiply_add(vf sums, vf a, vf b) { return _mm512_fmadd_ps(a, b, sums); }
 INLINE vi maximum(vi a, vi b) { return (vi)_mm512_max_epi32(AS(a), AS(b)); }
